@@ -1,0 +1,3 @@
+from vlm_grpo.cli.main import run
+
+run()

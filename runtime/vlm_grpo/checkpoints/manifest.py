@@ -1,0 +1,73 @@
+"""What a checkpoint says about itself, and whether it is whole. No torch."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from vlm_grpo.files import flush_to_disk
+from vlm_grpo.findings import InputError, describe
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    total_steps: int
+    settings: dict[str, Any]
+    data_fingerprint: str
+    start_fingerprint: str  # of the weights that the run began with
+    resumable: bool
+    skips_in_a_row: int = 0
+    files: dict[str, int] = field(default_factory=dict)  # sizes by relative path
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+
+def step_of(path: Path) -> int | None:
+    match = re.fullmatch(r"checkpoint-(\d+)", path.name)
+    return int(match[1]) if match else None
+
+
+def seal(folder: Path, manifest: Manifest) -> None:
+    """List the folder's files in its manifest, and put everything on the disk."""
+    files = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+    (folder / MANIFEST).write_text(json.dumps(asdict(replace(manifest, files=files)), indent=1), encoding="utf-8")
+    for path in (*folder.rglob("*"), folder):
+        flush_to_disk(path)
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    def incomplete(problem: str) -> InputError:
+        fix = "Name a whole checkpoint-N folder that vlm-grpo wrote. To start from other weights, use "
+        return InputError(
+            "checkpoint-incomplete",
+            f"Not a whole checkpoint: {problem}.",
+            f"{fix}--model_name_or_path.",
+            str(path),
+        )
+
+    try:
+        stored = json.loads((path / MANIFEST).read_bytes())
+        require_known_version(stored["format_version"], path)
+        manifest = Manifest(**stored)
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise incomplete(f"{MANIFEST} cannot be read ({describe(error, 120)})") from error
+    for name, size in manifest.files.items():
+        if not (path / name).is_file() or (path / name).stat().st_size != size:
+            raise incomplete(f"{name} is missing or has the wrong size")
+    return Checkpoint(path, manifest)
+
+
+def require_known_version(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        message = f"This was written in format {version}, and this vlm-grpo reads up to {FORMAT_VERSION}."
+        raise InputError("format-too-new", message, "Upgrade vlm-grpo.", str(path))

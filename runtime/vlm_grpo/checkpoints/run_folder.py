@@ -1,0 +1,232 @@
+"""The run folder: who may write to it, where a run continues, and what is kept. No torch."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from vlm_grpo import __version__
+from vlm_grpo.checkpoints.manifest import (
+    FORMAT_VERSION,
+    Checkpoint,
+    open_checkpoint,
+    require_known_version,
+    step_of,
+)
+from vlm_grpo.config.resolve import settings_yaml
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.files import flush_to_disk, write_atomically
+from vlm_grpo.findings import Finding, InputError, RunError, describe
+
+_LOGS = ("metrics.jsonl", "validation.jsonl")
+_OURS = (*_LOGS, "config.yaml", "rollouts", "validation/step-*.jsonl", "superseded", "checkpoint-*")
+_A_MODEL = ("config.json", "adapter_config.json", "*.safetensors", "model.safetensors.index.json", "adapter")
+_PARTIAL = ".partial"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics, self.validation = (path / name for name in _LOGS)
+
+    def rollout_file(self, step: int, held_out: bool = False) -> Path:
+        return self.path / ("validation" if held_out else "rollouts") / f"step-{step:06d}.jsonl"
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first, whole or not."""
+        found = [path for path in self.path.glob("checkpoint-*") if step_of(path) is not None]
+        return sorted(found, key=lambda path: step_of(path) or 0)
+
+    def status(self) -> dict[str, Any]:
+        """The contents of run.json; empty when no run was started here."""
+        path = self.path / "run.json"
+        if not path.exists():
+            return {}
+        try:
+            status = json.loads(path.read_bytes())
+            require_known_version(status["format_version"], path)
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            message = f"This is not a run.json of vlm-grpo ({describe(error, 120)})."
+            raise InputError("output-dir-in-use", message, "Choose another --output_dir.", str(path)) from error
+        return status
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        is_new = not self.path.exists()
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout as error:
+            raise self._in_use("Another run is writing to this folder.", "Wait for it, or") from error
+        except OSError as error:
+            raise self._in_use(f"The folder cannot be written ({error.strerror}).", "Mend that, or") from error
+        try:
+            yield
+        finally:
+            if not (self.path / "run.json").exists():  # refused before it began: leave no trace
+                (self.path / ".lock").unlink(missing_ok=True)
+            lock.release()
+            if is_new and not any(self.path.iterdir()):
+                self.path.rmdir()
+
+    def starting_point(self, settings: Settings, report: Callable[[Finding], None]) -> Checkpoint | None:
+        """The checkpoint to continue from, or None to start afresh. Changes nothing."""
+        status, resume = self.status(), settings.resume_from_checkpoint
+        if settings.overwrite_output_dir:
+            self._protect_inputs(settings)
+            return None
+        if (
+            not status
+            and (clashes := self._entries(*_OURS, *_A_MODEL))
+            and not self._only_our_checkpoints(clashes)
+        ):
+            raise self._in_use(f"The folder holds {clashes[0].name}, which vlm-grpo did not write.", "Move it, or")
+        if isinstance(resume, str):
+            checkpoint = open_checkpoint(Path(resume).expanduser())
+            if status and checkpoint.path.resolve().parent != self.path.resolve():
+                raise self._in_use(
+                    "The folder holds a run, and the checkpoint is not one of its own.", "Move it in, or"
+                )
+            return checkpoint
+        if status.get("finished") and not (resume and self.checkpoints()):
+            advice = "Pass --resume_from_checkpoint true to train on from its last checkpoint, --overwrite_output_dir to delete it, or"
+            raise self._in_use("The folder holds a finished run.", advice)
+        if resume is False and self.checkpoints():
+            advice = "Pass --resume_from_checkpoint true, --overwrite_output_dir to delete them, or"
+            raise self._in_use("The folder holds checkpoints of an unfinished run.", advice)
+        return self._newest_whole_checkpoint(report)
+
+    def begin(self, settings: Settings, step: int) -> None:
+        """Make the folder that of a run which has taken `step` steps. Later work is set aside, not deleted."""
+        status = self.status()
+        model = [self.path / name for name in status.get("model_files", []) if (self.path / name).exists()]
+        for path in self._entries(f"{_PARTIAL}*", *(_OURS + _A_MODEL if settings.overwrite_output_dir else ())):
+            _remove(path)
+        if settings.overwrite_output_dir:
+            for path in filter(Path.exists, model):
+                _remove(path)
+        else:
+            self._set_aside(step, model)
+        (self.path / "rollouts").mkdir(exist_ok=True)
+        self._write_status(finished=False)
+        write_atomically(self.path / "config.yaml", settings_yaml(settings))
+
+    @contextmanager
+    def new_checkpoint(self, step: int) -> Iterator[Path]:
+        """A folder to fill, which takes its real name only when it is whole."""
+        with self._staging(f"checkpoint-{step}") as folder:
+            yield folder
+            folder.rename(self.path / f"checkpoint-{step}")
+            flush_to_disk(self.path)
+
+    def prune(self, keep: int | None) -> None:
+        for path in self.checkpoints()[:-keep] if keep else ():
+            # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+            _remove(path.rename(self.path / f"{_PARTIAL}-old-{path.name}"))
+
+    @contextmanager
+    def final_model(self, step: int) -> Iterator[Path]:
+        with self._staging("the trained model") as folder:
+            yield folder
+            for path in folder.rglob("*"):
+                flush_to_disk(path)
+            # config.json goes last: without it the folder is not taken for a model.
+            names = sorted((path.name for path in folder.iterdir()), key=lambda name: name == "config.json")
+            self._write_status(finished=False, model_files=names)
+            for name in names:
+                (folder / name).replace(self.path / name)
+            self._write_status(finished=True, step=step, model_files=names)
+
+    @contextmanager
+    def _staging(self, what: str) -> Iterator[Path]:
+        from safetensors import SafetensorError
+
+        folder = self.path / _PARTIAL
+        try:
+            folder.mkdir()
+            yield folder
+        except (OSError, SafetensorError) as error:
+            message = f"Cannot write {what} ({describe(error)}). Earlier checkpoints are untouched."
+            raise RunError("save-failed", message, "Free some disk space, then resume.", str(self.path)) from error
+        finally:
+            if folder.exists():
+                _remove(folder)
+
+    def _newest_whole_checkpoint(self, report: Callable[[Finding], None]) -> Checkpoint | None:
+        problems: list[InputError] = []
+        for path in reversed(self.checkpoints()):
+            try:
+                checkpoint = open_checkpoint(path)
+            except InputError as error:
+                problems.append(error)
+                continue
+            for finding in (problem.findings[0] for problem in problems):
+                fix = f"None needed: the run continues from {path.name}."
+                report(Finding("warning", finding.code, finding.message, fix, finding.file))
+            return checkpoint
+        if problems:
+            raise problems[0]
+        return None
+
+    def _set_aside(self, step: int, model: list[Path]) -> None:
+        later = [path for path in self.checkpoints() if (step_of(path) or 0) > step]
+        replies = self._entries("rollouts/step-*.jsonl", "validation/step-*.jsonl")
+        later += [path for path in replies if not step or path.name > self.rollout_file(step).name]
+        logs = {path: _split_log(path, step) for path in (self.metrics, self.validation) if path.exists()}
+        logs = {path: parts for path, parts in logs.items() if parts[1]}
+        if not (later or model or logs):
+            return
+        aside = self.path / "superseded" / str(len(self._entries("superseded/*")) + 1)
+        aside.mkdir(parents=True, exist_ok=True)
+        for path in [*model[::-1], *later]:
+            target = aside / path.relative_to(self.path)
+            target.parent.mkdir(exist_ok=True)
+            path.rename(target)
+        for path, (kept, dropped) in logs.items():
+            write_atomically(aside / path.name, dropped)
+            write_atomically(path, kept)
+
+    def _protect_inputs(self, settings: Settings) -> None:
+        model = Path(settings.model_name_or_path or "").expanduser().resolve()
+        doomed = [path.resolve() for path in self._entries(*_OURS, *_A_MODEL)]
+        if model == self.path.resolve() or any(model.is_relative_to(path) for path in doomed):
+            raise self._in_use("Overwriting this folder would delete the model to be trained.", "Copy it out, or")
+
+    def _only_our_checkpoints(self, entries: list[Path]) -> bool:
+        return all((path / "checkpoint.json").exists() for path in entries)
+
+    def _entries(self, *patterns: str) -> list[Path]:
+        return sorted({path for pattern in patterns for path in self.path.glob(pattern)})
+
+    def _write_status(self, **fields: Any) -> None:
+        status = {"format_version": FORMAT_VERSION, "vlm_grpo_version": __version__, **fields}
+        write_atomically(self.path / "run.json", json.dumps(status, indent=1) + "\n")
+
+    def _in_use(self, message: str, advice: str) -> InputError:
+        return InputError("output-dir-in-use", message, f"{advice} choose another --output_dir.", str(self.path))
+
+
+def _split_log(path: Path, step: int) -> tuple[str, str]:
+    """The lines up to that step, and the rest, which includes a line that a kill cut short."""
+    lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
+    kept = 0
+    for line in lines if step else ():
+        try:
+            if not line.endswith("\n") or json.loads(line)["step"] > step:
+                break
+        except (ValueError, KeyError, TypeError):
+            break
+        kept += 1
+    return "".join(lines[:kept]), "".join(lines[kept:])
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()

@@ -1,0 +1,36 @@
+"""What the command modules share. Each has `help_text()` and `run(arguments, console) -> Outcome`."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from vlm_grpo.config.resolve import Resolved, resolve
+from vlm_grpo.findings import InputError
+from vlm_grpo.tracking.console import Console
+
+
+@dataclass(frozen=True)
+class Outcome:
+    text: str = ""
+    fields: dict[str, Any] = field(default_factory=dict)  # what --json prints instead of the text
+    status: int = 0
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(f"vlm-grpo {command}", description=description, allow_abbrev=False)
+
+    def flag(self, name: str, **options: Any) -> None:
+        """Add an option under both its spellings."""
+        self.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError("bad-argument", f"{message}.", f"See `{self.prog} --help`.")
+
+
+def resolve_and_report(arguments: Sequence[str], console: Console) -> Resolved:
+    resolved = resolve(arguments)
+    for finding in resolved.findings:
+        console.report(finding)
+    return resolved

@@ -1,0 +1,86 @@
+"""`vlm-grpo COMMAND ...`: finds the command, and turns its outcome into output and an exit status."""
+
+import importlib
+import json
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import NoReturn
+
+from vlm_grpo import __version__
+from vlm_grpo.cli.command import Outcome
+from vlm_grpo.findings import Failure, Finding, InputError, describe, did_you_mean, printable
+from vlm_grpo.interrupts import Interrupted
+from vlm_grpo.tracking.console import Console
+
+COMMANDS = {
+    "demo": "train a small model on generated pictures, and show its accuracy before and after",
+    "train": "train with GRPO",
+    "config": "resolve the settings and print them, for any machine",
+    "env": "say what is installed, what works and what to install",
+}
+_USAGE = """\
+usage: vlm-grpo COMMAND [--json] [ARGUMENTS]
+
+{commands}
+
+`vlm-grpo COMMAND --help` says more. --json prints one object with `ok` and `findings`; progress goes to stderr.
+Exit status: 0 fine, 1 the run failed, 2 bad input, 3 a missing dependency, 130 or 143 stopped by a signal."""
+
+
+def run(arguments: Sequence[str] | None = None) -> NoReturn:
+    sys.exit(main(sys.argv[1:] if arguments is None else arguments))
+
+
+def main(arguments: Sequence[str]) -> int:
+    as_json = "--json" in arguments
+    name, *rest = [argument for argument in arguments if argument != "--json"] or ["--help"]
+    if name in ("-h", "--help", "help"):
+        print(_USAGE.format(commands="\n".join(f"  {command:<8}{job}" for command, job in COMMANDS.items())))
+        return 0
+    if name == "--version":
+        print(f"vlm-grpo {__version__}")
+        return 0
+    if name in COMMANDS and ("-h" in rest or "--help" in rest):
+        print(importlib.import_module(f"vlm_grpo.cli.{name}").help_text())
+        return 0
+    console = Console()
+    with redirect_stdout(sys.stderr):  # whatever a library prints must not mix with the result
+        status, outcome = _run_command(name, rest, console)
+    if as_json:
+        findings = [finding.to_json() for finding in console.findings]
+        print(json.dumps({"ok": status == 0, **outcome.fields, "findings": findings}, indent=1))
+    elif outcome.text:
+        print(printable(outcome.text))
+    return status
+
+
+def _run_command(name: str, arguments: list[str], console: Console) -> tuple[int, Outcome]:
+    try:
+        if name not in COMMANDS:
+            fix = f"{did_you_mean(name, COMMANDS)}The commands are {', '.join(COMMANDS)}."
+            raise InputError("bad-argument", f"Unknown command {name!r}.", fix)
+        outcome = importlib.import_module(f"vlm_grpo.cli.{name}").run(arguments, console)
+        return outcome.status, outcome
+    except Failure as failure:
+        status, findings = failure.exit_status, failure.findings
+    except (Interrupted, KeyboardInterrupt) as stop:
+        number = stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT
+        message = f"Stopped by {signal.Signals(number).name}."
+        status, findings = (
+            128 + number,
+            [Finding("error", "interrupted", message, "Run the same command to go on.")],
+        )
+    except ModuleNotFoundError as error:
+        message = f"The package {error.name} is not installed."
+        status, findings = (
+            3,
+            [Finding("error", "dependency-missing", message, "`vlm-grpo env` gives the command.")],
+        )
+    except OSError as error:
+        fix = "Check the free space and the permissions."
+        status, findings = 1, [Finding("error", "system-error", describe(error), fix)]
+    for finding in findings:
+        console.report(finding)
+    return status, Outcome()

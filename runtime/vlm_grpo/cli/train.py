@@ -1,0 +1,27 @@
+from dataclasses import asdict
+
+from vlm_grpo.cli.command import Outcome, resolve_and_report
+from vlm_grpo.config.reference import settings_help
+from vlm_grpo.tracking.console import Console
+
+_HELP = """\
+usage: vlm-grpo train [--config FILE] [--json] SETTINGS
+
+Train with GRPO. Settings are spelled as in VLM-R1; --config reads the same names from flat YAML.
+
+  vlm-grpo train --model_name_or_path Qwen/Qwen2.5-VL-3B-Instruct --output_dir runs/first \\
+    --data_file_paths train.jsonl --image_folders images --prompts_per_step 8 --freeze_vision_modules
+
+Ctrl-C and SIGTERM save and exit; the same command then continues. Defaults follow each name."""
+
+
+def help_text() -> str:
+    return f"{_HELP}\n{settings_help()}"
+
+
+def run(arguments: list[str], console: Console) -> Outcome:
+    resolved = resolve_and_report(arguments, console)
+    from vlm_grpo.session import run_training
+
+    result = run_training(resolved, console)
+    return Outcome(f"The model after {result.step} steps is in {result.output_dir}", asdict(result))

@@ -1,0 +1,1 @@
+"""One typed schema, and the dialects that translate into it. No torch."""

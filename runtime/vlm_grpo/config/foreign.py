@@ -1,0 +1,70 @@
+"""Names from VLM-R1, TRL and transformers that are not settings here, and what becomes of each."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vlm_grpo.findings import Finding, Level, excerpt
+
+_OFF = ("false", "f", "no", "n", "0", "0.0", "none", "null", "")
+
+
+@dataclass(frozen=True)
+class Foreign:
+    level: Level
+    reason: str
+    # Values that ask for what the trainer does anyway.
+    met: tuple[str, ...] = ()
+
+
+def _each(names: str, entry: Foreign) -> dict[str, Foreign]:
+    return dict.fromkeys(names.split(), entry)
+
+
+FOREIGN: dict[str, Foreign] = {
+    "dataset_name": Foreign("note", "the rows come from data_file_paths"),
+    "arrow_cache_dir": Foreign("note", "rows are read in place"),
+    "cache_implementation": Foreign("note", "the sampler keeps its own cache"),
+    "remove_unused_columns": Foreign("note", "every column reaches the rewards", _OFF),
+    "lora_dropout": Foreign("note", "dropout is off, so that sampler and learner are one policy", _OFF),
+    "lora_task_type": Foreign("error", "only CAUSAL_LM adapters can be trained", ("causal_lm",)),
+    "gradient_checkpointing_kwargs": Foreign("note", "checkpointing is always non-reentrant"),
+    "per_device_eval_batch_size": Foreign("note", "evaluation decodes sampling_batch_size rows at a time"),
+    "report_to": Foreign("warning", "no tracker is supported yet; metrics go to metrics.jsonl", _OFF),
+    "push_to_hub": Foreign("warning", "nothing is uploaded; use `hf upload` on the run folder", _OFF),
+    "use_vllm": Foreign("note", "vLLM is not supported yet, so the built-in sampler runs", _OFF),
+    "deepspeed": Foreign("warning", "DeepSpeed is not supported yet, so one device holds everything", _OFF),
+    "optim": Foreign("error", "the optimizer is AdamW", ("adamw_torch", "adamw_torch_fused", "adamw_hf")),
+    "fp16": Foreign("error", "float16 overflows in the policy ratio; use bf16", _OFF),
+    "vllm_guided_decoding_regex": Foreign("error", "the sampler has no guided decoding", _OFF),
+    "lora_modules_to_save": Foreign("error", "with LoRA only the adapter trains", _OFF),
+    "max_anyres_num": Foreign("note", "no supported model family tiles images by it"),
+    "is_reward_customized_from_vlm_module": Foreign("error", "the REC rewards are not supported yet", _OFF),
+    **_each("load_in_4bit load_in_8bit use_dora", Foreign("error", "it is not supported", _OFF)),
+    **_each(
+        "vllm_device vllm_gpu_memory_utilization vllm_dtype vllm_max_model_len vllm_enable_prefix_caching",
+        Foreign("note", "the built-in sampler runs"),
+    ),
+    **_each(
+        "ds3_gather_for_generation ddp_timeout ddp_find_unused_parameters local_rank",
+        Foreign("note", "training runs in one process"),
+    ),
+    **_each("dataloader_num_workers dataloader_pin_memory", Foreign("note", "there is no DataLoader")),
+    **_each(
+        "logging_dir logging_strategy logging_first_step log_level disable_tqdm",
+        Foreign("note", "every step goes to metrics.jsonl, and logging_steps sets what is printed"),
+    ),
+    **_each("do_train do_eval", Foreign("note", "the command trains, and evaluates when it has held-out rows")),
+    "save_safetensors": Foreign("note", "weights are always saved as safetensors", ("true",)),
+    "tf32": Foreign("note", "fp32 products keep full precision; use bf16 for speed", _OFF),
+}
+
+
+def judge_foreign(name: str, value: Any) -> Finding | None:
+    entry = FOREIGN[name]
+    words = value if isinstance(value, list) else [value]
+    if all(str(word).lower() in entry.met for word in words):
+        return None
+    if entry.level == "error":
+        message = f"{name} {excerpt(value)} cannot be honoured: {entry.reason}."
+        return Finding("error", "setting-unsupported", message, f"Remove --{name}.")
+    return Finding(entry.level, "setting-no-effect", f"{name} has no effect: {entry.reason}.", f"Remove --{name}.")

@@ -1,0 +1,264 @@
+"""Every setting, declared once. Flags, YAML keys, `--help` and the reference page come from here."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _split_on_colons(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.split(":") if value else []
+    return value
+
+
+def _split_words(value: Any) -> Any:
+    if isinstance(value, (int, float)):
+        return [value]
+    return value.split() if isinstance(value, str) else value
+
+
+def _parse_json(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"""expected a JSON object in single quotes, as in '{{"a": 1}}' ({error})""") from error
+
+
+def _boolean_word(value: Any) -> Any:
+    words = {"true": True, "t": True, "yes": True, "y": True, "1": True}
+    words |= {"false": False, "f": False, "no": False, "n": False, "0": False}
+    return words.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def _no_for_false(value: Any) -> Any:
+    return "no" if value is False else value  # YAML reads a bare `no` as false
+
+
+ColonList = Annotated[list[str], BeforeValidator(_split_on_colons)]
+Words = Annotated[list[str], BeforeValidator(_split_words)]
+Numbers = Annotated[list[float], BeforeValidator(_split_words)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_parse_json)]
+Strategy = Annotated[Literal["steps", "epoch", "no"], BeforeValidator(_no_for_false)]
+Schedule = Literal[
+    "linear",
+    "cosine",
+    "cosine_with_min_lr",
+    "cosine_with_restarts",
+    "polynomial",
+    "inverse_sqrt",
+    "constant",
+    "constant_with_warmup",
+]
+
+
+def setting(default: Any, description: str, *, free: bool = False, **limits: Any) -> Any:
+    """`free` marks a setting that may change when a run resumes."""
+    return Field(default, description=description, json_schema_extra={"free": free}, **limits)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
+    )
+
+
+class ModelSettings(Section):
+    """Model"""
+
+    model_name_or_path: str | None = setting(None, "Hub name or folder of the model. Required.", free=True)
+    model_revision: str | None = setting(None, "Hub branch, tag or commit.", free=True)
+    trust_remote_code: bool = setting(False, "Run Python code that comes with the model.", free=True)
+    model_init_kwargs: JsonObject = setting({}, "JSON keywords for the model's from_pretrained.")
+    processor_kwargs: JsonObject = setting({}, 'JSON image-processor settings, as {"do_image_splitting": false}.')
+    chat_template_kwargs: JsonObject = setting({}, 'JSON chat-template variables, as {"enable_thinking": false}.')
+    max_pixels: int | None = setting(None, "Largest image area after resizing. Default: the model's.", ge=1)
+    min_pixels: int | None = setting(None, "Smallest image area after resizing. Default: the model's.", ge=1)
+    attn_implementation: Literal["sdpa", "eager", "flash_attention_2"] | None = setting(
+        None, "Attention kernel of the vision tower and the plain path. Default: the model's.", free=True
+    )
+    bf16: bool | None = setting(None, "Compute in bfloat16, with fp32 master weights. Default: on CUDA only.")
+    use_cpu: bool = setting(False, "Stay on the CPU even when there is an accelerator.", free=True)
+    freeze_vision_modules: bool = setting(False, "Freeze the vision tower and the projector.")
+
+
+class LoraSettings(Section):
+    """LoRA"""
+
+    use_peft: bool = setting(False, "Train a LoRA adapter. The reference is the model without it.")
+    lora_r: int = setting(16, "Rank.", ge=1)
+    lora_alpha: int = setting(32, "The adapter's output is scaled by alpha / rank.", ge=1)
+    lora_target_modules: Words = setting(
+        [], "Name endings of linear layers, or all-linear (vision too). Default: the language model's layers."
+    )
+    use_rslora: bool = setting(False, "Scale by alpha / sqrt(rank) instead.")
+
+
+class DataSettings(Section):
+    """Data"""
+
+    data_file_paths: ColonList = setting([], "Training files, colon-separated. Required.", free=True)
+    image_folders: ColonList = setting(
+        [], "One image folder a file, colon-separated. Default: each file's own folder.", free=True
+    )
+    val_file_paths: ColonList = setting([], "Held-out files, colon-separated.", free=True)
+    val_image_folders: ColonList = setting([], "One image folder a held-out file.", free=True)
+    val_split_ratio: float = setting(0.0, "Share of the training rows to hold out instead.", ge=0, lt=1)
+    task_type: str | None = setting(None, "Selects VLM-R1's question template: rec, ic or odLength.")
+    question_template: str | None = setting(None, "Text with {Question} in it. Replaces the task's template.")
+    max_prompt_length: int | None = setting(
+        None, "Longest prompt, image tokens included. Prompts are never cut. Default: the model's limit.", ge=1
+    )
+    skip_bad_rows: bool = setting(False, "Leave out broken and overlong rows, and count them.")
+    data_seed: int | None = setting(None, "Seed of the row order. Default: seed.", ge=0, lt=2**32)
+
+
+class RewardSettings(Section):
+    """Rewards"""
+
+    reward_funcs: Words = setting(
+        ["accuracy", "format"], "Built-in names or FILE.py:function. Their scores are summed.", min_length=1
+    )
+    reward_weights: Numbers = setting([], "One weight a reward. Default: 1 each.")
+    reward_method: ColonList = setting([], "How accuracy grades each file, colon-separated. Default: default.")
+    reward_timeout: float = setting(5.0, "Seconds that a built-in reward gets for one reply.", gt=0, free=True)
+    reward_plugin_timeout: float = setting(
+        600.0, "Seconds that a reward file gets to load, and for each batch.", gt=0, free=True
+    )
+
+
+class SamplingSettings(Section):
+    """Sampling"""
+
+    num_generations: int = setting(8, "Completions a prompt: the group size.", ge=2)
+    max_completion_length: int = setting(256, "Most new tokens a completion.", ge=1)
+    min_completion_length: int = setting(0, "Tokens to sample before a reply may end.", ge=0)
+    temperature: float = setting(1.0, "Applied by the sampler and the learner alike.", gt=0)
+    top_p: float = setting(1.0, "Draw only from the likeliest tokens that hold this mass.", gt=0, le=1)
+    top_k: int | None = setting(None, "Draw only from this many tokens. 0 and -1 mean all.", ge=-1)
+    min_p: float | None = setting(None, "Draw only tokens with this share of the top probability.", ge=0, le=1)
+    repetition_penalty: float = setting(1.0, "Above 1, tokens seen already are drawn less.", gt=0)
+
+
+class BatchSettings(Section):
+    """Batch"""
+
+    prompts_per_step: int | None = setting(
+        None, "Prompts a step over all ranks. Default: batch x ranks x accumulation / num_generations.", ge=1
+    )
+    per_device_train_batch_size: int | None = setting(
+        None, "Completions in one forward pass. Default: 8, or one group with prompts_per_step.", ge=1, free=True
+    )
+    gradient_accumulation_steps: int = setting(
+        1, "Micro-batches a step, without prompts_per_step.", ge=1, free=True
+    )
+    nproc_per_node: int = setting(1, "Ranks a node. `config` takes any number; `train` only 1.", ge=1, free=True)
+    nnodes: int = setting(1, "Nodes. `config` takes any number; `train` only 1.", ge=1, free=True)
+
+
+class ObjectiveSettings(Section):
+    """Objective"""
+
+    beta: float = setting(0.04, "Weight of the KL term. 0 needs no reference model.", ge=0)
+    epsilon: float = setting(0.2, "The probability ratio is clipped below at 1 - epsilon.", ge=0, le=1)
+    epsilon_high: float | None = setting(None, "And above at 1 + epsilon_high. Default: epsilon.", ge=0)
+    num_iterations: int = setting(1, "Optimizer steps on each rollout. Each counts as a step.", ge=1)
+    sync_ref_model: bool = setting(False, "Move the reference towards the policy at intervals.")
+    ref_model_sync_steps: int = setting(512, "Steps between those moves.", ge=1)
+    ref_model_mixup_alpha: float = setting(0.6, "The policy's share in each move.", ge=0, le=1)
+
+
+class OptimizerSettings(Section):
+    """Optimizer (AdamW)"""
+
+    learning_rate: float = setting(1e-6, "Peak learning rate.", ge=0, free=True)
+    lr_scheduler_type: Schedule = setting("linear", "Schedule after the warm-up, as in transformers.")
+    lr_scheduler_kwargs: JsonObject = setting({}, 'JSON keywords of the schedule, as {"min_lr_rate": 0.1}.')
+    warmup_steps: int = setting(0, "Steps of linear warm-up.", ge=0)
+    warmup_ratio: float = setting(0.0, "Warm-up as a share of all steps, when warmup_steps is 0.", ge=0, le=1)
+    weight_decay: float = setting(0.0, "Applied to matrices, not to biases and norms.", ge=0)
+    adam_beta1: float = setting(0.9, "Decay of the first moment.", ge=0, lt=1)
+    adam_beta2: float = setting(0.999, "Decay of the second moment.", ge=0, lt=1)
+    adam_epsilon: float = setting(1e-8, "Added to the denominator.", gt=0)
+    max_grad_norm: float = setting(1.0, "Clip the gradient to this norm. 0 does not clip.", ge=0)
+    max_nonfinite_steps: int = setting(3, "Stop after this many skipped updates in a row.", ge=1, free=True)
+    num_train_epochs: float = setting(3.0, "Passes over the data.", gt=0, free=True)
+    max_steps: int = setting(-1, "Steps to train. When positive it replaces num_train_epochs.", ge=-1, free=True)
+    seed: int = setting(42, "Seed of sampling and of new weights.", ge=0, lt=2**32)
+
+
+class MemorySettings(Section):
+    """Speed and memory (none changes the update beyond rounding)"""
+
+    share_prompt: bool = setting(
+        True, "Compute each image and prompt once a group. false is transformers' plain forward pass.", free=True
+    )
+    gradient_checkpointing: bool = setting(False, "Recompute activations in the backward pass.", free=True)
+    vision_cache_mb: int = setting(2048, "Host memory for the features of frozen vision.", ge=0, free=True)
+    sampling_batch_size: int = setting(128, "Completions decoded together, in whole groups.", ge=1, free=True)
+    logprob_chunk_size: int = setting(512, "Tokens whose logits exist at one time.", ge=1, free=True)
+
+
+class OutputSettings(Section):
+    """Output"""
+
+    output_dir: str | None = setting(None, "The run folder. Required.", free=True, min_length=1)
+    run_name: str | None = setting(None, "A label for the progress display.", free=True)
+    resume_from_checkpoint: Annotated[bool | str | None, BeforeValidator(_boolean_word)] = setting(
+        None, "true, false or a checkpoint folder. Default: an unfinished run resumes.", free=True
+    )
+    overwrite_output_dir: bool = setting(False, "Delete the run in output_dir and start again.", free=True)
+    save_strategy: Strategy = setting("steps", "When to write checkpoints.", free=True)
+    save_steps: int = setting(500, "Steps between checkpoints. The last step is saved too.", ge=1, free=True)
+    save_total_limit: int | None = setting(None, "Newest checkpoints to keep. Default: all.", ge=1, free=True)
+    save_only_model: bool = setting(False, "Leave the optimizer out. Such a run cannot resume.", free=True)
+    save_rollouts_steps: int = setting(1, "Rollouts between files in rollouts/. 0 saves none.", ge=0, free=True)
+    eval_strategy: Strategy = setting("steps", "When to score held-out rows, besides first and last.", free=True)
+    eval_steps: int | None = setting(None, "Steps between those evaluations.", ge=1, free=True)
+    eval_on_start: bool = setting(True, "Score the held-out rows before the first step.", free=True)
+    logging_steps: int = setting(1, "Steps between printed lines. metrics.jsonl has every step.", ge=1, free=True)
+    log_completions: bool = setting(False, "Print one group's replies with each line.", free=True)
+
+
+SECTIONS: tuple[type[Section], ...] = (
+    ModelSettings,
+    LoraSettings,
+    DataSettings,
+    RewardSettings,
+    SamplingSettings,
+    BatchSettings,
+    ObjectiveSettings,
+    OptimizerSettings,
+    MemorySettings,
+    OutputSettings,
+)
+
+
+class Settings(
+    OutputSettings,
+    MemorySettings,
+    OptimizerSettings,
+    ObjectiveSettings,
+    BatchSettings,
+    SamplingSettings,
+    RewardSettings,
+    DataSettings,
+    LoraSettings,
+    ModelSettings,
+):
+    """The settings of a run, flat, under VLM-R1's names. Pydantic orders fields from the last base up."""
+
+    @property
+    def order_seed(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
+
+    def changed(self, name: str) -> bool:
+        """Whether a setting differs from its default."""
+        return getattr(self, name) != Settings.model_fields[name].default
+
+
+def may_change_on_resume(name: str) -> bool:
+    extra = Settings.model_fields[name].json_schema_extra
+    return isinstance(extra, dict) and bool(extra["free"])

@@ -1,0 +1,64 @@
+"""A flat YAML file of settings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vlm_grpo.files import read_text
+from vlm_grpo.findings import InputError
+
+MAX_VALUES = 100_000
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    path: str
+    values: dict[str, Any]
+    lines: dict[str, int]
+
+
+def read_config(path: Path) -> ConfigFile:
+    text = read_text(path, "config file")
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+        if not isinstance(root, yaml.MappingNode):
+            raise InputError("bad-config", "The file holds no settings.", "Write `name: value` lines.", str(path))
+        _check_size(root, path)
+        values = yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        raise InputError(
+            "bad-config",
+            f"This is not valid YAML: {getattr(error, 'problem', None) or error}.",
+            "Indent with spaces, and put single quotes around values that have ': ', '{' or backslashes.",
+            str(path),
+            mark.line + 1 if mark else None,
+        ) from error
+    lines: dict[str, int] = {}
+    for key, _ in root.value:
+        name, line = _name(key.value), key.start_mark.line + 1
+        if name in lines:
+            message = f"{name} is set twice, also on line {lines[name]}."
+            raise InputError("bad-config", message, "Keep one of them.", str(path), line)
+        lines[name] = line
+    return ConfigFile(str(path), {_name(key): value for key, value in values.items()}, lines)
+
+
+def _name(key: object) -> str:
+    return str(key).replace("-", "_")
+
+
+def _check_size(root: yaml.Node, path: Path) -> None:
+    """Aliases let a small file stand for an endless one."""
+    pending: list[Any] = [root]
+    for _ in range(MAX_VALUES):
+        if not pending:
+            return
+        node = pending.pop()
+        if isinstance(node, yaml.CollectionNode):
+            pending.extend(node.value)
+        elif isinstance(node, tuple):
+            pending.extend(node)
+    raise InputError("bad-config", f"The file holds over {MAX_VALUES} values.", "Remove its aliases.", str(path))

@@ -1,0 +1,67 @@
+"""The one form of a row, whichever file it came from."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from vlm_grpo.findings import InputError
+
+
+@dataclass(frozen=True)
+class Origin:
+    file: str
+    line: int
+
+    def error(self, code: str, message: str, fix: str) -> InputError:
+        return InputError(code, message, fix, self.file, self.line)
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Media:
+    """An image or a video: a path, or the bytes of a file."""
+
+    source: str | bytes
+    kind: Literal["image", "video"] = "image"
+
+    @property
+    def label(self) -> str:
+        return self.source if isinstance(self.source, str) else f"<embedded {self.kind}>"
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: tuple[str | Media, ...]
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+
+@dataclass(frozen=True)
+class Example:
+    messages: tuple[Message, ...]
+    question: str  # before any template
+    answer: str  # without answer tags; numbers and objects as JSON
+    origin: Origin
+    method: str = "default"
+    columns: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def media(self) -> list[Media]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, Media)]
+
+    def chat(self) -> list[dict[str, Any]]:
+        """The messages in the form that chat templates and reward files take."""
+        return [
+            {
+                "role": message.role,
+                "content": [
+                    {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
+                    for part in message.parts
+                ],
+            }
+            for message in self.messages
+        ]

@@ -1,0 +1,65 @@
+"""Decoding images as a viewer would show them: upright, in RGB, on white."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from vlm_grpo.data.example import Media, Origin
+from vlm_grpo.findings import InputError, describe
+
+# Below Pillow's own warning limit.
+MAX_PIXELS = 80_000_000
+
+
+def load_image(media: Media, origin: Origin) -> Image.Image:
+    with _opened(media, origin) as image:
+        return _to_rgb(ImageOps.exif_transpose(image))
+
+
+def verify_image(media: Media, origin: Origin) -> tuple[int, int]:
+    """Decode the whole file, and return its upright width and height."""
+    with _opened(media, origin) as image:
+        width, height = image.size
+        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        image.draft(None, (1, 1))  # a JPEG is still read to its end, at an eighth of the size
+        image.load()
+    return (height, width) if turned else (width, height)
+
+
+@contextmanager
+def _opened(media: Media, origin: Origin) -> Iterator[Image.Image]:
+    try:
+        with Image.open(media.source if isinstance(media.source, str) else io.BytesIO(media.source)) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise _too_large(media, origin)
+            yield image
+    except FileNotFoundError as error:
+        fix = "Correct the path in the row, or the image folder that it is joined to."
+        raise origin.error("image-missing", f"There is no image at {media.label}.", fix) from error
+    except Image.DecompressionBombError as error:
+        raise _too_large(media, origin) from error
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        message = f"The image {media.label} cannot be decoded ({describe(error, 200)})."
+        raise origin.error("image-broken", message, "Replace the file or remove the row.") from error
+
+
+def _too_large(media: Media, origin: Origin) -> InputError:
+    message = f"The image {media.label} is over the limit of {MAX_PIXELS:,} pixels."
+    return origin.error("image-too-large", message, "Scale it down.")
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow would clip these at 255, which turns a 16-bit scan white and a 0-1 float image black.
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        top = float(values.max())
+        white = (
+            65535 if image.mode.startswith("I;16") or top > 255 else 1 if image.mode == "F" and top <= 1 else 255
+        )
+        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,121 @@
+"""Random access to the lines of a JSONL file, at 16 bytes of memory a row."""
+
+import io
+import json
+import os
+import shutil
+import tempfile
+from array import array
+from pathlib import Path
+from typing import IO, Any
+
+from vlm_grpo.data.example import Origin
+from vlm_grpo.files import text_encoding, unreadable
+from vlm_grpo.findings import InputError
+
+MAX_ROW_BYTES = 64 * 2**20
+MAX_NESTING = 64
+
+
+class JsonLines:
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self._stream = open_as_utf8(path)
+        self._offsets, self._lines = array("q"), array("q")
+        offset, number = self._stream.tell(), 0
+        while line := self._stream.readline(MAX_ROW_BYTES + 1):
+            number += 1
+            if len(line) > MAX_ROW_BYTES:
+                raise row_too_large(Origin(self.name, number))
+            if not line.isspace():
+                self._offsets.append(offset)
+                self._lines.append(number)
+            offset += len(line)
+        self._stamp = self._current_stamp()
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def origin(self, index: int) -> Origin:
+        return Origin(self.name, self._lines[index])
+
+    def record(self, index: int) -> Any:
+        if self._current_stamp() != self._stamp:
+            message = "The file changed while it was in use."
+            raise InputError("data-changed", message, "Restore it, or start a new run.", self.name)
+        self._stream.seek(self._offsets[index])
+        return parse_json(self._stream.readline(), self.origin(index))
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._stream.fileno())
+        return status.st_size, status.st_mtime_ns
+
+
+def open_as_utf8(path: Path) -> IO[bytes]:
+    """The file itself, or a temporary UTF-8 copy when it is in UTF-16 or UTF-32."""
+    try:
+        stream = path.open("rb")
+    except OSError as error:
+        raise unreadable(path, "data file", error) from error
+    encoding = text_encoding(stream.peek(4))
+    if encoding == "utf-8-sig" and stream.seekable():
+        return stream
+    copy = tempfile.TemporaryFile()  # noqa: SIM115 - the caller closes it
+    with stream:
+        try:
+            if encoding == "utf-8-sig":
+                shutil.copyfileobj(stream, copy)
+            else:
+                text = io.TextIOWrapper(stream, encoding)
+                while chunk := text.read(2**20):
+                    copy.write(chunk.encode())
+        except UnicodeError as error:
+            message = f"The file starts as {encoding} but is not valid {encoding}."
+            raise InputError("bad-encoding", message, "Save it as UTF-8.", str(path)) from error
+    copy.seek(0)
+    return copy
+
+
+def parse_json(raw: bytes, origin: Origin) -> Any:
+    try:
+        # Joined files carry a byte-order mark at each joint.
+        text = raw.decode("utf-8-sig")
+        value = json.loads(text)
+        if "\\ud" in text or "\\uD" in text:
+            json.dumps(value, ensure_ascii=False).encode()
+    except UnicodeDecodeError as error:
+        raise origin.error("bad-encoding", "The line is not UTF-8 text.", "Save the file as UTF-8.") from error
+    except UnicodeEncodeError as error:
+        message = "The line holds half of a surrogate pair, as left by cutting an emoji in two."
+        raise origin.error("bad-encoding", message, "Remove the lone \\ud... escape.") from error
+    except json.JSONDecodeError as error:
+        message = f"The line is not valid JSON: {error.msg} (column {error.pos + 1})."
+        fix = "Write one complete object a line, in double quotes, with backslashes doubled."
+        raise origin.error("bad-json", message, fix) from error
+    except ValueError as error:
+        raise origin.error("bad-json", "The line holds a number with too many digits.", "Quote it.") from error
+    except RecursionError as error:
+        raise too_deep(origin) from error
+    if text.count("[") + text.count("{") > MAX_NESTING and nesting(value) > MAX_NESTING:
+        raise too_deep(origin)
+    return value
+
+
+def nesting(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, (dict, list))]:
+        depth += 1
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    return depth
+
+
+def too_deep(origin: Origin) -> InputError:
+    return origin.error("row-too-deep", f"The row is nested over {MAX_NESTING} levels deep.", "Flatten it.")
+
+
+def row_too_large(origin: Origin) -> InputError:
+    message = f"The row is over the limit of {MAX_ROW_BYTES >> 20} MiB."
+    return origin.error("row-too-large", message, "Write one row a line, and keep large images in files.")

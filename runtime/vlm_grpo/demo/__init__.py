@@ -1,0 +1,1 @@
+"""The whole journey on generated data."""

@@ -1,0 +1,58 @@
+"""Reading text as people save it, and writing files that survive a crash."""
+
+import codecs
+import os
+from pathlib import Path
+
+from vlm_grpo.findings import InputError
+
+MAX_TEXT_FILE_BYTES = 8 * 2**20
+
+
+def text_encoding(head: bytes) -> str:
+    """The codec that a file's byte-order mark names; UTF-8 without one."""
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def read_text(path: Path, what: str) -> str:
+    """A small file of the user's, such as a config."""
+    try:
+        with path.open("rb") as stream:
+            raw = stream.read(MAX_TEXT_FILE_BYTES + 1)
+    except OSError as error:
+        raise unreadable(path, what, error) from error
+    if len(raw) > MAX_TEXT_FILE_BYTES:
+        message = f"The {what} is over the limit of {MAX_TEXT_FILE_BYTES >> 20} MiB."
+        raise InputError("file-too-large", message, "Check that this is the intended file.", str(path))
+    try:
+        return raw.decode(text_encoding(raw)).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        message = f"The {what} is not UTF-8 text."
+        raise InputError("bad-encoding", message, "Save it as UTF-8.", str(path), line) from error
+
+
+def unreadable(path: Path, what: str, error: OSError) -> InputError:
+    return InputError(
+        "file-missing" if isinstance(error, FileNotFoundError) else "file-unreadable",
+        f"Cannot read the {what}: {error.strerror}.",
+        f"Check the path and its permissions. Relative paths start at {Path.cwd()}.",
+        str(path),
+    )
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    flush_to_disk(partial)
+    partial.replace(path)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

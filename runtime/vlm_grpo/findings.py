@@ -1,0 +1,90 @@
+"""What the tools tell their users, and the exceptions that carry it. Standard library only."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+Level = Literal["error", "warning", "note"]
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    code: str
+    message: str
+    fix: str
+    file: str | None = None
+    line: int | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}: " if self.line else f"{self.file}: " if self.file else ""
+        fix = f"\n  fix: {self.fix}" if self.fix else ""
+        return printable(f"{self.level} [{self.code}] {place}{self.message}{fix}")
+
+
+class Failure(Exception):
+    """A failure whose cause is known. Commands print its findings, without a traceback."""
+
+    exit_status = 1
+
+    def __init__(
+        self, code: str, message: str, fix: str, file: str | None = None, line: int | None = None
+    ) -> None:
+        super().__init__(code, message, fix, file, line)
+        self.findings = [Finding("error", code, message, fix, file, line)]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.findings))
+
+
+class RunError(Failure):
+    """The run started and cannot go on."""
+
+
+class InputError(Failure):
+    """A setting or file is wrong."""
+
+    exit_status = 2
+
+
+class MissingDependency(Failure):
+    exit_status = 3
+
+
+def raise_errors(findings: Iterable[Finding]) -> None:
+    """Raise one InputError that holds every error among the findings, if there is any."""
+    errors = [finding for finding in findings if finding.level == "error"]
+    if errors:
+        first = errors[0]
+        failure = InputError(first.code, first.message, first.fix, first.file, first.line)
+        failure.findings = errors
+        raise failure
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that data cannot drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def excerpt(value: object, limit: int = 80) -> str:
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def describe(error: BaseException, limit: int = 500) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:limit]
+
+
+def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that names the nearest known name, or nothing."""
+    matches = difflib.get_close_matches(name, list(known), n=1)
+    return f"Did you mean {prefix}{matches[0]}? " if matches else ""

@@ -1,0 +1,1 @@
+"""One adapter a model family, and the loaded policy."""

@@ -1,0 +1,86 @@
+"""What differs between model families. A family is one subclass of Adapter."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from transformers import AutoModelForImageTextToText
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+# What the vision modules make of one image: its embeddings, then any per-layer additions.
+Features = tuple[Tensor, ...]
+Part = Literal["tower", "projector", "language"]
+
+
+class Adapter:
+    model_types: ClassVar[tuple[str, ...]] = ()
+    auto_class: ClassVar[Any] = AutoModelForImageTextToText
+    # Module paths. The projector may lie inside the tower.
+    tower: tuple[str, ...] = ()
+    projector: tuple[str, ...] = ()
+    # The processor's outputs that the vision modules take.
+    pixel_inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
+    # The chat template's end-of-turn tokens, which some checkpoints leave out of their generation config.
+    turn_end_tokens: ClassVar[tuple[str, ...]] = ()
+    # Whether encode_media is right for the family, so that an image can be encoded once.
+    shares_media: ClassVar[bool] = True
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    @property
+    def prompt_sharing_obstacle(self) -> str | None:
+        """Why completions cannot attend to one copy of their prompt, or None when they can."""
+        text = self.config.get_text_config()
+        kinds = set(getattr(text, "layer_types", None) or ())
+        if not kinds and getattr(text, "sliding_window", None):
+            kinds = {"sliding_attention"}
+        others = sorted(kinds - {"full_attention"})
+        return f"it has {' and '.join(others)} layers" if others else None
+
+    def part_of(self, name: str) -> Part:
+        """The part that a module or parameter belongs to."""
+
+        def within(paths: Sequence[str]) -> bool:
+            return any(name == path or name.startswith(f"{path}.") for path in paths)
+
+        return "projector" if within(self.projector) else "tower" if within(self.tower) else "language"
+
+    def placeholder_ids(self) -> set[int]:
+        """Tokens that stand for pixels, and so must never be sampled."""
+        ids = (getattr(self.config, name, None) for name in ("image_token_id", "video_token_id"))
+        return {token for token in ids if token is not None}
+
+    def limit_pixels(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> bool:
+        """Store the limits in the processor. False has the encoder resize each image beforehand instead."""
+        return False
+
+    def split_images(
+        self, processor: Any, encoded: Mapping[str, Tensor], images: Sequence[Image.Image]
+    ) -> list[dict[str, Tensor]]:
+        """The pixel inputs of each image of a prompt, as encode_media takes them."""
+        each = (
+            [encoded] if len(images) == 1 else [processor.image_processor(i, return_tensors="pt") for i in images]
+        )
+        return [{name: one[name] for name in self.pixel_inputs if name in one} for one in each]
+
+    def encode_media(self, model: Any, kind: str, inputs: Mapping[str, Tensor]) -> Features:
+        output = getattr(model.base_model, f"get_{kind}_features")(**inputs, return_dict=True)
+        return (torch.cat([part.flatten(0, -2) for part in output.pooler_output]),)
+
+    def encoder_output(self, features: Sequence[Features]) -> Any:
+        """The value of `mm_encoder_outputs` for these images, in the order of their tokens."""
+        return BaseModelOutputWithPooling(pooler_output=[one[0] for one in features])
+
+    def positions(self, model: Any, encoded: Mapping[str, Tensor]) -> Tensor:
+        """The prompt's positions, [length] or [axes, length]. Text after it continues from their maximum."""
+        return torch.arange(encoded["input_ids"].shape[1])
+
+    def head_inputs(self, model: Any, last: int, **inputs: Any) -> Tensor:
+        """What `head` turns into logits, at the last `last` positions of each row."""
+        return model.base_model(**inputs, use_cache=False).last_hidden_state[:, -last:]
+
+    def head(self, model: Any) -> nn.Module:
+        return model.get_output_embeddings()

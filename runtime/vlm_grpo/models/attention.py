@@ -1,0 +1,43 @@
+"""The attention function of the fast path. Each forward pass brings a plan that says who attends to whom."""
+
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+# No mask function is registered under this name, so transformers builds no mask for it.
+NAME = "vlm_grpo_shared_prompt"
+
+
+class AttentionPlan(Protocol):
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """From [batch, heads, tokens, width] to [batch, tokens, heads, width]."""
+
+
+def use_planned_attention(model: Any) -> None:
+    """Switch the language model over. The vision tower keeps its kernel."""
+    AttentionInterface.register(NAME, _planned_attention)
+    has_text_config = "text_config" in model.config.sub_configs
+    model.set_attn_implementation({"text_config": NAME} if has_text_config else NAME)
+    if model.config.get_text_config()._attn_implementation != NAME:
+        raise RuntimeError(f"{type(model).__name__} did not take the shared-prompt attention function.")
+
+
+def _planned_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    attention_plan: AttentionPlan,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    unplanned = [name for name in ("sliding_window", "softcap", "s_aux") if options.get(name) is not None]
+    if unplanned or attention_mask is not None:
+        raise RuntimeError(
+            f"Shared-prompt attention cannot apply {unplanned or 'a mask'}; pass --share_prompt false."
+        )
+    layer: Any = module.layer_idx
+    return attention_plan.attend(layer, query, key, value, scaling), None

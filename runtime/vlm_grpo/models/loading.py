@@ -1,0 +1,114 @@
+"""Loading the policy and its reference."""
+
+import hashlib
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.findings import InputError
+from vlm_grpo.models.attention import use_planned_attention
+from vlm_grpo.models.device import Placement
+from vlm_grpo.models.distribution import TokenDistribution, end_token_ids
+from vlm_grpo.models.encoding import Encoder
+from vlm_grpo.models.features import FeatureStore
+from vlm_grpo.models.policy import Policy
+from vlm_grpo.models.source import ModelSource, reading_model
+
+
+def load_weights(settings: Settings, source: ModelSource, placement: Placement) -> Any:
+    """The model on the host, in evaluation mode: dropout stays off throughout training."""
+    kwargs = {**settings.model_init_kwargs, **source.hub_kwargs, "dtype": placement.dtype}
+    if placement.attention:
+        kwargs["attn_implementation"] = placement.attention
+    with reading_model(source.weights):
+        model, loading = source.adapter.auto_class.from_pretrained(
+            source.weights, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs
+        )
+        if absent := sorted({*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}):
+            message = f"{len(absent)} weights are missing or misshapen and would be random, such as {absent[0]}."
+            raise InputError("weights-missing", message, "Download or export the model again.", source.weights)
+        for lora in source.loras:
+            model = _merge_lora(model, lora)
+    return model.eval()
+
+
+def fingerprint(model: Any) -> str:
+    """Tells starting models apart, whatever their path and precision, from a sample of every weight."""
+    digest = hashlib.sha256()
+    for weight in model.parameters():
+        sample = weight.detach().flatten()[:: max(1, weight.numel() // 256)]
+        digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def make_policy(settings: Settings, model: Any, encoder: Encoder, placement: Placement) -> Policy:
+    adapter = encoder.adapter
+    frozen_parts = ("tower", "projector") if settings.freeze_vision_modules else ()
+    lora = None
+    if settings.use_peft:
+        from vlm_grpo.models.lora import add_lora
+
+        torch.manual_seed(settings.seed)
+        lora = add_lora(model, adapter, settings, frozen_parts)
+    else:
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(adapter.part_of(name) not in frozen_parts)
+    model.to(placement.device).eval()
+    if settings.gradient_checkpointing:
+        _checkpoint_activations(model)
+    shares_prompt = settings.share_prompt and adapter.prompt_sharing_obstacle is None
+    if shares_prompt:
+        use_planned_attention(model)
+    distribution = TokenDistribution(
+        settings.temperature,
+        tuple(sorted(adapter.placeholder_ids())),
+        end_token_ids(model, encoder),
+        settings.min_completion_length,
+    )
+    features = FeatureStore(model, adapter, settings.vision_cache_mb << 20)
+    shares_media = settings.share_prompt and adapter.shares_media
+    return Policy(model, adapter, distribution, features, shares_prompt, shares_media, lora)
+
+
+def make_reference(settings: Settings, policy: Policy, start: Any | None) -> Policy:
+    """The policy as it was at the start. `start` is a second copy of those weights, which LoRA does not need."""
+    if start is None:
+        reference = replace(policy, active=policy.lora.disable_adapter)
+    else:
+        for own, trained in zip(start.parameters(), policy.model.parameters(), strict=True):
+            own.requires_grad_(False)
+            own.data = own.data.to(policy.device) if trained.requires_grad else trained.data
+        start.to(policy.device)
+        if policy.shares_prompt:
+            use_planned_attention(start)
+        reference = replace(policy, model=start)
+    if policy.trains_vision:
+        reference.features = FeatureStore(reference.model, policy.adapter, settings.vision_cache_mb << 20)
+    return reference
+
+
+def _merge_lora(model: Any, folder: str) -> Any:
+    from peft import PeftModel
+
+    wrapper = PeftModel.from_pretrained(model, folder)
+    if not any(weight.any() for name, weight in wrapper.named_parameters() if "lora_B" in name):
+        message = "This LoRA adapter changes nothing: it is untrained, or its names do not match the model's."
+        raise InputError("weights-missing", message, "Merge it with the versions that trained it.", folder)
+    merged = wrapper.merge_and_unload()
+    vars(merged).pop("peft_config", None)
+    return merged
+
+
+def _checkpoint_activations(model: Any) -> None:
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    # Only reentrant checkpointing needs this hook, and it would pull frozen modules into the backward pass.
+    model.disable_input_require_grads()
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            # A layer checkpoints only in training mode. Its children, where dropout lives, stay out of it.
+            module.training = True
+            if isinstance(getattr(module, "dropout", None), float):
+                module.dropout = 0.0

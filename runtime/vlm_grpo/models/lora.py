@@ -1,0 +1,47 @@
+"""Which layers get a LoRA adapter."""
+
+from collections.abc import Collection
+from typing import Any
+
+from peft import LoraConfig, get_peft_model
+from torch import nn
+
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.findings import InputError, did_you_mean
+from vlm_grpo.models.adapter import Adapter
+
+
+def add_lora(model: Any, adapter: Adapter, settings: Settings, frozen_parts: Collection[str]) -> Any:
+    config = LoraConfig(
+        r=settings.lora_r,
+        lora_alpha=settings.lora_alpha,
+        use_rslora=settings.use_rslora,
+        lora_dropout=0.0,
+        target_modules=_targets(model, adapter, settings.lora_target_modules, frozen_parts),
+        task_type="CAUSAL_LM",
+    )
+    wrapper = get_peft_model(model, config)
+    wrapper.peft_config["default"].base_model_name_or_path = settings.model_name_or_path
+    return wrapper
+
+
+def _targets(model: Any, adapter: Adapter, endings: list[str], frozen_parts: Collection[str]) -> list[str]:
+    # The output head is often tied to the embeddings, which merging its adapter would change too.
+    head = model.get_output_embeddings()
+    layers = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and module is not head and adapter.part_of(name) not in frozen_parts
+    ]
+    if not endings:
+        return [name for name in layers if adapter.part_of(name) == "language"]
+    if endings == ["all-linear"]:
+        return layers
+    targets: set[str] = set()
+    for ending in ",".join(endings).split(","):
+        if not (matches := [name for name in layers if f".{name}".endswith(f".{ending}")]):
+            known = sorted({name.rpartition(".")[2] for name in layers})
+            message = f"lora_target_modules {ending!r} names no linear layer that may train."
+            raise InputError("bad-value", message, f"{did_you_mean(ending, known)}There are: {', '.join(known)}.")
+        targets.update(matches)
+    return sorted(targets)

@@ -1,0 +1,93 @@
+"""Several prompts and their completions in one row, each prompt once.
+
+The row is [prompt A, A's completions, prompt B, B's completions, ...]. A completion's positions restart after
+its prompt, and it attends to that prompt and to itself. Its last token predicts nothing, so it is left out.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+
+@dataclass(frozen=True)
+class Segment:
+    prompt_ids: Tensor
+    prompt_positions: Tensor
+    completions: Sequence[Sequence[int]] = ()
+
+
+@dataclass(frozen=True)
+class _Layout:
+    prompt_length: int
+    tail_length: int  # all the completions' tokens in the row
+    # [completions, longest]: each completion's tokens in the tail, padded on the right with its last one.
+    padded: Tensor
+    # [tail_length]: the way back from the flattened padded form.
+    unpadded: Tensor
+
+
+class PackedRow:
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        ids, positions, predictors, prompt_ends = [], [], [], []
+        self._layouts = []
+        start = 0
+        for segment in segments:
+            ids.append(segment.prompt_ids)
+            positions.append(segment.prompt_positions)
+            start += len(segment.prompt_ids)
+            prompt_ends.append(start - 1)
+            first_position = int(segment.prompt_positions.max()) + 1
+            for completion in segment.completions:
+                steps = torch.arange(len(completion) - 1)
+                ids.append(torch.tensor(completion[:-1], dtype=torch.long))
+                positions.append((first_position + steps).expand(*segment.prompt_positions.shape[:-1], -1))
+                predictors += [prompt_ends[-1], *range(start, start + len(steps))]
+                start += len(steps)
+            self._layouts.append(_layout(segment, device))
+        self.input_ids = torch.cat(ids)[None].to(device)
+        self.position_ids = torch.cat(positions, dim=-1).unsqueeze(-2).to(device)
+        # For every completion token, in order, the place in the row whose logits predict it.
+        self.predictors = torch.tensor(predictors, dtype=torch.long, device=device)
+        self.prompt_ends = prompt_ends
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        sizes = [size for layout in self._layouts for size in (layout.prompt_length, layout.tail_length)]
+        # One split has one backward node; a slice for each segment would each fill a tensor of the row's size.
+        pieces = list(zip(*(tensor.split(sizes, dim=2) for tensor in (query, key, value)), strict=True))
+        outputs = []
+        for layout, prompt, tail in zip(self._layouts, pieces[::2], pieces[1::2], strict=True):
+            attended = scaled_dot_product_attention(*prompt, is_causal=True, scale=scale, enable_gqa=True)
+            outputs.append(attended[0].transpose(0, 1))
+            if layout.tail_length:
+                outputs.append(_attend_completions(layout, prompt, tail, scale))
+        return torch.cat(outputs)[None]
+
+
+def _layout(segment: Segment, device: torch.device) -> _Layout:
+    lengths = torch.tensor(
+        [len(tokens) - 1 for tokens in segment.completions if len(tokens) > 1], dtype=torch.long
+    )
+    steps = torch.arange(int(lengths.max()) if len(lengths) else 0)
+    padded = (lengths.cumsum(0) - lengths)[:, None] + torch.minimum(steps, lengths[:, None] - 1)
+    unpadded = (steps < lengths[:, None]).flatten().nonzero()[:, 0]
+    return _Layout(len(segment.prompt_ids), int(lengths.sum()), padded.to(device), unpadded.to(device))
+
+
+def _attend_completions(
+    layout: _Layout, prompt: Sequence[Tensor], tail: Sequence[Tensor], scale: float | None
+) -> Tensor:
+    count, longest = layout.padded.shape
+    query, own_key, own_value = (
+        tensor[0].index_select(1, layout.padded.flatten()).unflatten(1, (count, longest)).transpose(0, 1)
+        for tensor in tail
+    )
+    key = torch.cat([prompt[1].expand(count, -1, -1, -1), own_key], dim=2)
+    value = torch.cat([prompt[2].expand(count, -1, -1, -1), own_value], dim=2)
+    # Padding is on the right, so causality alone hides it from every real token.
+    causal = causal_lower_right(longest, layout.prompt_length + longest)
+    attended = scaled_dot_product_attention(query, key, value, attn_mask=causal, scale=scale, enable_gqa=True)
+    return attended.transpose(1, 2).flatten(0, 1).index_select(0, layout.unpadded)

@@ -1,0 +1,95 @@
+"""A model's files, short of its weights: config, adapter and processor."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoProcessor
+from transformers.utils import find_adapter_config_file
+
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.findings import InputError, MissingDependency, describe, did_you_mean
+from vlm_grpo.models.adapter import Adapter
+from vlm_grpo.models.registry import adapter_for
+
+MAX_STACKED_LORAS = 8
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    weights: str  # Hub name or folder of the full weights
+    loras: tuple[str, ...]  # earlier LoRA adapters to merge into them, oldest first
+    hub_kwargs: dict[str, Any]
+    adapter: Adapter
+
+
+@contextmanager
+def reading_model(name: str) -> Iterator[None]:
+    """Turn the libraries' complaints about a model's files into a finding."""
+    try:
+        yield
+    except ImportError as error:
+        message = f"The model needs a package that does not import ({describe(error)})"
+        raise MissingDependency("dependency-missing", message, "Install it; see `vlm-grpo env`.", name) from error
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        fix = "Name a complete model folder or a Hub model that you can reach, and check the *_kwargs settings."
+        raise InputError("model-unreadable", f"Cannot load the model ({describe(error)})", fix, name) from error
+
+
+def locate_model(settings: Settings, name: str) -> ModelSource:
+    name = str(Path(name).expanduser()) if name.startswith("~") else name
+    hub_kwargs: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
+    hub_kwargs |= {
+        key: settings.model_init_kwargs[key]
+        for key in ("cache_dir", "subfolder") & settings.model_init_kwargs.keys()
+    }
+    loras: list[str] = []
+    with reading_model(name):
+        _require_folder(name)
+        while not Path(name, "config.json").exists() and (found := find_adapter_config_file(name)):
+            loras.insert(0, name)
+            name = json.loads(Path(found).read_text(encoding="utf-8"))["base_model_name_or_path"]
+            _require_folder(name)
+            if len(loras) > MAX_STACKED_LORAS:
+                raise ValueError("the LoRA adapters name each other as their base")
+        if settings.model_revision:
+            hub_kwargs["revision"] = settings.model_revision
+        config = AutoConfig.from_pretrained(name, **hub_kwargs)
+    return ModelSource(name, tuple(loras), hub_kwargs, adapter_for(config))
+
+
+def load_processor(settings: Settings, source: ModelSource) -> Any:
+    with_processor = [lora for lora in source.loras if Path(lora, "tokenizer_config.json").exists()]
+    name = [source.weights, *with_processor][-1]
+    with reading_model(name):
+        processor = AutoProcessor.from_pretrained(name, **source.hub_kwargs)
+        if settings.processor_kwargs:
+            _configure_images(processor, settings.processor_kwargs)
+    if not processor.chat_template:
+        fix = "Use an instruction-tuned model, or add chat_template.jinja to its folder."
+        raise InputError("model-unreadable", "The model has no chat template.", fix, name)
+    return processor
+
+
+def _configure_images(processor: Any, changes: dict[str, Any]) -> None:
+    """Rebuild the image processor, so that the changes are saved with the trained model too."""
+    images = getattr(processor, "image_processor", None)
+    known = set(images.valid_kwargs.__annotations__) if images else set()
+    for key in changes.keys() - known:
+        fix = f"{did_you_mean(key, known)}It takes: {', '.join(sorted(known)) or 'nothing'}."
+        raise InputError("setting-unknown", f"The model's image processor has no setting {key!r}.", fix)
+    processor.image_processor = type(processor.image_processor).from_dict(
+        processor.image_processor.to_dict() | changes
+    )
+
+
+def _require_folder(name: str) -> None:
+    path = Path(name)
+    is_hub_name = len(path.parts) <= 2 and not name.startswith((".", "/"))
+    if not path.is_dir() and not is_hub_name:
+        fix = f"Correct the path. Relative paths start at {Path.cwd()}."
+        raise InputError("model-unreadable", "There is no such model folder.", fix, name)

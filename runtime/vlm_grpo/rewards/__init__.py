@@ -1,0 +1,1 @@
+"""Scores for replies: built-in rewards, plug-ins and time limits. No torch."""

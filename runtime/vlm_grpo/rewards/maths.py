@@ -1,0 +1,71 @@
+"""Whether two texts state the same quantity. It can be slow, so it runs in the worker, under a time limit."""
+
+import logging
+import re
+from functools import lru_cache
+from typing import Any
+
+from vlm_grpo.rewards.extraction import boxed_contents
+
+_FINAL = re.compile(r"(?i)\banswer\b\s*(?:is\b|:)[\s:*]*")
+_PROSE = re.compile(r"(?<![\\A-Za-z])(?!(?:sqrt|pi|sin|cos|tan|log|ln|exp)\b)[A-Za-z]{2,}|[\u3400-\u9fff]+|[;\n]")
+_NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3})?")
+_QUANTITY = re.compile(rf"\$?({_NUMBER.pattern})\s*([A-Za-z]{{2,}}(?:\s[A-Za-z]+)*|[m°])?")
+
+
+def same_quantity(answer: str, truth: str) -> bool:
+    claim = _single_claim(answer, allowed=max(1, len(_expressions(truth))))
+    if claim is None:
+        return False
+    truth = (boxed_contents(truth) or [truth])[-1]
+    if claim.replace(" ", "") == truth.replace(" ", ""):
+        return bool(claim)
+    if _NUMBER.fullmatch(claim) and _NUMBER.fullmatch(truth) and float(claim) == float(truth):
+        return float(claim) < 2**53  # past that, equal floats can be different integers
+    claimed, true = _QUANTITY.fullmatch(claim), _QUANTITY.fullmatch(truth)
+    if (
+        claimed
+        and true
+        and claimed[2]
+        and true[2]
+        and claimed[2].lower().rstrip("s") != true[2].lower().rstrip("s")
+    ):
+        return False
+    from math_verify import verify
+
+    return bool(verify(_parse(truth), _parse(claim), timeout_seconds=None))
+
+
+def warm_up() -> None:
+    """Load SymPy and the LaTeX parser, which takes longer than a reply's time limit should."""
+    # It warns that its own signal-based limit is off; ours kills the process instead.
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
+    same_quantity(r"\frac{1}{2}", "0.5")
+
+
+def _single_claim(answer: str, allowed: int) -> str | None:
+    """The part of the answer to grade, or None when it offers more values than the truth has."""
+    if boxes := boxed_contents(answer):
+        if len(set(boxes)) > 1:
+            return None
+        answer = boxes[0]
+    claim = _FINAL.split(answer)[-1].strip().rstrip(".").strip("* ")
+    return claim if len(_expressions(claim)) <= allowed else None
+
+
+def _expressions(text: str) -> set[str]:
+    """The runs of mathematics between words."""
+    text = re.sub(r"\\(?:begin|end)\{\w+\}|(?<=[A-Za-z}])\^\{?[23]\}?(?!\d)", "", text)
+    pieces = _PROSE.split(re.sub(r"(?<=[\d$]) +(?=\$|\d+(?![\d/]))", ";", text))
+    return {piece.strip(" ,.$") for piece in pieces if re.search(r"\d", piece)}
+
+
+@lru_cache(maxsize=4096)
+def _parse(text: str) -> list[Any]:
+    from math_verify import parse
+
+    # Without delimiters math_verify would read `2\sqrt{3}` and `2x+1` as 2 and 1.
+    is_bare_formula = (
+        "$" not in text and "\\(" not in text and not _PROSE.search(re.sub(r"\\\w+\{.*?\}", "", text))
+    )
+    return parse(f"${text}$" if is_bare_formula else text, parsing_timeout=None)

@@ -1,0 +1,66 @@
+"""The trainer's end of the reward worker."""
+
+import json
+import os
+import select
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import vlm_grpo
+from vlm_grpo.findings import RunError
+from vlm_grpo.interrupts import StopRequest
+
+_POLL_SECONDS = 0.2
+# The package may be on the parent's path only, as when a script of the checkout runs.
+_BOOT = "import sys; sys.path.append(sys.argv[3]); from vlm_grpo.rewards.worker import main; main()"
+
+
+class WorkerDied(Exception):
+    pass
+
+
+class RewardProcess:
+    def __init__(self, stop: StopRequest) -> None:
+        self._stop = stop
+        child_reads, parent_writes = os.pipe()
+        parent_reads, child_writes = os.pipe()
+        root = str(Path(vlm_grpo.__file__).parent.parent)
+        self._process = subprocess.Popen(
+            [sys.executable, "-u", "-c", _BOOT, str(child_reads), str(child_writes), root],
+            pass_fds=(child_reads, child_writes),
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # what a reward prints must not mix with --json
+        )
+        os.close(child_reads)
+        os.close(child_writes)
+        self._requests, self._responses = os.fdopen(parent_writes, "wb", 0), os.fdopen(parent_reads, "rb")
+
+    def ask(self, limit: float, **request: Any) -> Any:
+        """Raises TimeoutError or WorkerDied, after which this process is of no more use."""
+        deadline = time.monotonic() + limit
+        message = memoryview(json.dumps({**request, "limit": limit}, default=str).encode() + b"\n")
+        try:
+            while message:
+                message = message[self._requests.write(message) :]
+        except BrokenPipeError as error:
+            raise WorkerDied(f"exit status {self._process.wait()}") from error
+        while not select.select([self._responses], [], [], min(limit, _POLL_SECONDS))[0]:
+            self._stop.check()
+            if time.monotonic() > deadline:
+                raise TimeoutError
+        line = self._responses.readline()
+        if not line:
+            raise WorkerDied(f"exit status {self._process.wait()}")
+        response = json.loads(line)
+        if failure := response.get("failure"):
+            raise RunError(*(failure[key] for key in ("code", "message", "fix", "file", "line")))
+        return response["result"]
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._requests.close()
+        self._responses.close()

@@ -1,0 +1,75 @@
+"""Progress and findings on stderr: a live display on a terminal, plain lines anywhere else."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import rich.console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+from vlm_grpo.findings import Finding, printable
+
+_COLOURS = {"error": "red", "warning": "yellow", "note": "dim"}
+_PLAIN_PROGRESS_SECONDS = 30
+
+
+class Console:
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self._bar: Progress | None = None
+        self._rich = rich.console.Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def say(self, text: str, style: str = "") -> None:
+        self._rich.print(Text(printable(text), style))
+
+    def report(self, finding: Finding) -> None:
+        if finding not in self.findings:
+            self.findings.append(finding)
+            self.say(str(finding), _COLOURS[finding.level])
+
+    @contextmanager
+    def counting(self, activity: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+        """Yields a function to call after each item, with an optional status to show beside the bar."""
+        if not self._rich.is_terminal:
+            yield self._plain_counter(activity, total, done)
+            return
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[status]}", markup=False),
+        )
+        # A step can take minutes, and the estimate forgets whatever is older than its period.
+        progress = Progress(*columns, console=self._rich, transient=True, speed_estimate_period=3600)
+        task = progress.add_task(printable(activity), total=total, completed=done, status="")
+        with self._showing(progress):
+            yield lambda status="": progress.update(task, advance=1, status=printable(status))
+
+    @contextmanager
+    def _showing(self, progress: Progress) -> Iterator[None]:
+        """One bar at a time: an inner one, as for evaluation, replaces the outer until it ends."""
+        outer, self._bar = self._bar, progress
+        if outer:
+            outer.stop()
+        try:
+            with progress:
+                yield
+        finally:
+            self._bar = outer
+            if outer:
+                outer.start()
+
+    def _plain_counter(self, activity: str, total: int, done: int) -> Callable[..., None]:
+        last_line = time.monotonic()
+
+        def advance(status: str = "") -> None:
+            nonlocal done, last_line
+            done += 1
+            # Callers that have a status print their own lines.
+            if not status and time.monotonic() - last_line > _PLAIN_PROGRESS_SECONDS:
+                last_line = time.monotonic()
+                self.say(f"{activity}: {done:,}/{total:,}")
+
+        return advance
