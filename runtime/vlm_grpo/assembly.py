@@ -6,7 +6,7 @@ from collections import Counter
 import transformers
 
 from vlm_grpo.checkpoints.manifest import Checkpoint
-from vlm_grpo.checkpoints.resuming import require_same_start
+from vlm_grpo.checkpoints.resuming import require_same_rows, require_same_start
 from vlm_grpo.checkpoints.run_folder import RunFolder
 from vlm_grpo.checkpoints.weights import restore_lora, restore_training_state
 from vlm_grpo.config.schema import Settings
@@ -20,8 +20,8 @@ from vlm_grpo.models.loading import fingerprint, load_weights, make_policy, make
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.source import ModelSource, load_processor, locate_model
 from vlm_grpo.preflight.rows import RunRows
-from vlm_grpo.rewards.scorer import Scorer
 from vlm_grpo.rollout.sampler import BuiltinSampler
+from vlm_grpo.session import RunInputs
 from vlm_grpo.tracking.console import Console
 from vlm_grpo.trainer import Plan, Trainer
 
@@ -71,18 +71,13 @@ def load_learner(
     return learner, began_with
 
 
-def assemble_trainer(
-    settings: Settings,
-    source: ModelSource,
-    encoder: Encoder,
-    rows: RunRows,
-    scorer: Scorer,
-    folder: RunFolder,
-    checkpoint: Checkpoint | None,
-    console: Console,
-    stop: StopRequest,
-) -> Trainer | None:
+def assemble_trainer(inputs: RunInputs, console: Console) -> Trainer | None:
     """None when the folder's run has taken all its steps already."""
+    settings, folder, checkpoint, stop = inputs.settings, inputs.folder, inputs.checkpoint, inputs.stop
+    source, encoder = open_model(settings, checkpoint)
+    rows = inputs.rows.passing(encoder.check_fits, "Measuring prompts", settings, console).with_split(settings)
+    if checkpoint:
+        require_same_rows(checkpoint, rows.fingerprint)
     total_steps = count_steps(settings, len(rows.training))
     if checkpoint and _is_complete(checkpoint, total_steps, folder, console):
         return None
@@ -92,7 +87,7 @@ def assemble_trainer(
     _describe(settings, learner.policy, placement, rows, total_steps, console)
     sampler = BuiltinSampler(learner.policy, encoder, settings, stop)
     plan = Plan(settings, rows, total_steps, schedule, began_with)
-    trainer = Trainer(plan, encoder, sampler, scorer, learner, folder, console, stop)
+    trainer = Trainer(plan, encoder, sampler, inputs.scorer, learner, folder, console, stop)
     if checkpoint:
         trainer.continue_from(checkpoint)
     return trainer

@@ -1,19 +1,33 @@
-"""From settings to a finished run. Whatever can fail cheaply is tried before torch is imported or weights load."""
+"""From settings to a finished run. Whatever can fail cheaply is tried before torch is imported."""
 
 import os
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vlm_grpo.checkpoints.resuming import require_same_rows, require_same_settings
+from vlm_grpo.checkpoints.manifest import Checkpoint
+from vlm_grpo.checkpoints.resuming import require_same_settings
 from vlm_grpo.checkpoints.run_folder import RunFolder
 from vlm_grpo.config.resolve import Resolved
+from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import open_held_out_rows, open_training_rows
 from vlm_grpo.findings import InputError
 from vlm_grpo.interrupts import StopRequest
+from vlm_grpo.models.names import require_model_folder
 from vlm_grpo.preflight.rows import RunRows
 from vlm_grpo.rewards.scorer import Scorer
 from vlm_grpo.tracking.console import Console
+
+
+@dataclass(frozen=True)
+class RunInputs:
+    settings: Settings
+    folder: RunFolder
+    checkpoint: Checkpoint | None
+    rows: RunRows
+    scorer: Scorer
+    stop: StopRequest
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,20 @@ class RunResult:
 
 
 def run_training(resolved: Resolved, console: Console) -> RunResult:
+    with checked_inputs(resolved, console) as inputs:
+        from vlm_grpo.assembly import assemble_trainer
+
+        trainer = assemble_trainer(inputs, console)
+        if trainer is None:
+            return RunResult(str(inputs.folder.path), inputs.folder.status()["step"])
+        with inputs.stop.listening():
+            trainer.train()
+        return RunResult(str(inputs.folder.path), trainer.step, trainer.validation)
+
+
+@contextmanager
+def checked_inputs(resolved: Resolved, console: Console) -> Iterator[RunInputs]:
+    """The locked run folder, the rows and the rewards. Nothing is written yet."""
     resolved.require("model_name_or_path", "data_file_paths", "output_dir")
     settings = resolved.settings
     if resolved.batch.ranks > 1:
@@ -39,23 +67,13 @@ def run_training(resolved: Resolved, console: Console) -> RunResult:
         checkpoint = folder.starting_point(settings, console.report)
         if checkpoint:
             require_same_settings(checkpoint, settings, console.report)
+        else:
+            require_model_folder(str(settings.model_name_or_path))
         training = stack.enter_context(closing(open_training_rows(settings)))
         held_out = stack.enter_context(closing(open_held_out_rows(settings)))
         scorer = stack.enter_context(closing(Scorer(settings, stop)))
         scorer.load_plugins()
         rows = RunRows(training, held_out)
         rows = rows.passing(lambda row, _: scorer.check_label(row), "Checking rows", settings, console)
-
-        from vlm_grpo.assembly import assemble_trainer, open_model
-
-        source, encoder = open_model(settings, checkpoint)
-        rows = rows.passing(encoder.check_fits, "Measuring prompts", settings, console).with_split(settings)
-        if checkpoint:
-            require_same_rows(checkpoint, rows.fingerprint)
         scorer.column_names = rows.columns
-        trainer = assemble_trainer(settings, source, encoder, rows, scorer, folder, checkpoint, console, stop)
-        if trainer is None:
-            return RunResult(str(folder.path), folder.status()["step"])
-        with stop.listening():
-            trainer.train()
-        return RunResult(str(folder.path), trainer.step, trainer.validation)
+        yield RunInputs(settings, folder, checkpoint, rows, scorer, stop)

@@ -105,7 +105,8 @@ class Trainer:
                 self._watch.observe(metrics, update)
                 if self.step < total and self._is_due(settings.eval_strategy, settings.eval_steps):
                     self._evaluate()
-                if self._is_due(settings.save_strategy, settings.save_steps):
+                # Saving suspect weights could prune the last good checkpoint.
+                if self._is_due(settings.save_strategy, settings.save_steps) and not update.skipped:
                     self._save_checkpoint()
         if settings.save_strategy != "no":
             self._save_checkpoint()

@@ -94,7 +94,7 @@ class RunFolder:
                 )
             return checkpoint
         if status.get("finished") and not (resume and self.checkpoints()):
-            advice = "Pass --resume_from_checkpoint true to train on from its last checkpoint, --overwrite_output_dir to delete it, or"
+            advice = "Pass --resume_from_checkpoint true to train on, --overwrite_output_dir to delete it, or"
             raise self._in_use("The folder holds a finished run.", advice)
         if resume is False and self.checkpoints():
             advice = "Pass --resume_from_checkpoint true, --overwrite_output_dir to delete them, or"

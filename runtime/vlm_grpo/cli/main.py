@@ -18,6 +18,7 @@ COMMANDS = {
     "demo": "train a small model on generated pictures, and show its accuracy before and after",
     "train": "train with GRPO",
     "config": "resolve the settings and print them, for any machine",
+    "launch": "check settings and data, and print the training command; --execute runs it",
     "env": "say what is installed, what works and what to install",
 }
 _USAGE = """\

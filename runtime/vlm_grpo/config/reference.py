@@ -1,4 +1,4 @@
-"""The settings as `--help` text and as the reference page. `python -m vlm_grpo.config.reference` prints the page."""
+"""The settings as `--help` text, and as the reference page, which running this module prints."""
 
 import json
 import textwrap

@@ -1,9 +1,10 @@
 """Every setting, declared once. Flags, YAML keys, `--help` and the reference page come from here."""
 
 import json
+import typing
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 
 def _split_on_colons(value: Any) -> Any:
@@ -249,6 +250,14 @@ class Settings(
     ModelSettings,
 ):
     """The settings of a run, flat, under VLM-R1's names. Pydantic orders fields from the last base up."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_boolean_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and {int, float} & {annotation, *typing.get_args(annotation)}:
+            raise ValueError("expected a number")
+        return value
 
     @property
     def order_seed(self) -> int:

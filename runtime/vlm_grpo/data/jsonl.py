@@ -1,9 +1,9 @@
 """Random access to the lines of a JSONL file, at 16 bytes of memory a row."""
 
+import codecs
 import io
 import json
 import os
-import shutil
 import tempfile
 from array import array
 from pathlib import Path
@@ -27,7 +27,7 @@ class JsonLines:
             number += 1
             if len(line) > MAX_ROW_BYTES:
                 raise row_too_large(Origin(self.name, number))
-            if not line.isspace():
+            if line.removeprefix(codecs.BOM_UTF8).strip():
                 self._offsets.append(offset)
                 self._lines.append(number)
             offset += len(line)
@@ -55,25 +55,24 @@ class JsonLines:
 
 
 def open_as_utf8(path: Path) -> IO[bytes]:
-    """The file itself, or a temporary UTF-8 copy when it is in UTF-16 or UTF-32."""
+    """The file itself, or a temporary copy when it is a pipe, in UTF-16 or UTF-32, or has old Mac line ends."""
     try:
-        stream = path.open("rb")
+        stream = path.open("rb", buffering=2**16)
     except OSError as error:
         raise unreadable(path, "data file", error) from error
-    encoding = text_encoding(stream.peek(4))
-    if encoding == "utf-8-sig" and stream.seekable():
+    assert isinstance(stream, io.BufferedReader)
+    head = stream.peek(4)
+    encoding = text_encoding(head)
+    if encoding == "utf-8-sig" and stream.seekable() and (b"\n" in head or b"\r" not in head):
         return stream
     copy = tempfile.TemporaryFile()  # noqa: SIM115 - the caller closes it
-    with stream:
+    with io.TextIOWrapper(stream, encoding) as text:
         try:
-            if encoding == "utf-8-sig":
-                shutil.copyfileobj(stream, copy)
-            else:
-                text = io.TextIOWrapper(stream, encoding)
-                while chunk := text.read(2**20):
-                    copy.write(chunk.encode())
+            while chunk := text.read(2**20):
+                copy.write(chunk.encode())
         except UnicodeError as error:
-            message = f"The file starts as {encoding} but is not valid {encoding}."
+            copy.close()
+            message = f"The file is not valid {encoding.removesuffix('-sig')} text."
             raise InputError("bad-encoding", message, "Save it as UTF-8.", str(path)) from error
     copy.seek(0)
     return copy

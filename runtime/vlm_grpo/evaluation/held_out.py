@@ -31,7 +31,6 @@ def answer_held_out_rows(
             groups = sampler.sample([Request(encoder.encode(rows[i]), 1, None) for i in indices], policy_version)
             score_groups(scorer, groups, seed=start)
             end_batch()
-            for group in groups:
-                answered.append(Group(replace(group.prompt, inputs={}, media=()), group.completions))
-                advance()
+            answered += [Group(replace(g.prompt, inputs={}, media=()), g.completions) for g in groups]
+            advance(by=len(groups))
     return answered

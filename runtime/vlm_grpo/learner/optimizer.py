@@ -70,7 +70,7 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         """By weight name, so that it does not depend on how the weights are ordered or placed."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, master in self.masters.items():
             tensors |= {f"{key}/{name}": value for key, value in self._adam.state.get(master, {}).items()}
             if master is not self._weights[name]:

@@ -106,10 +106,11 @@ class Encoder:
         cause = "max_prompt_length" if limit == asked else "the model's positions less max_completion_length"
         fixes = ["Raise --max_prompt_length" if limit == asked else "Lower --max_completion_length"]
         text_tokens = self._count(self.render(example))
+        image_tokens = length - text_tokens
         if example.media and text_tokens < limit:
-            fixes.append(f"shrink the images to {(limit - text_tokens) / (length - text_tokens):.0%} of their tokens "
-                         "(--max_pixels, --processor_kwargs)")  # fmt: skip
-        message = f"The prompt has {length} tokens, {length - text_tokens} of them for images; the limit is {limit} ({cause})."
+            share = (limit - text_tokens) / image_tokens
+            fixes.append(f"shrink the images to {share:.0%} of their tokens (--max_pixels, --processor_kwargs)")
+        message = f"The prompt has {length} tokens, {image_tokens} of them for images, over {limit} ({cause})."
         raise example.origin.error("prompt-too-long", message, ", ".join(fixes) + ", or shorten the row.")
 
     def reply_text(self, token_ids: Sequence[int]) -> str:

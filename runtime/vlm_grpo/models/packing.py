@@ -60,7 +60,8 @@ class PackedRow:
         pieces = list(zip(*(tensor.split(sizes, dim=2) for tensor in (query, key, value)), strict=True))
         outputs = []
         for layout, prompt, tail in zip(self._layouts, pieces[::2], pieces[1::2], strict=True):
-            attended = scaled_dot_product_attention(*prompt, is_causal=True, scale=scale, enable_gqa=True)
+            q, k, v = prompt
+            attended = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
             outputs.append(attended[0].transpose(0, 1))
             if layout.tail_length:
                 outputs.append(_attend_completions(layout, prompt, tail, scale))

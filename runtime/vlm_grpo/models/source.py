@@ -14,6 +14,7 @@ from transformers.utils import find_adapter_config_file
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.findings import InputError, MissingDependency, describe, did_you_mean
 from vlm_grpo.models.adapter import Adapter
+from vlm_grpo.models.names import require_model_folder
 from vlm_grpo.models.registry import adapter_for
 
 MAX_STACKED_LORAS = 8
@@ -49,11 +50,11 @@ def locate_model(settings: Settings, name: str) -> ModelSource:
     }
     loras: list[str] = []
     with reading_model(name):
-        _require_folder(name)
+        require_model_folder(name)
         while not Path(name, "config.json").exists() and (found := find_adapter_config_file(name)):
             loras.insert(0, name)
             name = json.loads(Path(found).read_text(encoding="utf-8"))["base_model_name_or_path"]
-            _require_folder(name)
+            require_model_folder(name)
             if len(loras) > MAX_STACKED_LORAS:
                 raise ValueError("the LoRA adapters name each other as their base")
         if settings.model_revision:
@@ -85,11 +86,3 @@ def _configure_images(processor: Any, changes: dict[str, Any]) -> None:
     processor.image_processor = type(processor.image_processor).from_dict(
         processor.image_processor.to_dict() | changes
     )
-
-
-def _require_folder(name: str) -> None:
-    path = Path(name)
-    is_hub_name = len(path.parts) <= 2 and not name.startswith((".", "/"))
-    if not path.is_dir() and not is_hub_name:
-        fix = f"Correct the path. Relative paths start at {Path.cwd()}."
-        raise InputError("model-unreadable", "There is no such model folder.", fix, name)

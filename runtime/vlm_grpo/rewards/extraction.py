@@ -3,7 +3,7 @@
 import re
 
 _DECORATION = " \t\n*_`'\"$.:()[]{}（）。"
-_LETTER = r"(?<![A-Za-z0-9'’/\\-])[A-Z](?![A-Za-z0-9'’-])"
+_LETTER = r"(?<![A-Za-z0-9'’\\-])[A-Z](?![A-Za-z0-9'’-])"
 _LABELLED_OPTION = re.compile(r"(?:^|[\s(（*])([A-Z])[.):：）](?=[\s*]|$)")
 _CUE = re.compile(r"(?i:\b(?:answer|choose|select|pick|correct (?:option|choice))\b)|答案|选择|应选")
 _AFTER_CUE = re.compile(

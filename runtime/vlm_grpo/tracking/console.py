@@ -45,7 +45,7 @@ class Console:
         progress = Progress(*columns, console=self._rich, transient=True, speed_estimate_period=3600)
         task = progress.add_task(printable(activity), total=total, completed=done, status="")
         with self._showing(progress):
-            yield lambda status="": progress.update(task, advance=1, status=printable(status))
+            yield lambda status="", by=1: progress.update(task, advance=by, status=printable(status))
 
     @contextmanager
     def _showing(self, progress: Progress) -> Iterator[None]:
@@ -64,9 +64,9 @@ class Console:
     def _plain_counter(self, activity: str, total: int, done: int) -> Callable[..., None]:
         last_line = time.monotonic()
 
-        def advance(status: str = "") -> None:
+        def advance(status: str = "", by: int = 1) -> None:
             nonlocal done, last_line
-            done += 1
+            done += by
             # Callers that have a status print their own lines.
             if not status and time.monotonic() - last_line > _PLAIN_PROGRESS_SECONDS:
                 last_line = time.monotonic()

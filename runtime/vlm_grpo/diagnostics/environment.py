@@ -1,0 +1,180 @@
+"""What is installed and what works. It runs on a bare Python 3.8, downloads nothing and starts no service."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from vlm_grpo.diagnostics.packages import PACKAGES, Package
+from vlm_grpo.findings import Finding
+
+_PROBE_SECONDS = 180
+_LOW_GB = {"memory": 8, "disk": 10, "shared_memory": 1}
+_DEVICES = """
+import json, torch
+cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count() * torch.cuda.is_available())]
+found = [{"name": c.name, "memory_gb": round(c.total_memory / 1e9, 1), "bf16": c.major >= 8} for c in cards]
+print(json.dumps(found))
+"""
+
+
+def inspect_environment() -> tuple[dict[str, Any], list[Finding]]:
+    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        packages = dict(zip((p.name for p in PACKAGES), pool.map(_probe, PACKAGES)))  # noqa: B905 - Python 3.8
+    findings = _python_findings() + _package_findings(packages) + _conflicts()
+    devices = _devices(findings) if packages["torch"]["works"] else []
+    resources = _resources()
+    findings += _resource_findings(resources)
+    python = {"version": platform.python_version(), "executable": sys.executable}
+    return {"python": python, "packages": packages, "devices": devices, "resources": resources}, findings
+
+
+def summary(report: dict[str, Any]) -> str:
+    lines = [f"{'python':<16}{report['python']['version']} ({report['python']['executable']})"]
+    for name, state in report["packages"].items():
+        condition = "" if state["works"] else " (does not import)" if state["version"] else "not installed"
+        lines.append(f"{name:<16}{state['version'] or ''}{condition}")
+    cards = [f"{card['name']} ({card['memory_gb']} GB)" for card in report["devices"]]
+    lines.append(f"{'devices':<16}{', '.join(cards) or 'CPU only'}")
+    return "\n".join(lines + [f"{name:<16}{value}" for name, value in report["resources"].items()])
+
+
+def exit_status(findings: list[Finding]) -> int:
+    return 3 if any(finding.level == "error" for finding in findings) else 0
+
+
+def _python(*arguments: str) -> tuple[bool, str]:
+    """Run this interpreter apart, since a bad extension can crash or hang whoever imports it."""
+    offline = {**os.environ, "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    try:
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PROBE_SECONDS,
+            env=offline,
+        )
+    except subprocess.TimeoutExpired:
+        return False, f"no answer in {_PROBE_SECONDS} s"
+    if done.returncode == 0:
+        return True, done.stdout
+    return False, (done.stdout + done.stderr).strip() or f"exit status {done.returncode}"
+
+
+def _probe(package: Package) -> dict[str, Any]:
+    try:
+        version = metadata.version(package.name)
+    except metadata.PackageNotFoundError:
+        return {"version": None, "works": False}
+    works, output = _python("-c", package.probe)
+    return {"version": version, "works": works, **({} if works else {"error": output.splitlines()[-1][:300]})}
+
+
+def _pip(*arguments: str) -> str:
+    return shlex.join([sys.executable, "-m", "pip", *arguments])
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version.partition("+")[0])[:3])
+
+
+def _python_findings() -> list[Finding]:
+    if _numbers(platform.python_version()) >= (3, 10):
+        return []
+    return [Finding("error", "python-too-old", "vlm-grpo needs Python 3.10 or later.", "python3.11 -m venv .venv")]
+
+
+def _package_findings(states: dict[str, dict[str, Any]]) -> list[Finding]:
+    findings = []
+    missing = [p for p in PACKAGES if p.required and not states[p.name]["version"]]
+    if missing:
+        message = f"Not installed: {', '.join(p.name for p in missing)}."
+        fix = _pip("install", *(p.requirement for p in missing))
+        findings.append(Finding("error", "dependency-missing", message, fix))
+    for package in (p for p in PACKAGES if states[p.name]["version"]):
+        state = states[package.name]
+        name = f"{package.name} {state['version']}"
+        version = _numbers(state["version"])
+        if version < _numbers(package.minimum) or (package.below and version >= _numbers(package.below)):
+            message = f"{name} is installed, and vlm-grpo needs {package.requirement}."
+            findings.append(
+                Finding(package.level, "version-conflict", message, _pip("install", package.requirement))
+            )
+        elif not state["works"]:
+            cause = " It was built for another torch or CUDA." if _is_binary_mismatch(state["error"]) else ""
+            message = f"{name} is installed but does not import: {state['error']}{cause}"
+            fix = _pip("install", "--force-reinstall", *(package.reinstall or (package.requirement,)))
+            findings.append(Finding(package.level, "dependency-broken", message, fix))
+    if _numbers(states["torch"]["version"] or "")[:2] == (2, 9):
+        message = "On torch 2.9 the Conv3d in Qwen-VL's patch embedding can run 10 to 20 times slower."
+        findings.append(Finding("warning", "slow-torch", message, _pip("install", "-U", "torch", "torchvision")))
+    return findings
+
+
+def _is_binary_mismatch(error: str) -> bool:
+    return any(
+        sign in error for sign in ("undefined symbol", "torchvision::nms", "libcudart", "libtorch", "libc10")
+    )
+
+
+def _conflicts() -> list[Finding]:
+    _, output = _python("-m", "pip", "check", "--disable-pip-version-check")
+    ours = {package.name for package in PACKAGES}
+    findings = []
+    for match in re.finditer(
+        r"^(\S+) \S+ has requirement (([\w.-]+)[^;\n]*?)(;.*)?, but you have .*", output, re.M
+    ):
+        if ours & {match[1].lower().replace("_", "-"), match[3].lower().replace("_", "-")}:
+            findings.append(Finding("warning", "version-conflict", match[0], _pip("install", match[2])))
+    return findings
+
+
+def _devices(findings: list[Finding]) -> list[dict[str, Any]]:
+    works, output = _python("-c", _DEVICES)
+    devices = json.loads(output.splitlines()[-1]) if works else []
+    if not devices and (not works or Path("/dev/nvidia0").exists()):
+        detail = "" if works else f" ({output.splitlines()[-1][:200]})"
+        fix = "Compare the CUDA version that `nvidia-smi` prints with torch's, and check CUDA_VISIBLE_DEVICES."
+        findings.append(Finding("warning", "gpu-unusable", f"torch cannot use this machine's GPU{detail}.", fix))
+    elif not devices:
+        findings.append(
+            Finding("note", "cpu-only", "There is no GPU, so training runs on the CPU.", "None needed.")
+        )
+    return devices
+
+
+def _resources() -> dict[str, float]:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for limit in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if os.access(limit, os.R_OK) and limit.read_text().strip().isdigit():
+            memory = min(memory, int(limit.read_text()))
+    sizes = {"memory": memory, "disk": shutil.disk_usage(".").free}
+    if Path("/dev/shm").is_dir():
+        sizes["shared_memory"] = shutil.disk_usage("/dev/shm").free
+    return {"cores": os.cpu_count() or 1, **{f"{name}_gb": round(size / 1e9, 1) for name, size in sizes.items()}}
+
+
+def _resource_findings(resources: dict[str, float]) -> list[Finding]:
+    fixes = {
+        "memory": "Train with --use_peft --freeze_vision_modules, or raise the container's --memory.",
+        "disk": "Put --output_dir and HF_HOME on a larger disk, and set --save_total_limit.",
+        "shared_memory": "Start the container with --shm-size 8g or --ipc host.",
+    }
+    return [
+        Finding(
+            "warning", "low-resources", f"Only {size} GB of {name.replace('_', ' ')} is available.", fixes[name]
+        )
+        for name, low in _LOW_GB.items()
+        if (size := resources.get(f"{name}_gb", low)) < low
+    ]

@@ -1,0 +1,51 @@
+"""The packages that the environment check imports. A test holds this list to pyproject.toml."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from vlm_grpo.findings import Level
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    minimum: str
+    probe: str  # Python code that fails when the package is of no use
+    below: str = ""
+    required: bool = True
+    reinstall: tuple[str, ...] = ()  # pip's arguments, where the plain requirement will not mend it
+
+    @property
+    def requirement(self) -> str:
+        return f"{self.name}>={self.minimum}" + (f",<{self.below}" if self.below else "")
+
+    @property
+    def level(self) -> Level:
+        return "error" if self.required else "warning"
+
+
+PACKAGES = (
+    Package("torch", "2.8", "import torch; torch.ones(2, 2) @ torch.ones(2)"),
+    Package("torchvision", "0.23", "import torchvision.ops", reinstall=("torch", "torchvision")),
+    Package("transformers", "5.25.1", "from transformers import Qwen2_5_VLForConditionalGeneration", below="6"),
+    Package("peft", "0.22", "from peft import LoraConfig"),
+    Package("safetensors", "0.8", "import safetensors"),
+    Package("numpy", "1.26", "import numpy"),
+    Package("pillow", "10.1", "import PIL.Image"),
+    Package("pyyaml", "6", "import yaml"),
+    Package("pydantic", "2.7", "from pydantic import BaseModel"),
+    Package("rich", "13", "import rich.progress"),
+    Package("jinja2", "3.1", "import jinja2"),
+    Package("filelock", "3.12", "import filelock"),
+    Package("math-verify", "0.8", "import math_verify"),
+    Package("rapidfuzz", "3", "import rapidfuzz"),
+    Package("num2words", "0.5", "import num2words"),
+    Package(
+        "flash-attn",
+        "2",
+        "import flash_attn",
+        required=False,
+        reinstall=("--no-deps", "--no-cache-dir", "--no-build-isolation", "flash-attn"),
+    ),
+)

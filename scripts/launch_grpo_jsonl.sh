@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Check the settings and data, and print the training command. --execute runs it; --help says more.
+set -euo pipefail
+# shellcheck source=scripts/_common.sh
+source "$(dirname "$(realpath "$0")")/_common.sh"
+
+exec_runtime launch "$@"

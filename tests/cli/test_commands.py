@@ -1,0 +1,53 @@
+import os
+import subprocess
+
+import pytest
+from vlm_grpo.cli.main import COMMANDS, main
+from vlm_grpo.demo.reward import stated_count
+
+from tests.support.running import PROGRAM, command, flags, succeed
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_has_help(name, capsys):
+    assert main([name, "--help"]) == 0
+    assert capsys.readouterr().out.startswith(f"usage: vlm-grpo {name}")
+
+
+@pytest.mark.parametrize("words", [["trian"], ["demo", "--steps"], ["env", "x"]])
+def test_a_wrong_command_line_is_bad_input(words):
+    result = command(*words)
+    assert (result.status, result.error["code"]) == (2, "bad-argument")
+
+
+def test_required_settings_are_named_together():
+    assert command("train").codes() == ["setting-missing"] * 3
+
+
+def test_several_ranks_are_refused_rather_than_trained_apart(run):
+    environment = {**os.environ, "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+    words = [*PROGRAM[:2], "vlm_grpo.train", *flags(**run)]
+    done = subprocess.run(words, env=environment, capture_output=True, text=True)
+    assert done.returncode == 2 and "2 ranks" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_terminal_gets_a_live_display(run, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    shown = succeed("train", **run, run_name="[/bold] mine", val_split_ratio=0.3).stderr
+    assert "\x1b[" in shown and "[/bold] mine" in shown and "left" in shown
+
+
+def test_the_demo_reports_accuracy_before_and_after(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs/demo").mkdir(parents=True)
+    result = succeed("demo", model_name_or_path=tiny("idefics3"), max_steps=1).json
+    assert (
+        0 <= result["before"] <= result["parse_rate_before"] and 0 <= result["after"] <= result["parse_rate_after"]
+    )
+    assert (tmp_path / "runs/demo-2/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("text", "count"), [("3.", 3), ("There are Four", 4), ("10", 10), ("Someone", None)])
+def test_the_demo_grades_leniently(text, count):
+    assert stated_count(text) == count

@@ -1,0 +1,50 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.rows import mixed_rows
+from tests.support.running import REWARDS
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(model_type) is the folder of a tiny model."""
+    from tests.support.tiny_models import save_tiny_model
+
+    return cache(lambda model_type, seed=0: save_tiny_model(model_type, tmp_path_factory.mktemp("model"), seed))
+
+
+@pytest.fixture(scope="session")
+def mixed(tmp_path_factory):
+    return mixed_rows(tmp_path_factory.mktemp("rows"))
+
+
+@pytest.fixture
+def run(tiny, mixed, tmp_path):
+    """The settings of a short run."""
+    return {
+        "model_name_or_path": tiny("qwen2_5_vl"),
+        "data_file_paths": mixed,
+        "output_dir": tmp_path / "run",
+        "reward_funcs": f"{REWARDS}:spread",
+        "question_template": "{Question}",
+        "prompts_per_step": 2,
+        "num_generations": 4,
+        "max_completion_length": 6,
+        "learning_rate": 1e-3,
+        "max_steps": 2,
+        "use_cpu": True,
+    }
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if "VLM_GRPO_SHARED" not in os.environ:
+        pytest.skip("VLM_GRPO_SHARED does not name the folder of real pictures and upstream commands")
+    return Path(os.environ["VLM_GRPO_SHARED"])

@@ -1,0 +1,20 @@
+"""Reward files for the tests."""
+
+import random
+
+
+def spread(completion_ids, **_):
+    return [sum(ids) % 7 / 7 for ids in completion_ids]
+
+
+def noisy(completion_ids, **_):
+    return [sum(ids) % 7 / 7 + random.random() for ids in completion_ids]
+
+
+def constant(completions, **_):
+    return [0.1] * len(completions)
+
+
+def parity(completion_ids, solution, **_):
+    """Even first tokens are right for the answer 0, and odd ones for 1."""
+    return [float(str(ids[0] % 2) in answer) for ids, answer in zip(completion_ids, solution, strict=True)]

@@ -1,0 +1,128 @@
+"""Short ways to build the trainer's parts and to run its commands."""
+
+import contextlib
+import io
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+REWARDS = ROOT / "tests/support/rewards.py"
+PROGRAM = [sys.executable, "-m", "vlm_grpo"]
+
+
+def flags(**values):
+    words = []
+    for name, value in values.items():
+        if value is not None:
+            parts = value if isinstance(value, list) else [json.dumps(value) if isinstance(value, dict) else value]
+            words += [f"--{name}", *map(str, parts)]
+    return words
+
+
+def settings_of(**values):
+    from vlm_grpo.config.resolve import resolve
+
+    return resolve(flags(**values)).settings
+
+
+@dataclass
+class Result:
+    status: int
+    json: dict
+    stderr: str
+
+    def codes(self, level=None):
+        return [f["code"] for f in self.json["findings"] if level in (None, f["level"])]
+
+    @property
+    def error(self):
+        """The one error."""
+        (finding,) = [f for f in self.json["findings"] if f["level"] == "error"]
+        assert finding["fix"]
+        return finding
+
+
+def command(*words, **values):
+    from vlm_grpo.cli.main import main
+
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        status = main([*map(str, words), *flags(**values), "--json"])
+    result = Result(status, json.loads(out.getvalue()), err.getvalue())
+    assert result.json["ok"] == (status == 0)
+    return result
+
+
+def succeed(*words, **values):
+    result = command(*words, **values)
+    assert result.status == 0, result.stderr
+    return result
+
+
+class Parts:
+    """A learner and a sampler on the rows of one file."""
+
+    def __init__(self, model, rows, **values):
+        from vlm_grpo.assembly import load_learner, open_model
+        from vlm_grpo.data.dataset import open_training_rows
+        from vlm_grpo.models.device import choose_placement
+        from vlm_grpo.rollout.sampler import BuiltinSampler
+
+        defaults = {"question_template": "{Question}", "num_generations": 4, "max_completion_length": 12}
+        defaults |= {"prompts_per_step": 1, "use_cpu": True}
+        self.settings = settings = settings_of(model_name_or_path=model, data_file_paths=rows, **defaults | values)
+        source, self.encoder = open_model(settings)
+        self.learner, _ = load_learner(settings, source, self.encoder, choose_placement(settings, print))
+        self.policy = self.learner.policy
+        self.sampler = BuiltinSampler(self.policy, self.encoder, settings)
+        with contextlib.closing(open_training_rows(settings)) as dataset:
+            self.examples = list(dataset)
+        self.prompts = [self.encoder.encode(example) for example in self.examples]
+
+    def sample(self, slots=None, step=0):
+        from vlm_grpo.rollout.drawing import Request
+
+        slots = range(len(self.prompts)) if slots is None else slots
+        requests = [Request(self.prompts[s], self.settings.num_generations, (0, step, s)) for s in slots]
+        groups = self.sampler.sample(requests, step)
+        for group in groups:
+            for index, completion in enumerate(group.completions):
+                completion.advantage = (-1.0, 0.5, 1.5, -0.7)[index % 4]
+        return groups
+
+    def gradients(self, groups):
+        self.learner.optimizer.zero_grad()
+        self.learner.score_with_reference(groups)
+        losses = self.learner.accumulate_gradients(groups)
+        return losses, {name: master.grad for name, master in self.learner.optimizer.masters.items()}
+
+    def disturb(self):
+        """Move the policy off its reference, and LoRA off zero, where half of its gradients vanish."""
+        import torch
+
+        generator = torch.Generator().manual_seed(1)
+        with torch.no_grad():
+            for weight in self.policy.trainable().values():
+                weight += 0.01 * torch.randn(weight.shape, generator=generator).to(weight.device)
+        self.policy.features.weights_changed()
+        return self
+
+
+def weights_of(folder):
+    from safetensors.torch import load_file
+
+    return load_file(Path(folder) / "model.safetensors")
+
+
+def assert_same_gradients(ours, theirs, tolerance=1e-4):
+    """Every weight's gradient, relative to its own norm. Some, such as a key's bias, are zero but for rounding."""
+    assert ours.keys() == theirs.keys()
+    total = sum(float(g.norm()) ** 2 for g in theirs.values() if g is not None) ** 0.5
+    assert total > 0
+    for name, expected in theirs.items():
+        difference = (0 if ours[name] is None else ours[name]) - (0 if expected is None else expected)
+        error = float(difference.norm()) if hasattr(difference, "norm") else 0.0
+        scale = 0.0 if expected is None else float(expected.norm())
+        assert error <= tolerance * scale + 1e-7 * total, name
