@@ -1,7 +1,8 @@
 import re
 
-from tests.support.running import ROOT
 from vlm_grpo.config.reference import reference_page
+
+from tests.support.running import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("references/*.md"), *ROOT.glob("sub-skills/**/*.md")]
 TRAINING = ROOT / "sub-skills/training-workflows/references"

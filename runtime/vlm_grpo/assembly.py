@@ -10,7 +10,7 @@ from vlm_grpo.checkpoints.resuming import require_same_rows, require_same_start
 from vlm_grpo.checkpoints.run_folder import RunFolder
 from vlm_grpo.checkpoints.weights import restore_lora, restore_training_state
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.findings import Finding, InputError
+from vlm_grpo.findings import Finding, InputError, raise_errors
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.learner.learner import Learner
 from vlm_grpo.learner.schedule import learning_rate_schedule
@@ -19,6 +19,7 @@ from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.loading import fingerprint, load_weights, make_policy, make_reference
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.source import ModelSource, load_processor, locate_model
+from vlm_grpo.preflight.prompts import measure_rows
 from vlm_grpo.preflight.rows import RunRows
 from vlm_grpo.rollout.sampler import BuiltinSampler
 from vlm_grpo.session import RunInputs
@@ -75,7 +76,8 @@ def assemble_trainer(inputs: RunInputs, console: Console) -> Trainer | None:
     """None when the folder's run has taken all its steps already."""
     settings, folder, checkpoint, stop = inputs.settings, inputs.folder, inputs.checkpoint, inputs.stop
     source, encoder = open_model(settings, checkpoint)
-    rows = inputs.rows.passing(encoder.check_fits, "Measuring prompts", settings, console).with_split(settings)
+    rows = measure_rows(inputs.rows, encoder, inputs.scorer, settings, console).rows
+    raise_errors(console.errors)
     if checkpoint:
         require_same_rows(checkpoint, rows.fingerprint)
     total_steps = count_steps(settings, len(rows.training))
@@ -84,7 +86,8 @@ def assemble_trainer(inputs: RunInputs, console: Console) -> Trainer | None:
     schedule = learning_rate_schedule(settings, total_steps)
     placement = choose_placement(settings, console.report)
     learner, began_with = load_learner(settings, source, encoder, placement, checkpoint, stop)
-    _describe(settings, learner.policy, placement, rows, total_steps, console)
+    describe_policy(learner.policy, placement, console)
+    _describe_run(settings, learner.policy, rows, total_steps, console)
     sampler = BuiltinSampler(learner.policy, encoder, settings, stop)
     plan = Plan(settings, rows, total_steps, schedule, began_with)
     trainer = Trainer(plan, encoder, sampler, inputs.scorer, learner, folder, console, stop)
@@ -111,9 +114,7 @@ def _is_complete(checkpoint: Checkpoint, total_steps: int, folder: RunFolder, co
     return False
 
 
-def _describe(
-    settings: Settings, policy: Policy, placement: Placement, rows: RunRows, total_steps: int, console: Console
-) -> None:
+def describe_policy(policy: Policy, placement: Placement, console: Console) -> None:
     counts: Counter[str] = Counter()
     for name, weight in policy.trainable().items():
         counts[policy.adapter.part_of(name)] += weight.numel()
@@ -123,6 +124,9 @@ def _describe(
         f"Trainable: tower {counts['tower']:,}, projector {counts['projector']:,}, "
         f"language model {counts['language']:,}"
     )
+
+
+def _describe_run(settings: Settings, policy: Policy, rows: RunRows, total_steps: int, console: Console) -> None:
     console.say(
         f"Data: {len(rows.training):,} rows, {len(rows.held_out):,} held out, {rows.skipped:,} skipped. "
         f"{total_steps:,} steps of {settings.prompts_per_step} prompts x {settings.num_generations} completions"
@@ -131,9 +135,6 @@ def _describe(
         f"Sampling: temperature {settings.temperature}, top_p {settings.top_p}, top_k {settings.top_k or 'off'}, "
         f"at most {settings.max_completion_length} tokens, ending on token {list(policy.distribution.end_ids)}"
     )
-    if settings.share_prompt and (obstacle := policy.adapter.prompt_sharing_obstacle):
-        message = f"This model runs its prompt once a completion, because {obstacle}."
-        console.report(Finding("note", "plain-path", message, "None needed; the update is the same, only slower."))
     if policy.shares_prompt and settings.attn_implementation:
         message = "attn_implementation applies to the vision tower only: the language model shares its prompts."
         console.report(Finding("note", "setting-no-effect", message, "None needed."))

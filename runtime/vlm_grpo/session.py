@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,9 +12,10 @@ from vlm_grpo.checkpoints.run_folder import RunFolder
 from vlm_grpo.config.resolve import Resolved
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import open_held_out_rows, open_training_rows
-from vlm_grpo.findings import InputError
+from vlm_grpo.findings import InputError, raise_errors
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.models.names import require_model_folder
+from vlm_grpo.preflight.labels import LabelCheck
 from vlm_grpo.preflight.rows import RunRows
 from vlm_grpo.rewards.scorer import Scorer
 from vlm_grpo.tracking.console import Console
@@ -59,21 +60,32 @@ def checked_inputs(resolved: Resolved, console: Console) -> Iterator[RunInputs]:
         message = f"Training on {resolved.batch.ranks} ranks is not supported yet."
         fix = f"Start one process; --prompts_per_step {resolved.batch.prompts_per_step} keeps the batch."
         raise InputError("setting-unsupported", message, fix)
-    os.environ.update(resolved.environment)
     stop = StopRequest()
     folder = RunFolder(Path(str(settings.output_dir)).expanduser())
-    with ExitStack() as stack:
-        stack.enter_context(folder.locked())
+    with folder.locked():
         checkpoint = folder.starting_point(settings, console.report)
         if checkpoint:
             require_same_settings(checkpoint, settings, console.report)
         else:
             require_model_folder(str(settings.model_name_or_path))
-        training = stack.enter_context(closing(open_training_rows(settings)))
-        held_out = stack.enter_context(closing(open_held_out_rows(settings)))
-        scorer = stack.enter_context(closing(Scorer(settings, stop)))
+        with opened_rows(resolved, stop, console) as (rows, scorer):
+            rows = rows.passing([LabelCheck(scorer, settings)], "Checking rows", settings, console)
+            rows.for_training(settings, console)  # only to say early when there are too few
+            raise_errors(console.errors)
+            scorer.column_names = rows.columns
+            yield RunInputs(settings, folder, checkpoint, rows, scorer, stop)
+
+
+@contextmanager
+def opened_rows(resolved: Resolved, stop: StopRequest, console: Console) -> Iterator[tuple[RunRows, Scorer]]:
+    os.environ.update(resolved.environment)
+    settings = resolved.settings
+    with (
+        closing(open_training_rows(settings)) as training,
+        closing(open_held_out_rows(settings)) as held_out,
+        closing(Scorer(settings, stop)) as scorer,
+    ):
+        for finding in training.findings + held_out.findings:
+            console.report(finding)
         scorer.load_plugins()
-        rows = RunRows(training, held_out)
-        rows = rows.passing(lambda row, _: scorer.check_label(row), "Checking rows", settings, console)
-        scorer.column_names = rows.columns
-        yield RunInputs(settings, folder, checkpoint, rows, scorer, stop)
+        yield RunRows(training, held_out), scorer

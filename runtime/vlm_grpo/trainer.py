@@ -15,11 +15,11 @@ from vlm_grpo.config.resolve import settings_yaml
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.order import rows_of_rollout
 from vlm_grpo.evaluation.held_out import answer_held_out_rows
-from vlm_grpo.findings import Failure, RunError, describe
+from vlm_grpo.findings import Failure
 from vlm_grpo.interrupts import Interrupted, StopRequest
 from vlm_grpo.learner.learner import Learner
 from vlm_grpo.learner.optimizer import Update
-from vlm_grpo.models.device import peak_memory, synchronize
+from vlm_grpo.models.device import out_of_memory, peak_memory, synchronize
 from vlm_grpo.models.encoding import Encoder, Prompt
 from vlm_grpo.preflight.rows import RunRows
 from vlm_grpo.rewards.scorer import Scorer
@@ -122,7 +122,7 @@ class Trainer:
             with clock.phase("update"):
                 losses = self.learner.accumulate_gradients(self._groups)
         except torch.OutOfMemoryError as error:
-            raise _out_of_memory(clock.current, error) from error
+            raise out_of_memory(clock.current, error) from error
         with clock.phase("update"):
             update = self.learner.apply_gradients(learning_rate)
         self.step += 1
@@ -226,14 +226,3 @@ class Trainer:
         self._saved_step = self.step
         self.folder.prune(settings.save_total_limit)
         self.console.say(f"Saved {self.folder.path / f'checkpoint-{self.step}'}")
-
-
-def _out_of_memory(phase: str, error: Exception) -> RunError:
-    fix = (
-        "Lower --sampling_batch_size or --max_pixels."
-        if phase == "sample"
-        else "Pass --gradient_checkpointing, or lower --per_device_train_batch_size or --logprob_chunk_size."
-    )
-    return RunError(
-        "out-of-memory", f"The device ran out of memory in the {phase} phase ({describe(error, 200)}).", fix
-    )

@@ -7,6 +7,7 @@ Run it on an idle machine. references/performance.md has the method and the figu
 
 import argparse
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -24,6 +25,8 @@ QUESTION = (
     "Please provide the bounding box coordinate of the region this sentence describes: the white blood cell."
 )
 GROUP, BETA, LEARNING_RATE = 8, 0.04, 1e-6
+# The vlm-grpo command sets this for itself. It helps any torch program, so TRL gets it too.
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 WORKLOADS = {
     "A": {"frozen": True, "tokens": 32},
     "B": {"frozen": False, "tokens": 32},
@@ -152,7 +155,7 @@ def compare(workload, steps):
                 f"--side={side}",
                 f"--folder={name}",
             ]
-            subprocess.run(command, check=True, stdout=sys.stderr)
+            subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | HUGE_PAGES)
             result = results[side] = json.loads(Path(name, f"{side}.json").read_text())
             # Both must have done the work that the comparison assumes.
             assert set(result.pop("lengths")) == {WORKLOADS[workload]["tokens"]}

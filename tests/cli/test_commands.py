@@ -31,6 +31,14 @@ def test_several_ranks_are_refused_rather_than_trained_apart(run):
     assert done.returncode == 2 and "2 ranks" in done.stderr and "Traceback" not in done.stderr
 
 
+def test_text_prints_under_an_ascii_locale():
+    environment = {**os.environ, "PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(
+        [*PROGRAM, "config", "--run_name", "é"], env=environment, capture_output=True, check=True
+    )
+    assert b"run_name: \\xe9" in done.stdout
+
+
 def test_a_terminal_gets_a_live_display(run, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")

@@ -1,3 +1,4 @@
+import inspect
 import json
 import re
 import subprocess
@@ -137,7 +138,8 @@ def test_every_setting_is_read_by_something():
     declaring = ("schema.py", "rules.py", "reference.py")
     source = "".join(path.read_text() for path in (ROOT / "runtime").rglob("*.py") if path.name not in declaring)
     unread = {name for name in Settings.model_fields if not re.search(rf"settings\.{name}\b", source)}
-    assert unread == {"data_seed"}  # read through Settings.order_seed
+    read_by_properties = set(re.findall(r"self\.(\w+)", inspect.getsource(Settings)))
+    assert unread <= read_by_properties
     assert not FOREIGN.keys() & Settings.model_fields.keys()
 
 
@@ -149,6 +151,6 @@ def test_help_and_config_do_not_import_torch(words):
 
 def test_upstream_launches_resolve_to_upstreams_batch(shared):
     launches = json.loads((shared / "commands/vlm_r1.json").read_text())
-    for name in ("run_grpo_gui", "run_grpo_gui_defect_detection"):
-        batch = succeed("config", *launches[name], nproc_per_node=8).json["batch"]
+    for name, words in launches.items():
+        batch = succeed("config", *words, nproc_per_node=8).json["batch"]
         assert batch["prompts_per_step"] == (4 if name == "run_grpo_gui" else 16)

@@ -61,6 +61,7 @@ BAD_LINES = {
     "cut": (b'{"conversations": [', "bad-json"),
     "latin-1": (json.dumps(row("é"), ensure_ascii=False).encode("latin-1"), "bad-encoding"),
     "half an emoji": (json.dumps(row("\ud83d")).encode(), "bad-encoding"),
+    "nothing asked": (json.dumps(row(" ")).encode(), "bad-row"),
     "no object": (b"[1]", "bad-row"),
     "no answer": (b'{"conversations": [{"from": "human", "value": "?"}]}', "bad-row"),
     "null answer": (json.dumps(row(answer=None)).encode(), "bad-row"),
@@ -86,6 +87,21 @@ def test_a_bad_row_is_placed_before_any_model_loads(tmp_path, case):
     assert (result.status, result.error["code"]) == (2, code)
     assert (result.error["file"], result.error["line"]) == (str(path), 3)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("```json", "Markdown fence"),
+        ("// rows", "comment"),
+        ('{"a": 1,}', "trailing comma"),
+        ('{"a": 1},', "trailing comma"),
+    ],
+)
+def test_a_line_that_is_not_json_names_its_cause(tmp_path, line, cause):
+    (tmp_path / "r.jsonl").write_text(line + "\n")
+    with pytest.raises(InputError, match=cause):
+        examples(tmp_path / "r.jsonl")
 
 
 def test_many_bad_rows_are_counted_not_listed(tmp_path):

@@ -8,7 +8,7 @@ from vlm_grpo.rewards.reply import Reply
 from tests.support.rows import read_jsonl
 from tests.support.running import ROOT
 
-UPSTREAM = [case for case in read_jsonl(ROOT / "tests/fixtures/vlm_r1_rewards.jsonl") if case["method"] in GRADERS]
+UPSTREAM = read_jsonl(ROOT / "tests/fixtures/vlm_r1_rewards.jsonl")
 
 
 def score(method, text, truth):
@@ -49,6 +49,7 @@ def test_vlm_r1s_own_values(case):
         ("A or B", "B", 0),
         ("B", "B. a dog", 1),
         ("vitamin C.", "vitamin C", 1),
+        ("red cell", "red\xa0cell", 1),
         ("", "cat", 0),
     ],
 )
@@ -83,6 +84,68 @@ def test_default(reply, truth, expected):
 )
 def test_choice_letters(text, letter):
     assert choice_letter(text) == letter
+
+
+@pytest.mark.parametrize(
+    ("reply", "truth", "expected"),
+    [
+        ("I do not know", "no", 0),
+        ("No idea", "no", 0),
+        ("yes or no", "yes", 0),
+        ("Yes. No.", "yes", 0),
+        ("Yes, there is no doubt", "yes", 1),
+        ("maybe", "perhaps", 0),
+    ],
+)
+def test_yes_no(reply, truth, expected):
+    assert score("yes_no", reply, truth) == expected
+
+
+@pytest.mark.parametrize(
+    ("method", "reply", "truth", "expected"),
+    [
+        ("math", r"\boxed{\dfrac12}", r"\frac{1}{2}", 1),
+        ("math", "12 or x = 13", "13", 0),
+        ("easyr1_math", r"< think >a< /think > \boxed{0.5}", r"\frac{1}{2}", 1),
+        ("easyr1_math", r"<think>a</think> \boxed{3}", "4", 0.1),
+        ("easyr1_math", r"\boxed{4}", "4", 0.9),
+        ("easyr1_math", "nothing", "None", 0),
+        ("geo3k", r"<think>\boxed{1}</think> so \boxed{48^\circ}", "48", 1),
+        ("geo3k", r"<think>a</think> \boxed{47, 48}", "48", 0.1),
+        ("geo3k", r"<think>a</think> \boxed{2\sqrt{3}}", r"2 \sqrt { 3 }", 1),
+        ("geo3k", r"<think>a</think> \boxed{\text{B}}", "B", 1),
+        ("r1v", "<think>a</think><answer>3</answer>", "3", 1),
+        ("r1v", "3", "3", 0.5),
+        ("r1v", "<think>a</think><answer>4</answer>", "3", 0.5),
+        ("android_gui", "I pick 2, not 1", "2", 1),
+        ("android_gui", "none", "2", 0),
+        ("gsm8k", "#### 3\nso #### 1,200.", "1200", 1),
+        ("gsm8k", "#### 7", "Three and four. #### 7", 1),
+        ("gsm8k", "7", "7", 0),
+        ("gsm8k", "#### 7" + " " * 300, "7", 0),
+        ("dapo", "Answer: $x = 1,000$ dollars", "1000", 1),
+        ("dapo", "Answer: 41", "42", -1),
+        ("dapo", "Answer: 41 or x = 42", "42", -1),
+        ("dapo", "42", "42", -1),
+        ("xtuner_dapo", r"\boxed{42}", "42", 1),
+        ("xtuner_dapo", "Answer: 42.", "42", 1),
+        ("xtuner_dapo", "**Answer:** 42", "42", 1),
+    ],
+)
+def test_easyr1s_and_xtuners_rewards(method, reply, truth, expected):
+    grade = GRADERS[method].grade(Reply(reply, truth, options={"max_response_length": 100}))
+    assert grade.score == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("tokens", "expected"), [(4096, 1), (6144, 0.75), (8192, 0.5), (9000, 0.5)])
+def test_dapos_overlong_buffer(tokens, expected):
+    options = {"max_response_length": 8192, "overlong_buffer_length": 4096, "overlong_penalty_factor": 0.5}
+    grade = GRADERS["dapo"].grade(Reply("Answer: 1", "1", tokens, options=options))
+    assert (grade.score, grade.accuracy) == (expected, 1)
+
+
+def test_repetition_sees_a_list_that_was_cut_off():
+    assert score("repetition", "```json\n[" + '{"bbox_2d": [1, 2, 3, 4], "label": "a"}, ' * 4, "") == -0.75
 
 
 PIECES = ["<think>", "</think>", "<answer>", "</answer>", r"\boxed{", "{", "}", "A", " or ", "(b)", "\n", " ", "."]

@@ -1,5 +1,7 @@
 """Tiny random models with real processors, saved as a Hub model is."""
 
+import copy
+
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -45,7 +47,7 @@ def text_config(tokenizer, **extra):
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
-        "max_position_embeddings": 2048,
+        "max_position_embeddings": 4096,
         # Large enough for positions and images to matter, as they do in a trained model.
         "initializer_range": 0.1,
         "attention_dropout": 0.3,  # the trainer must keep it off
@@ -98,23 +100,149 @@ def qwen(model_type):
         "video_token_id": "<|video_pad|>",
     }
     tokenizer = byte_tokenizer(["<|endoftext|>", "<|im_start|>", "<|im_end|>", *markers.values()], "<|im_end|>")
-    template = chatml("<|vision_start|><|image_pad|><|vision_end|>", "<|vision_start|><|video_pad|><|vision_end|>")
-    size = {"shortest_edge": 56 * 56, "longest_edge": 112 * 112}
-    processor = hf.Qwen2_5_VLProcessor(
-        hf.Qwen2VLImageProcessor(size=size), tokenizer, hf.Qwen2VLVideoProcessor(size=size), chat_template=template
+    third = model_type.startswith("qwen3")
+    template = chatml(
+        "<|vision_start|><|image_pad|><|vision_end|>",
+        "<|vision_start|><|video_pad|><|vision_end|>",
+        prefill=THINKING if model_type.startswith("qwen3_5") else "",
     )
-    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
+    patch = 16 if third else 14
+    sizes = {"size": {"shortest_edge": 16 * patch**2, "longest_edge": 64 * patch**2}, "patch_size": patch}
+    videos = (hf.Qwen3VLVideoProcessor if third else hf.Qwen2VLVideoProcessor)(**copy.deepcopy(sizes))
+    kind = (
+        hf.Qwen3VLProcessor
+        if third
+        else hf.Qwen2VLProcessor
+        if model_type == "qwen2_vl"
+        else hf.Qwen2_5_VLProcessor
+    )
+    processor = kind(hf.Qwen2VLImageProcessor(**sizes), tokenizer, videos, chat_template=template)
+
+    text = text_config(tokenizer, rope_parameters=mrope([2, 3, 3]))
+    vision = {**GRID_VISION, "patch_size": patch}
+    if model_type == "qwen2_vl":
+        vision = {"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "mlp_ratio": 2}
+    if model_type == "qwen2_5_vl":
+        vision |= {"fullatt_block_indexes": [1], "window_size": 56}
+    if third:
+        text |= {"head_dim": 16, "rope_parameters": mrope([4, 2, 2], mrope_interleaved=True)}
+        vision |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0] if "_vl" in model_type else []}
+    if model_type.startswith("qwen3_5"):
+        text |= {
+            "layer_types": ["linear_attention", "full_attention"],
+            "rope_parameters": mrope([2, 1, 1], mrope_interleaved=True, partial_rotary_factor=0.5),
+            **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16),
+            **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+        }
+    if model_type.endswith("moe"):
+        text |= {**EXPERTS, "shared_expert_intermediate_size": 32}
     config = hf.AutoConfig.for_model(
-        model_type,
-        text_config=text_config(tokenizer, rope_parameters=mrope([2, 3, 3])),
-        vision_config={**vision, "fullatt_block_indexes": [1], "window_size": 56},
-        tie_word_embeddings=True,
-        **{name: tokenizer.convert_tokens_to_ids(token) for name, token in markers.items()},
+        model_type, text_config=text, vision_config=vision, tie_word_embeddings=True, **ids_of(tokenizer, markers)
     )
     return config, processor
 
 
-BUILDERS = {"idefics3": idefics3, "smolvlm": idefics3, "qwen2_5_vl": qwen}
+def glm4v(model_type):
+    markers = {"image_token_id": "<|image|>", "video_token_id": "<|video|>"}
+    for kind in ("image", "video"):
+        markers |= {f"{kind}_start_token_id": f"<|begin_of_{kind}|>", f"{kind}_end_token_id": f"<|end_of_{kind}|>"}
+    roles = ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
+    tokenizer = byte_tokenizer(["<|endoftext|>", *roles, *markers.values()], "<|endoftext|>")
+    image = "<|begin_of_image|><|image|><|end_of_image|>"
+    template = chat_template(
+        "<|{{ message.role }}|>\n", "", image, "{{ '<|assistant|>\\n' }}", start="[gMASK]<sop>"
+    )
+    images = hf.Glm4vImageProcessor(size={"shortest_edge": 2 * 56 * 56, "longest_edge": 2 * 112 * 112})
+    config = hf.AutoConfig.for_model(
+        model_type,
+        text_config=text_config(tokenizer, rope_parameters=mrope([2, 1, 1], partial_rotary_factor=0.5)),
+        vision_config={**GRID_VISION, "image_size": 56},
+        **ids_of(tokenizer, markers),
+    )
+    return config, hf.Glm4vProcessor(images, tokenizer, hf.Glm4vVideoProcessor(), chat_template=template)
+
+
+def internvl(model_type):
+    named = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
+    named["video_token"] = "<video>"
+    tokenizer = byte_tokenizer(["<|im_start|>", "<|im_end|>", *named.values()], "<|im_end|>", **named)
+    images = hf.GotOcr2ImageProcessor(size={"height": 32, "width": 32}, max_patches=4)
+    processor = hf.InternVLProcessor(
+        images, tokenizer, hf.InternVLVideoProcessor(), 4, chat_template=chatml("{{ '<IMG_CONTEXT>\\n' }}")
+    )
+    config = hf.AutoConfig.for_model(
+        model_type,
+        text_config=text_config(tokenizer, model_type="qwen2"),
+        vision_config=vit_config(image_size=32, patch_size=8),
+        image_seq_length=4,
+        image_token_id=tokenizer.context_image_token_id,
+    )
+    return config, processor
+
+
+def gemma3(model_type):
+    """No adapter: sliding windows, and attention in both directions within an image."""
+    named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer = byte_tokenizer(["<eos>", "<start_of_turn>", "<end_of_turn>", *named.values()], "<eos>", **named)
+    template = chat_template(
+        "<start_of_turn>{{ message.role }} ", "<end_of_turn>", "<start_of_image>", "<start_of_turn>"
+    )
+    images = hf.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16, "head_dim": 16}
+    config = hf.AutoConfig.for_model(
+        model_type,
+        text_config=text_config(tokenizer, **layers),
+        vision_config=vit_config(image_size=32, patch_size=8, vision_use_head=False),
+        mm_tokens_per_image=4,
+        **ids_of(tokenizer, {f"{name}_index": token for name, token in named.items()}),
+    )
+    return config, hf.Gemma3Processor(images, tokenizer, chat_template=template, image_seq_length=4)
+
+
+def llava(model_type):
+    """No adapter of ours; the tests and the manual write one for it."""
+    tokenizer = byte_tokenizer(["<|im_start|>", "<|im_end|>", "<image>"], "<|im_end|>")
+    images = hf.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+    processor = hf.LlavaProcessor(
+        images, tokenizer, 16, "default", chat_template=chatml("<image>"), num_additional_image_tokens=1
+    )
+    config = hf.AutoConfig.for_model(
+        model_type,
+        text_config=text_config(tokenizer, model_type="llama"),
+        vision_config=vit_config(image_size=32, patch_size=16, model_type="clip_vision_model"),
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    return config, processor
+
+
+def text_only(model_type):
+    tokenizer = byte_tokenizer(["<|im_start|>", "<|im_end|>"], "<|im_end|>")
+    # As in real text models, the content must be a string.
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ '<|im_start|>' + m.role + ' ' + m.content + '<|im_end|>' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    )
+    extra = {"qwen3_moe": EXPERTS, "mistral": {"sliding_window": 8}, "gemma2": {"final_logit_softcapping": 2.0}}
+    return hf.AutoConfig.for_model(
+        model_type, **text_config(tokenizer, head_dim=16, **extra.get(model_type, {}))
+    ), tokenizer
+
+
+def ids_of(tokenizer, tokens):
+    return {name: tokenizer.convert_tokens_to_ids(token) for name, token in tokens.items()}
+
+
+THINKING = "{{ '<think>\\n\\n</think>\\n\\n' if enable_thinking is false else '<think>\\n' }}"
+GRID_VISION = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN_VL = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
+TEXT_ONLY = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma2"]
+BUILDERS = {
+    **dict.fromkeys(("idefics3", "smolvlm"), idefics3),
+    **dict.fromkeys(QWEN_VL, qwen),
+    **{builder.__name__: builder for builder in (glm4v, internvl, gemma3, llava)},
+    **dict.fromkeys(TEXT_ONLY, text_only),
+}
 # One random token in ten ends a reply, so that the lengths in a group differ.
 EXTRA_END_TOKENS = list(range(200, 226))
 
@@ -122,7 +250,11 @@ EXTRA_END_TOKENS = list(range(200, 226))
 def save_tiny_model(model_type, folder, seed=0):
     config, processor = BUILDERS[model_type](model_type)
     torch.manual_seed(seed)
-    model = hf.AutoModelForImageTextToText.from_config(config)
+    model = (hf.AutoModelForCausalLM if model_type in TEXT_ONLY else hf.AutoModelForImageTextToText).from_config(
+        config
+    )
+    if model_type == "gemma3":  # it starts at zero, which would hide the image
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
     # Like Qwen2.5-VL's own, this config would make every reply of a group the same.
     model.generation_config = hf.GenerationConfig(
         do_sample=True, top_k=1, temperature=0.1, repetition_penalty=1.05, eos_token_id=EXTRA_END_TOKENS

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from pydantic import TypeAdapter
+
 from vlm_grpo.config.resolve import Resolved, resolve
 from vlm_grpo.findings import InputError
 from vlm_grpo.tracking.console import Console
@@ -17,6 +19,10 @@ class Outcome:
     status: int = 0
 
 
+def boolean(word: str) -> bool:
+    return TypeAdapter(bool).validate_python(word)
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(f"vlm-grpo {command}", description=description, allow_abbrev=False)
@@ -24,6 +30,10 @@ class Parser(argparse.ArgumentParser):
     def flag(self, name: str, **options: Any) -> None:
         """Add an option under both its spellings."""
         self.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), **options)
+
+    def switch(self, name: str, help: str) -> None:
+        """A boolean that stands alone or takes a value, like those among the settings."""
+        self.flag(name, nargs="?", const=True, default=False, type=boolean, metavar="BOOL", help=help)
 
     def error(self, message: str) -> NoReturn:
         raise InputError("bad-argument", f"{message}.", f"See `{self.prog} --help`.")

@@ -1,7 +1,9 @@
 """`vlm-grpo COMMAND ...`: finds the command, and turns its outcome into output and an exit status."""
 
 import importlib
+import io
 import json
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -17,8 +19,11 @@ from vlm_grpo.tracking.console import Console
 COMMANDS = {
     "demo": "train a small model on generated pictures, and show its accuracy before and after",
     "train": "train with GRPO",
+    "check": "say before launch whether a run can learn",
     "config": "resolve the settings and print them, for any machine",
     "launch": "check settings and data, and print the training command; --execute runs it",
+    "score": "try rewards on a file of replies",
+    "contract": "check the adapter of a model family",
     "env": "say what is installed, what works and what to install",
 }
 _USAGE = """\
@@ -31,6 +36,11 @@ Exit status: 0 fine, 1 the run failed, 2 bad input, 3 a missing dependency, 130 
 
 
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # under an ASCII locale
+    if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+        # torch maps each large CPU tensor afresh; with huge pages that costs far fewer page faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     sys.exit(main(sys.argv[1:] if arguments is None else arguments))
 
 
@@ -38,7 +48,7 @@ def main(arguments: Sequence[str]) -> int:
     as_json = "--json" in arguments
     name, *rest = [argument for argument in arguments if argument != "--json"] or ["--help"]
     if name in ("-h", "--help", "help"):
-        print(_USAGE.format(commands="\n".join(f"  {command:<8}{job}" for command, job in COMMANDS.items())))
+        print(_USAGE.format(commands="\n".join(f"  {command:<10}{job}" for command, job in COMMANDS.items())))
         return 0
     if name == "--version":
         print(f"vlm-grpo {__version__}")

@@ -37,8 +37,6 @@ FOREIGN: dict[str, Foreign] = {
     "fp16": Foreign("error", "float16 overflows in the policy ratio; use bf16", _OFF),
     "vllm_guided_decoding_regex": Foreign("error", "the sampler has no guided decoding", _OFF),
     "lora_modules_to_save": Foreign("error", "with LoRA only the adapter trains", _OFF),
-    "max_anyres_num": Foreign("note", "no supported model family tiles images by it"),
-    "is_reward_customized_from_vlm_module": Foreign("error", "the REC rewards are not supported yet", _OFF),
     **_each("load_in_4bit load_in_8bit use_dora", Foreign("error", "it is not supported", _OFF)),
     **_each(
         "vllm_device vllm_gpu_memory_utilization vllm_dtype vllm_max_model_len vllm_enable_prefix_caching",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from vlm_grpo.config.schema import LoraSettings, Settings
 from vlm_grpo.data.templates import QUESTION, TASK_TEMPLATES
 from vlm_grpo.findings import Finding, did_you_mean
-from vlm_grpo.rewards.catalog import check_method, check_reward_names
+from vlm_grpo.rewards.catalog import GRADERS, check_method, check_reward_names, plugin_name
 
 _OWN_INIT_KWARGS = {
     "dtype": "bf16",
@@ -21,7 +21,8 @@ def check_settings(settings: Settings) -> Iterator[Finding]:
     yield from _list_lengths(settings)
     yield from _conflicts(settings)
     yield from check_reward_names(settings.reward_funcs)
-    yield from filter(None, map(check_method, settings.reward_method))
+    yield from filter(None, map(check_method, [*settings.reward_method, *settings.reward_by_source.values()]))
+    yield from _reward_keywords(settings)
     yield from _without_effect(settings)
     yield from _risks(settings)
 
@@ -56,6 +57,12 @@ def _conflicts(settings: Settings) -> Iterator[Finding]:
         yield conflict("With LoRA the reference is the base model, which cannot move.", "Remove sync_ref_model.")
     if settings.overwrite_output_dir and settings.resume_from_checkpoint:
         yield conflict("overwrite_output_dir would delete the run that is to resume.", "Keep one of the two.")
+    if settings.question_template and settings.format_prompt:
+        yield conflict("question_template and format_prompt are both templates.", "Keep one of them.")
+    if settings.is_reward_customized_from_vlm_module and settings.task_type != "rec":
+        yield conflict(
+            "is_reward_customized_from_vlm_module has rewards for task_type rec only.", "Add --task_type rec."
+        )
     if settings.max_steps == 0:
         yield conflict("max_steps 0 would train nothing.", "Give a positive number, or -1 to count epochs.")
     if settings.top_k == 1:
@@ -64,8 +71,24 @@ def _conflicts(settings: Settings) -> Iterator[Finding]:
         yield conflict(f"model_init_kwargs may not set {key}.", f"Use --{_OWN_INIT_KWARGS[key]}.")
 
 
+def _reward_keywords(settings: Settings) -> Iterator[Finding]:
+    """Those of a reward file are checked against its signature when it loads."""
+    known = {option for grader in GRADERS.values() for option in grader.options}
+    for key, value in settings.reward_function_kwargs.items():
+        if key in known and (type(value) not in (int, float) or not 0 <= value < 1e9):
+            yield Finding(
+                "error", "bad-value", f"{key} cannot be {value!r}.", "Give a number that is not negative."
+            )
+        elif key not in known and not any(map(plugin_name, settings.reward_funcs)):
+            fix = f"{did_you_mean(key, known)}They take: {', '.join(sorted(known))}."
+            yield Finding("error", "setting-unknown", f"No built-in reward has the keyword {key!r}.", fix)
+
+
 def _without_effect(settings: Settings) -> Iterator[Finding]:
     held_out = bool(settings.val_file_paths or settings.val_split_ratio)
+    has_template = settings.question_template or settings.format_prompt
+    module_rewards = settings.is_reward_customized_from_vlm_module
+    by_method = {"accuracy", "length"} & set(settings.reward_funcs)
     situations = (
         (not settings.use_peft, list(LoraSettings.model_fields), "use_peft is off"),
         (settings.prompts_per_step, ["gradient_accumulation_steps"], "prompts_per_step sets the accumulation"),
@@ -74,8 +97,9 @@ def _without_effect(settings: Settings) -> Iterator[Finding]:
         (settings.num_iterations == 1, ["epsilon", "epsilon_high"], "with num_iterations 1 the ratio is always 1"),
         (not settings.beta, ["sync_ref_model"], "with beta 0 there is no reference"),
         (not settings.sync_ref_model, ["ref_model_sync_steps", "ref_model_mixup_alpha"], "sync_ref_model is off"),
-        (settings.question_template, ["task_type"], "question_template replaces the task's template"),
-        ("accuracy" not in settings.reward_funcs, ["reward_method"], "accuracy is not among the rewards"),
+        (has_template and not module_rewards, ["task_type"], "your template replaces the task's"),
+        (module_rewards, ["reward_method", "reward_by_source"], "the REC rewards grade every row"),
+        (not by_method, ["reward_method", "reward_by_source"], "accuracy is not among the rewards"),
         (not held_out, ["eval_steps", "eval_on_start"], "there are no held-out rows"),
         (not held_out and settings.eval_strategy != "no", ["eval_strategy"], "there are no held-out rows"),
         (settings.eval_strategy != "steps", ["eval_steps"], "eval_strategy is not steps"),

@@ -77,12 +77,17 @@ class ModelSettings(Section):
     chat_template_kwargs: JsonObject = setting({}, 'JSON chat-template variables, as {"enable_thinking": false}.')
     max_pixels: int | None = setting(None, "Largest image area after resizing. Default: the model's.", ge=1)
     min_pixels: int | None = setting(None, "Smallest image area after resizing. Default: the model's.", ge=1)
+    max_anyres_num: int | None = setting(None, "Most tiles of an InternVL image. Default: the model's.", ge=1)
     attn_implementation: Literal["sdpa", "eager", "flash_attention_2"] | None = setting(
         None, "Attention kernel of the vision tower and the plain path. Default: the model's.", free=True
     )
     bf16: bool | None = setting(None, "Compute in bfloat16, with fp32 master weights. Default: on CUDA only.")
     use_cpu: bool = setting(False, "Stay on the CPU even when there is an accelerator.", free=True)
     freeze_vision_modules: bool = setting(False, "Freeze the vision tower and the projector.")
+    freeze_vision_tower: bool = setting(False, "Freeze the tower alone.")
+    freeze_projector: bool = setting(False, "Freeze the projector alone.")
+    freeze_language_model: bool = setting(False, "Freeze the language model.")
+    model_adapter: str | None = setting(None, "FILE.py or FILE.py:Class of an adapter for the family.", free=True)
 
 
 class LoraSettings(Section):
@@ -100,7 +105,9 @@ class LoraSettings(Section):
 class DataSettings(Section):
     """Data"""
 
-    data_file_paths: ColonList = setting([], "Training files, colon-separated. Required.", free=True)
+    data_file_paths: ColonList = setting(
+        [], "Files, folders, meta files or Hub name@split, colon-separated. Required.", free=True
+    )
     image_folders: ColonList = setting(
         [], "One image folder a file, colon-separated. Default: each file's own folder.", free=True
     )
@@ -109,6 +116,16 @@ class DataSettings(Section):
     val_split_ratio: float = setting(0.0, "Share of the training rows to hold out instead.", ge=0, lt=1)
     task_type: str | None = setting(None, "Selects VLM-R1's question template: rec, ic or odLength.")
     question_template: str | None = setting(None, "Text with {Question} in it. Replaces the task's template.")
+    format_prompt: str | None = setting(None, "A Jinja file with `content` in it, as in EasyR1.", free=True)
+    prompt_key: str | None = setting(None, "Field of the question. Default: prompt, else problem.")
+    answer_key: str | None = setting(None, "Field of the answer. Default: answer, else solution.")
+    image_key: str | None = setting(None, "Field of the images. Default: images, else image.")
+    video_key: str | None = setting(None, "Field of the videos. Default: videos, else video.")
+    video_fps: float = setting(2.0, "Frames to take from each second of video.", gt=0)
+    video_max_frames: int = setting(256, "Most frames of one video.", ge=2)
+    box_frame: Literal["pixels", "norm1000", "unit"] | None = setting(
+        None, "Frame of the labels' boxes. Default: pixels, with a finding if they look otherwise."
+    )
     max_prompt_length: int | None = setting(
         None, "Longest prompt, image tokens included. Prompts are never cut. Default: the model's limit.", ge=1
     )
@@ -124,6 +141,19 @@ class RewardSettings(Section):
     )
     reward_weights: Numbers = setting([], "One weight a reward. Default: 1 each.")
     reward_method: ColonList = setting([], "How accuracy grades each file, colon-separated. Default: default.")
+    reward_by_source: Annotated[dict[str, str], BeforeValidator(_parse_json)] = setting(
+        {}, 'JSON map from a row\'s data_source to its method, as {"my/sums": "gsm8k"}.'
+    )
+    reward_function_kwargs: JsonObject = setting({}, 'JSON keywords for the rewards, as {"format_weight": 0.2}.')
+    is_reward_customized_from_vlm_module: bool = setting(
+        False, "With task_type rec: accuracy is the IoU of one box, and format asks for a box."
+    )
+    reply_box_frame: Literal["pixels", "resized", "norm1000", "unit"] | None = setting(
+        None, "Frame of the model's boxes. Default: its family's."
+    )
+    judge_model: str = setting("qwen2.5:7b", "The model that the llm method asks at OPENAI_API_BASE.")
+    judge_timeout: float = setting(30.0, "Seconds that the judge gets for one request.", gt=0, free=True)
+    judge_retries: int = setting(3, "Further tries after a request fails.", ge=0, le=10, free=True)
     reward_timeout: float = setting(5.0, "Seconds that a built-in reward gets for one reply.", gt=0, free=True)
     reward_plugin_timeout: float = setting(
         600.0, "Seconds that a reward file gets to load, and for each batch.", gt=0, free=True
@@ -262,6 +292,15 @@ class Settings(
     @property
     def order_seed(self) -> int:
         return self.seed if self.data_seed is None else self.data_seed
+
+    @property
+    def frozen_parts(self) -> set[str]:
+        frozen = {
+            "tower": self.freeze_vision_tower or self.freeze_vision_modules,
+            "projector": self.freeze_projector or self.freeze_vision_modules,
+            "language": self.freeze_language_model,
+        }
+        return {part for part, is_frozen in frozen.items() if is_frozen}
 
     def changed(self, name: str) -> bool:
         """Whether a setting differs from its default."""

@@ -31,7 +31,7 @@ def read_config(path: Path) -> ConfigFile:
         mark = getattr(error, "problem_mark", None)
         raise InputError(
             "bad-config",
-            f"This is not valid YAML: {getattr(error, 'problem', None) or error}.",
+            f"This is not valid YAML: {_problem(error, text)}.",
             "Indent with spaces, and put single quotes around values that have ': ', '{' or backslashes.",
             str(path),
             mark.line + 1 if mark else None,
@@ -44,6 +44,12 @@ def read_config(path: Path) -> ConfigFile:
             raise InputError("bad-config", message, "Keep one of them.", str(path), line)
         lines[name] = line
     return ConfigFile(str(path), {_name(key): value for key, value in values.items()}, lines)
+
+
+def _problem(error: Exception, text: str) -> str:
+    if ":\xa0" in text:
+        return "a no-break space follows a colon"
+    return "it has a Markdown fence" if text.startswith("```") else str(getattr(error, "problem", None) or error)
 
 
 def _name(key: object) -> str:

@@ -2,51 +2,44 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.data.example import Example, Origin
-from vlm_grpo.data.jsonl import JsonLines
+from vlm_grpo.data.containers import Container, open_containers, split_name
+from vlm_grpo.data.example import Example
+from vlm_grpo.data.meta import is_meta, read_meta
 from vlm_grpo.data.rows import RowOptions, read_row
-from vlm_grpo.data.templates import choose_template
-from vlm_grpo.findings import InputError
-
-
-class Container(Protocol):
-    """Records by position, read from disk when asked for."""
-
-    name: str
-
-    def __len__(self) -> int: ...
-    def origin(self, index: int) -> Origin: ...
-    def record(self, index: int) -> Any: ...
-    def close(self) -> None: ...
+from vlm_grpo.data.templates import FormatPrompt, Templates
+from vlm_grpo.findings import Finding, InputError
 
 
 @dataclass(frozen=True)
 class Source:
     container: Container
     options: RowOptions
+    sample_ratio: float = 1.0
 
 
 @dataclass(frozen=True)
 class Dataset:
     sources: tuple[Source, ...]
     rows: NDArray[np.int64]  # [rows, 2]: which source, and which of its records
+    findings: tuple[Finding, ...] = ()  # from opening the files
 
     @classmethod
-    def of(cls, sources: Sequence[Source]) -> Dataset:
+    def of(cls, sources: Sequence[Source], findings: Sequence[Finding] = ()) -> Dataset:
         parts = [
             np.stack([np.full(len(source.container), number), np.arange(len(source.container))], axis=1)
             for number, source in enumerate(sources)
         ]
-        return cls(tuple(sources), np.concatenate([np.empty((0, 2), np.int64), *parts]))
+        return cls(tuple(sources), np.concatenate([np.empty((0, 2), np.int64), *parts]), tuple(findings))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -67,6 +60,23 @@ class Dataset:
         held_out = np.zeros(len(self), bool)
         held_out[np.random.RandomState(seed).permutation(len(self))[: max(1, round(ratio * len(self)))]] = True
         return self.select(~held_out), self.select(held_out)
+
+    def resampled(self, seed: int) -> Dataset:
+        """Each source's rows times its sample_ratio: whole copies, then a remainder drawn without replacement."""
+        chosen = [np.empty(0, np.int64)]
+        for number, source in enumerate(self.sources):
+            own = np.flatnonzero(self.rows[:, 0] == number)
+            copies = int(source.sample_ratio)
+            remainder = math.floor(round(len(own) * source.sample_ratio, 6)) - copies * len(own)
+            chosen += [np.tile(own, copies), np.random.RandomState([seed, number]).permutation(own)[:remainder]]
+        return self.select(np.concatenate(chosen))
+
+    def without_task_template(self) -> Dataset:
+        def plain(options: RowOptions) -> RowOptions:
+            default = replace(options.templates, task_type=None)
+            return replace(options, templates=default)
+
+        return replace(self, sources=tuple(replace(s, options=plain(s.options)) for s in self.sources))
 
     def close(self) -> None:
         for source in self.sources:
@@ -91,16 +101,43 @@ def open_held_out_rows(settings: Settings) -> Dataset:
     return _open(settings, files, settings.val_image_folders, methods)
 
 
-def _open(settings: Settings, files: list[str], folders: list[str], methods: list[str]) -> Dataset:
-    template = choose_template(settings.question_template, settings.task_type)
-    sources = []
-    for number, name in enumerate(files):
-        path = Path(name).expanduser()
-        root = Path(folders[number]).expanduser() if folders else path.parent
-        container = JsonLines(path)
-        if not len(container):
-            raise InputError("no-rows", "The file has no rows.", "Check that it was written in full.", name)
-        sources.append(
-            Source(container, RowOptions(str(root), methods[number] if methods else "default", template))
-        )
-    return Dataset.of(sources)
+def _open(settings: Settings, names: list[str], folders: list[str], methods: list[str]) -> Dataset:
+    shared = _shared_options(settings)
+    sources: list[Source] = []
+    findings: list[Finding] = []
+    for number, name in enumerate(names):
+        path, _ = split_name(name)
+        folder = Path(folders[number]).expanduser() if folders else None
+        root = folder or (path if path.is_dir() else path.parent)
+        options = replace(shared, media_root=str(root), method=methods[number] if methods else None)
+        for container in open_containers(name):
+            if not is_meta(container):
+                sources.append(Source(container, options))
+                continue
+            container.close()
+            for entry in read_meta(Path(container.name), findings):
+                if entry.media_root and folder:
+                    message = "The image folder has no effect on data sets that have a media_root."
+                    findings.append(Finding("note", "setting-no-effect", message, "None needed.", container.name))
+                root = entry.media_root or folder or entry.annotation.parent
+                own = replace(options, media_root=str(root), system_message=entry.system_message)
+                sources += [Source(one, own, entry.sample_ratio) for one in open_containers(str(entry.annotation))]
+    for source in sources:
+        if not len(source.container):
+            raise InputError(
+                "no-rows", "The file has no rows.", "Check that it was written in full.", source.container.name
+            )
+    return Dataset.of(sources, findings)
+
+
+def _shared_options(settings: Settings) -> RowOptions:
+    format_prompt = FormatPrompt(Path(settings.format_prompt).expanduser()) if settings.format_prompt else None
+    usual = RowOptions()
+    return RowOptions(
+        method_by_source=settings.reward_by_source,
+        templates=Templates(settings.question_template, settings.task_type, format_prompt),
+        prompt_keys=(settings.prompt_key,) if settings.prompt_key else usual.prompt_keys,
+        answer_keys=(settings.answer_key,) if settings.answer_key else usual.answer_keys,
+        image_keys=(settings.image_key,) if settings.image_key else usual.image_keys,
+        video_keys=(settings.video_key,) if settings.video_key else usual.video_keys,
+    )

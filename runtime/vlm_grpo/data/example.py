@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from vlm_grpo.findings import InputError
+from vlm_grpo.findings import Finding, InputError
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,9 @@ class Origin:
 
     def error(self, code: str, message: str, fix: str) -> InputError:
         return InputError(code, message, fix, self.file, self.line)
+
+    def warning(self, code: str, message: str, fix: str) -> Finding:
+        return Finding("warning", code, message, fix, self.file, self.line)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -30,10 +33,13 @@ class Media:
         return self.source if isinstance(self.source, str) else f"<embedded {self.kind}>"
 
 
+Part = str | Media
+
+
 @dataclass(frozen=True)
 class Message:
     role: str
-    parts: tuple[str | Media, ...]
+    parts: tuple[Part, ...]
 
     @property
     def text(self) -> str:
@@ -48,6 +54,8 @@ class Example:
     origin: Origin
     method: str = "default"
     columns: dict[str, Any] = field(default_factory=dict)
+    tools: list[Any] | None = None  # for the chat template
+    warnings: tuple[Finding, ...] = ()
 
     @property
     def media(self) -> list[Media]:

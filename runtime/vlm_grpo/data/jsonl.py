@@ -11,26 +11,27 @@ from typing import IO, Any
 
 from vlm_grpo.data.example import Origin
 from vlm_grpo.files import text_encoding, unreadable
-from vlm_grpo.findings import InputError
+from vlm_grpo.findings import InputError, excerpt
 
 MAX_ROW_BYTES = 64 * 2**20
 MAX_NESTING = 64
 
 
 class JsonLines:
-    def __init__(self, path: Path) -> None:
-        self.name = str(path)
-        self._stream = open_as_utf8(path)
+    def __init__(self, name: str, stream: IO[bytes], original_lines: "array[int] | None" = None) -> None:
+        self.name, self._stream = name, stream
         self._offsets, self._lines = array("q"), array("q")
-        offset, number = self._stream.tell(), 0
-        while line := self._stream.readline(MAX_ROW_BYTES + 1):
+        offset, number = 0, 0
+        while line := stream.readline(MAX_ROW_BYTES + 1):
             number += 1
             if len(line) > MAX_ROW_BYTES:
-                raise row_too_large(Origin(self.name, number))
+                stream.close()
+                raise row_too_large(Origin(name, original_lines[number - 1] if original_lines else number))
             if line.removeprefix(codecs.BOM_UTF8).strip():
                 self._offsets.append(offset)
                 self._lines.append(number)
             offset += len(line)
+        self._lines = original_lines or self._lines
         self._stamp = self._current_stamp()
 
     def __len__(self) -> int:
@@ -63,7 +64,8 @@ def open_as_utf8(path: Path) -> IO[bytes]:
     assert isinstance(stream, io.BufferedReader)
     head = stream.peek(4)
     encoding = text_encoding(head)
-    if encoding == "utf-8-sig" and stream.seekable() and (b"\n" in head or b"\r" not in head):
+    old_mac = b"\r" in head and b"\n" not in head and b"\x00" not in head
+    if encoding == "utf-8-sig" and stream.seekable() and not old_mac:
         return stream
     copy = tempfile.TemporaryFile()  # noqa: SIM115 - the caller closes it
     with io.TextIOWrapper(stream, encoding) as text:
@@ -91,7 +93,7 @@ def parse_json(raw: bytes, origin: Origin) -> Any:
         message = "The line holds half of a surrogate pair, as left by cutting an emoji in two."
         raise origin.error("bad-encoding", message, "Remove the lone \\ud... escape.") from error
     except json.JSONDecodeError as error:
-        message = f"The line is not valid JSON: {error.msg} (column {error.pos + 1})."
+        message = f"The line is not valid JSON at column {error.pos + 1}: {json_problem(error)}."
         fix = "Write one complete object a line, in double quotes, with backslashes doubled."
         raise origin.error("bad-json", message, fix) from error
     except ValueError as error:
@@ -101,6 +103,17 @@ def parse_json(raw: bytes, origin: Origin) -> Any:
     if text.count("[") + text.count("{") > MAX_NESTING and nesting(value) > MAX_NESTING:
         raise too_deep(origin)
     return value
+
+
+def json_problem(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[max(0, error.pos - 200) : error.pos].rstrip(), error.doc[error.pos : error.pos + 40]
+    if rest.startswith("```"):
+        return "it has a Markdown fence"
+    if rest.startswith(("//", "/*", "#")):
+        return "it has a comment"
+    if rest.strip() == "," or (before.endswith(",") and rest.startswith(("}", "]"))):
+        return "it has a trailing comma"
+    return f"{error.msg.removesuffix(' at')} at {excerpt(rest.rstrip()) if rest.strip() else 'its end'}"
 
 
 def nesting(value: Any) -> int:

@@ -1,65 +1,175 @@
-"""From a parsed record to an Example."""
+"""From a record in any of the four row forms to an Example."""
 
-import json
-import math
-import os
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vlm_grpo.data.example import Example, Media, Message, Origin
-from vlm_grpo.data.templates import DEFAULT_TEMPLATE, fill_template
-from vlm_grpo.findings import excerpt
-
-_ROW_SHAPE = (
-    'Write rows as {"image": "a.jpg", "conversations": '
-    '[{"from": "human", "value": QUESTION}, {"from": "gpt", "value": ANSWER}]}.'
+from vlm_grpo.data.example import Example, Media, Message, Origin, Part
+from vlm_grpo.data.row_parts import (
+    answer_text,
+    apply_templates,
+    has_markers,
+    joined,
+    media_item,
+    media_list,
+    place_media,
+    without_markers,
 )
+from vlm_grpo.data.templates import Templates
+from vlm_grpo.findings import Finding, excerpt
+
+_VLM_R1_SHAPE = 'Write "conversations": [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": ANSWER}].'
+_CHAT_SHAPE = 'Write messages as {"role": "user", "content": TEXT or [{"type": "text", "text": TEXT}, ...]}.'
+_METHOD_BY_SOURCE_NAME = {"gsm8k": "gsm8k", "geo3k": "geo3k", "geometry3k": "geo3k", "dapo": "xtuner_dapo"}
 
 
 @dataclass(frozen=True)
 class RowOptions:
-    """What the settings say about the rows of one file."""
+    """What the settings say about the rows of one file. Of several keys, a row's first is used."""
 
     media_root: str = ""
-    method: str = "default"
-    template: str = DEFAULT_TEMPLATE
+    method: str | None = None
+    method_by_source: dict[str, str] = field(default_factory=dict)
+    templates: Templates = field(default_factory=Templates)
+    system_message: str | None = None
+    prompt_keys: tuple[str, ...] = ("prompt", "problem")
+    answer_keys: tuple[str, ...] = ("answer", "solution")
+    image_keys: tuple[str, ...] = ("images", "image")
+    video_keys: tuple[str, ...] = ("videos", "video")
 
 
 def read_row(record: Any, origin: Origin, options: RowOptions) -> Example:
     if not isinstance(record, dict):
-        raise origin.error("bad-row", f"The row is not an object: {excerpt(record)}.", _ROW_SHAPE)
-    turns = record.get("conversations")
-    if (
-        not isinstance(turns, list)
-        or len(turns) < 2
-        or not all(isinstance(t, dict) and "value" in t for t in turns)
-    ):
-        raise origin.error("bad-row", "The row needs `conversations` with a question and an answer.", _ROW_SHAPE)
-    if not isinstance(turns[0]["value"], str):
-        raise origin.error("bad-row", f"The question is not text: {excerpt(turns[0]['value'])}.", _ROW_SHAPE)
-    paths = record.get("image") or []
-    images = [_image(path, origin, options) for path in (paths if isinstance(paths, list) else [paths])]
-    question = turns[0]["value"].replace("<image>", "")
-    return Example(
-        messages=(Message("user", (*images, fill_template(options.template, question))),),
-        question=question,
-        answer=answer_text(turns[1]["value"], origin),
-        origin=origin,
-        method=str(record.get("accu_reward_method") or options.method),
-        columns={k: v for k, v in record.items() if k not in ("image", "conversations", "accu_reward_method")},
-    )
+        raise origin.error("bad-row", f"The row is not an object: {excerpt(record)}.", "Write one {...} a row.")
+    return _Row(dict(record), origin, options).example()
 
 
-def answer_text(value: Any, origin: Origin) -> str:
-    if value is None or (isinstance(value, float) and not math.isfinite(value)):
-        raise origin.error("bad-row", f"The answer is {json.dumps(value)}.", "Give the row an answer.")
-    if isinstance(value, str):
-        return re.sub(r"</?answer>", "", value).strip()
-    return json.dumps(value, ensure_ascii=False)
+@dataclass
+class _Row:
+    fields: dict[str, Any]  # what is not taken out of these reaches the rewards
+    origin: Origin
+    options: RowOptions
+    warnings: list[Finding] = field(default_factory=list)
 
+    def example(self) -> Example:
+        origin, options, names = self.origin, self.options, list(self.fields)
+        media = media_list(self._take(options.image_keys), "image", options.media_root, origin)
+        media += media_list(self._take(options.video_keys), "video", options.media_root, origin)
+        is_vlm_r1, tools = self.fields.get("conversations") is not None, None
+        if is_vlm_r1:
+            messages, answer = self._conversation(self.fields.pop("conversations"), media)
+        else:
+            prompt = self._take(options.prompt_keys)
+            if isinstance(prompt, dict):
+                tools = prompt.get("tools")
+                prompt = prompt.get("messages")
+            if not prompt or not isinstance(prompt, (str, list)):
+                message = (
+                    f"The row has no question in `conversations` or `{options.prompt_keys[0]}`; its fields are "
+                )
+                raise origin.error(
+                    "bad-row", f"{message}{excerpt(names, 150)}.", "Name the field in --prompt_key."
+                )
+            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            messages, answer = self._chat(turns, media), self._ground_truth()
+        last = max(index for index, message in enumerate(messages) if message.role == "user")
+        question = messages[last].text
+        if not question.strip() and not any(isinstance(part, Media) for m in messages for part in m.parts):
+            raise origin.error(
+                "bad-row", "The question is empty, and the row has no image.", "Give it one or the other."
+            )
+        messages[last] = Message(
+            "user", tuple(apply_templates(messages[last].parts, options.templates, is_vlm_r1, origin))
+        )
+        if options.system_message:
+            messages = [Message("system", (options.system_message,)), *(m for m in messages if m.role != "system")]
+        method = self._method()
+        return Example(
+            tuple(messages),
+            question,
+            answer_text(answer, origin),
+            origin,
+            method,
+            self.fields,
+            tools,
+            tuple(self.warnings),
+        )
 
-def _image(path: Any, origin: Origin, options: RowOptions) -> Media:
-    if not isinstance(path, str):
-        raise origin.error("bad-row", f"The image is not a path: {excerpt(path)}.", _ROW_SHAPE)
-    return Media(os.path.join(options.media_root, path.replace("\\", "/")))
+    def _take(self, keys: tuple[str, ...]) -> Any:
+        return next((self.fields.pop(key) for key in keys if self.fields.get(key) is not None), None)
+
+    def _conversation(self, turns: Any, media: list[Media]) -> tuple[list[Message], Any]:
+        if not isinstance(turns, list) or not all(isinstance(turn, dict) and "value" in turn for turn in turns):
+            raise self.origin.error(
+                "bad-row", "`conversations` is not a list of turns with values.", _VLM_R1_SHAPE
+            )
+        messages = []
+        if turns and turns[0].get("from") == "system":
+            messages, turns = [Message("system", (str(turns[0]["value"]),))], turns[1:]
+        if len(turns) < 2 or not isinstance(turns[0]["value"], str):
+            raise self.origin.error(
+                "bad-row", "`conversations` needs a question as text, and an answer.", _VLM_R1_SHAPE
+            )
+        question = turns[0]["value"]
+        if not media and has_markers(question):
+            message = "The question marks an image, but the row has none, so it is trained as text."
+            self.warnings.append(self.origin.warning("media-count", message, "Add `image`, or set --image_key."))
+        if len(turns) > 2:
+            message = "Only the first question and answer of the conversation are used."
+            self.warnings.append(self.origin.warning("turns-ignored", message, "Give each question its own row."))
+        return [*messages, Message("user", tuple(joined([*media, without_markers(question)])))], turns[1]["value"]
+
+    def _chat(self, turns: list[Any], listed_media: list[Media]) -> list[Message]:
+        messages = [self._message(turn) for turn in turns]
+        users = [index for index, message in enumerate(messages) if message.role == "user"]
+        if not users or messages[-1].role == "assistant":
+            raise self.origin.error(
+                "bad-row", "The prompt does not end with a turn for the model to answer.", _CHAT_SHAPE
+            )
+        marked = [index for index in users if has_markers(messages[index].text)]
+        owner = (marked or users)[0]  # of the media that a column lists
+        for index in sorted({*marked, owner}):
+            parts = messages[index].parts
+            media = [part for part in parts if isinstance(part, Media)] + (listed_media if index == owner else [])
+            if index in marked or listed_media:
+                placed = place_media(messages[index].text, media, self.origin)
+                messages[index] = replace(messages[index], parts=tuple(placed))
+        return messages
+
+    def _message(self, turn: Any) -> Message:
+        content = turn.get("content") if isinstance(turn, dict) else None
+        if not isinstance(content, (str, list)) or not isinstance(turn.get("role"), str) or turn.get("tool_calls"):
+            raise self.origin.error("bad-row", f"This message cannot be read: {excerpt(turn)}.", _CHAT_SHAPE)
+        parts = [content] if isinstance(content, str) else [self._part(part) for part in content]
+        return Message(turn["role"], tuple(joined(parts)))
+
+    def _part(self, part: Any) -> Part:
+        if isinstance(part, str):
+            return part
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind == "text" and isinstance(part.get("text"), str):
+            return part["text"]
+        if kind not in ("image", "image_url", "video", "video_url"):
+            raise self.origin.error("bad-row", f"This content cannot be read: {excerpt(part)}.", _CHAT_SHAPE)
+        medium: Any = kind.removesuffix("_url")
+        source = next(filter(None, (part.get(key) for key in (f"{medium}_url", medium, "url", "path"))), None)
+        # Without a source, the part stands for the next item of the row's `images` or `videos`.
+        return media_item(source, medium, self.options.media_root, self.origin) if source else f"<{medium}>"
+
+    def _ground_truth(self) -> Any:
+        for key in ("reward_model", "reward_spec"):  # XTuner's and SkyRL's
+            holder = self.fields.get(key)
+            if isinstance(holder, dict) and holder.get("ground_truth") is not None:
+                return holder["ground_truth"]
+        for key in self.options.answer_keys:
+            if self.fields.get(key) is not None:
+                return self.fields[key]  # it stays a column too, since TRL's rewards ask for it by name
+        places = f"`{self.options.answer_keys[0]}`, `reward_model.ground_truth` or `reward_spec.ground_truth`"
+        raise self.origin.error(
+            "bad-row", f"The row has no answer in {places}.", "Name the field in --answer_key."
+        )
+
+    def _method(self) -> str:
+        source = str(self.fields.get("data_source") or "")
+        by_name = next((method for name, method in _METHOD_BY_SOURCE_NAME.items() if name in source.lower()), None)
+        own = self.fields.pop("accu_reward_method", None)
+        return str(own or self.options.method_by_source.get(source) or self.options.method or by_name or "default")

@@ -1,4 +1,16 @@
-"""VLM-R1's question templates. Their wording is part of the data format: checkpoints were trained on it."""
+"""Question templates: VLM-R1's, and EasyR1's Jinja files.
+
+The wording of VLM-R1's is part of the data format, since checkpoints were trained on it.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from vlm_grpo.files import read_text
+from vlm_grpo.findings import InputError, describe
 
 QUESTION = "{Question}"
 
@@ -18,10 +30,38 @@ TASK_TEMPLATES = {
 }
 
 
-def choose_template(question_template: str | None, task_type: str | None) -> str:
-    return question_template or TASK_TEMPLATES.get(task_type or "", DEFAULT_TEMPLATE)
+class FormatPrompt:
+    """A Jinja file with the one variable `content`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        environment = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
+        try:
+            self._template = environment.from_string(read_text(path, "format_prompt file").strip())
+        except jinja2.TemplateSyntaxError as error:
+            raise self._error(describe(error), error.lineno) from error
+        if self.render("a") == self.render("b"):
+            raise self._error("it leaves the question out")
+
+    def render(self, content: str) -> str:
+        try:
+            return self._template.render(content=content)
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
+            raise self._error(describe(error)) from error
+
+    def _error(self, problem: str, line: int | None = None) -> InputError:
+        fix = "Write Jinja with the one variable `content`, as in `{{ content | trim }} Answer briefly.`"
+        return InputError("bad-template", f"The template cannot be used: {problem}.", fix, str(self._path), line)
 
 
-def fill_template(template: str, question: str) -> str:
-    # Not str.format: templates often show JSON, whose braces are text.
-    return template.replace(QUESTION, question)
+@dataclass(frozen=True)
+class Templates:
+    question_template: str | None = None
+    task_type: str | None = None
+    format_prompt: FormatPrompt | None = None
+
+    def around(self, is_vlm_r1_row: bool) -> tuple[str, ...]:
+        """The texts before, between and after the places of the question. Only VLM-R1's rows have a default."""
+        default = DEFAULT_TEMPLATE if is_vlm_r1_row else QUESTION
+        # Not str.format: templates often show JSON, whose braces are text.
+        return tuple((self.question_template or TASK_TEMPLATES.get(self.task_type or "", default)).split(QUESTION))

@@ -154,12 +154,16 @@ def _devices(findings: list[Finding]) -> list[dict[str, Any]]:
     return devices
 
 
-def _resources() -> dict[str, float]:
+def host_memory_bytes() -> int:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     for limit in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
         if os.access(limit, os.R_OK) and limit.read_text().strip().isdigit():
             memory = min(memory, int(limit.read_text()))
-    sizes = {"memory": memory, "disk": shutil.disk_usage(".").free}
+    return memory
+
+
+def _resources() -> dict[str, float]:
+    sizes = {"memory": host_memory_bytes(), "disk": shutil.disk_usage(".").free}
     if Path("/dev/shm").is_dir():
         sizes["shared_memory"] = shutil.disk_usage("/dev/shm").free
     return {"cores": os.cpu_count() or 1, **{f"{name}_gb": round(size / 1e9, 1) for name, size in sizes.items()}}

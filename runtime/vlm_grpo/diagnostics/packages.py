@@ -40,6 +40,12 @@ PACKAGES = (
     Package("filelock", "3.12", "import filelock"),
     Package("math-verify", "0.8", "import math_verify"),
     Package("rapidfuzz", "3", "import rapidfuzz"),
+    Package("pyarrow", "24", "import pyarrow.parquet"),
+    Package("datasets", "4", "import datasets"),
+    Package("av", "14.1", "import av"),
+    Package("pycocotools", "2.0.8", "import pycocotools.cocoeval"),
+    Package("json-repair", "0.40", "import json_repair"),
+    Package("httpx", "0.27", "import httpx"),
     Package("num2words", "0.5", "import num2words"),
     Package(
         "flash-attn",

@@ -30,18 +30,23 @@ class Learner:
         self._stop = stop or StopRequest()
         self._trains_vision = policy.trains_vision
 
-    @torch.no_grad()
     def score_with_reference(self, groups: Sequence[Group]) -> None:
-        if (reference := self.reference) is None:
-            return
-        with reference.active():
+        if self.reference is not None:
+            for completion, row in zip(completions_of(groups), self.logprobs(self.reference, groups), strict=True):
+                completion.reference_logprobs = row
+
+    @torch.no_grad()
+    def logprobs(self, policy: Policy, groups: Sequence[Group]) -> list[list[float]]:
+        """Of each completion's tokens, under the policy or the reference."""
+        found = []
+        with policy.active():
             for batch in self._micro_batches(groups):
                 self._stop.check()
-                rows = completion_logprobs(
-                    reference, batch, reference.features.get, self._settings.logprob_chunk_size
-                )
-                for completion, row in zip(completions_of(batch), rows.tolist(), strict=True):
-                    completion.reference_logprobs = row[: len(completion.token_ids)]
+                rows = completion_logprobs(policy, batch, policy.features.get, self._settings.logprob_chunk_size)
+                found += [
+                    row[: len(c.token_ids)] for c, row in zip(completions_of(batch), rows.tolist(), strict=True)
+                ]
+        return found
 
     def accumulate_gradients(self, groups: Sequence[Group]) -> dict[str, float]:
         """Backpropagate the loss: the mean over all completions of each one's mean over its tokens."""
@@ -59,7 +64,8 @@ class Learner:
             logprobs = completion_logprobs(self.policy, batch, features, self._settings.logprob_chunk_size)
             gaps += _adopt_as_old(completions_of(batch), logprobs)
             terms = self._loss_terms(completions_of(batch), logprobs, count)
-            terms["loss"].backward()
+            if terms["loss"].requires_grad:  # not so for text rows when only vision trains
+                terms["loss"].backward()
             uses_left -= Counter(_media_keys(batch))
             vision.finish(still_needed=uses_left)
             for name, value in terms.items():

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from vlm_grpo.config.schema import Settings
-
-_SAMPLE_SIZE = 64  # values watched in each weight, to tell how many an update moves
+from vlm_grpo.models.weights_sample import sample_of
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ class Optimizer:
                 self._weights[name].copy_(master)
 
     def _sample(self) -> Tensor:
-        return torch.cat([m.flatten()[:: max(1, m.numel() // _SAMPLE_SIZE)] for m in self.masters.values()])
+        return torch.cat([sample_of(master) for master in self.masters.values()])
 
 
 def _move_gradient(master: Tensor, weight: Tensor) -> None:

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from vlm_grpo.data.boxes import Frame, Syntax
 
 # What the vision modules make of one image: its embeddings, then any per-layer additions.
 Features = tuple[Tensor, ...]
@@ -26,6 +27,16 @@ class Adapter:
     turn_end_tokens: ClassVar[tuple[str, ...]] = ()
     # Whether encode_media is right for the family, so that an image can be encoded once.
     shares_media: ClassVar[bool] = True
+    media_kinds: ClassVar[tuple[str, ...]] = ("image",)
+    # How the model writes boxes.
+    box_frame: ClassVar[Frame] = "pixels"
+    box_syntax: ClassVar[Syntax] = "list"
+    # VLM-R1 gives some families its default template whatever the task.
+    takes_task_templates: ClassVar[bool] = True
+    # The image processor's setting for its most tiles, if max_anyres_num applies.
+    tile_limit: ClassVar[str | None] = None
+    # Whether the tokenizer must add a start token that the chat template leaves out.
+    adds_start_token: ClassVar[bool] = False
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -57,14 +68,13 @@ class Adapter:
         """Store the limits in the processor. False has the encoder resize each image beforehand instead."""
         return False
 
-    def split_images(
-        self, processor: Any, encoded: Mapping[str, Tensor], images: Sequence[Image.Image]
-    ) -> list[dict[str, Tensor]]:
-        """The pixel inputs of each image of a prompt, as encode_media takes them."""
-        each = (
-            [encoded] if len(images) == 1 else [processor.image_processor(i, return_tensors="pt") for i in images]
-        )
-        return [{name: one[name] for name in self.pixel_inputs if name in one} for one in each]
+    def split_media(self, kind: str, encoded: Mapping[str, Tensor]) -> list[dict[str, Tensor]] | None:
+        """The pixel inputs of each image or video of a prompt. None has the encoder process each alone."""
+        return None
+
+    def resized_size(self, processor: Any, inputs: Mapping[str, Tensor]) -> tuple[int, int] | None:
+        """The width and height at which the model sees one image, if it sees it whole."""
+        return None
 
     def encode_media(self, model: Any, kind: str, inputs: Mapping[str, Tensor]) -> Features:
         output = getattr(model.base_model, f"get_{kind}_features")(**inputs, return_dict=True)

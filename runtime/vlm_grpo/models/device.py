@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.findings import Finding, InputError, describe
+from vlm_grpo.findings import Finding, InputError, RunError, describe
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,26 @@ def peak_memory(device: torch.device) -> dict[str, float]:
     if device.type != "cpu":
         peaks["memory/device_peak_gb"] = torch.get_device_module(device).max_memory_allocated() / 1e9
     return peaks
+
+
+def device_memory_gb(device: torch.device) -> float | None:
+    """None for the CPU."""
+    return (
+        None
+        if device.type == "cpu"
+        else torch.get_device_module(device).get_device_properties().total_memory / 1e9
+    )
+
+
+def out_of_memory(phase: str, error: Exception) -> RunError:
+    fix = (
+        "Lower --sampling_batch_size or --max_pixels."
+        if phase == "sample"
+        else "Pass --gradient_checkpointing, or lower --per_device_train_batch_size or --logprob_chunk_size."
+    )
+    return RunError(
+        "out-of-memory", f"The device ran out of memory in the {phase} phase ({describe(error, 200)}).", fix
+    )
 
 
 def _flash_attention_obstacle(device: torch.device, bf16: bool) -> str | None:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jinja2 import TemplateError
@@ -11,13 +11,16 @@ from PIL import Image
 from torch import Tensor
 
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.data.example import Example, Media, Message, Origin
+from vlm_grpo.data.example import Example, Media, Message, Origin, Part
 from vlm_grpo.data.images import load_image
+from vlm_grpo.data.videos import Video, load_video
 from vlm_grpo.findings import InputError, describe
 from vlm_grpo.models.adapter import Adapter
 
+Size = tuple[int, int]
+
 _REPLY_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
-_PROBE = Origin("<probe>", 0)
+PROBE = Origin("<generated>", 0)
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,6 @@ class EncodedMedia:
     kind: str
     key: str  # equal for equal pixels
     inputs: dict[str, Tensor]
-    size: tuple[int, int]  # the original's width and height
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Prompt:
     example: Example
     inputs: dict[str, Tensor]  # everything the processor returned, for a batch of one
     media: tuple[EncodedMedia, ...]
+    # Of the original, and as the model sees it. Boxes refer to this image.
+    first_image_sizes: tuple[Size | None, Size | None] = (None, None)
 
     @property
     def token_ids(self) -> Tensor:
@@ -40,6 +44,13 @@ class Prompt:
 
     def __len__(self) -> int:
         return len(self.token_ids)
+
+
+@dataclass(frozen=True)
+class ImageCost:
+    tokens: int
+    resized: Size | None
+    grid: list[int] | None  # image_grid_thw, which VLM-R1's reward files read
 
 
 class Encoder:
@@ -50,12 +61,13 @@ class Encoder:
         self._settings = settings
         limits = (settings.min_pixels, settings.max_pixels)
         self.resizes_first = any(limits) and not adapter.limit_pixels(processor, *limits)
-        self._placeholders = self.tokenizer.convert_ids_to_tokens(sorted(adapter.placeholder_ids()))
+        names = self.tokenizer.convert_ids_to_tokens(sorted(adapter.placeholder_ids()))
+        self._placeholders = set(filter(None, [*names, getattr(processor, "image_token", None)]))
         special = {
             id_: token.content for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special
         }
         self._hidden_ids = {id_ for id_, text in special.items() if text not in _REPLY_TAGS}
-        self._tokens_by_size: dict[tuple[int, int], int] = {}
+        self._cost_by_size: dict[Size, ImageCost] = {}
         self.prefill, self._starts_mid_line = self._inspect_reply_start()
         context = getattr(adapter.config.get_text_config(), "max_position_embeddings", None)
         self._room = context - settings.max_completion_length if context else math.inf
@@ -64,39 +76,64 @@ class Encoder:
             raise InputError("settings-conflict", message, "Lower --max_completion_length.")
 
     def encode(self, example: Example) -> Prompt:
-        originals = [load_image(media, example.origin) for media in example.media]
+        settings, origin, text = self._settings, example.origin, self.render(example)
+        originals = [load_image(media, origin) for media in example.media if media.kind == "image"]
         images = [self._fit(image) for image in originals]
-        inputs = self._process(self.render(example), images, example.origin)
+        videos = [
+            load_video(media, origin, settings.video_fps, settings.video_max_frames, settings.max_pixels)
+            for media in example.media
+            if media.kind == "video"
+        ]
+        inputs = self._process(text, images, videos, origin)
         self.check_length(example, inputs["input_ids"].shape[1])
-        if not images:
-            return Prompt(example, inputs, ())
-        pixels = self.adapter.split_images(self.processor, inputs, images)
-        media = [EncodedMedia("image", _key(i), p, i.size) for i, p in zip(originals, pixels, strict=True)]
-        return Prompt(example, inputs, tuple(media))
+        media = []
+        if images and self.adapter.shares_media:
+            keys = [_key(image.size, image.tobytes()) for image in originals]
+            media += [
+                EncodedMedia("image", *pair)
+                for pair in zip(keys, self._split(inputs, images, origin), strict=True)
+            ]
+        if videos:
+            keys = [_key(video.frames.shape, video.frames.tobytes()) for video in videos]
+            pixels = self.adapter.split_media("video", inputs) or []
+            media += [EncodedMedia("video", *pair) for pair in zip(keys, pixels, strict=True)]
+        sizes = (originals[0].size, self.adapter.resized_size(self.processor, inputs)) if images else (None, None)
+        return Prompt(example, inputs, tuple(media), sizes)
 
     def render(self, example: Example, *, open_reply: bool = True) -> str:
-        for message in example.messages:
-            for placeholder in filter(None, self._placeholders):
-                if placeholder in message.text:
-                    problem = f"The text holds {placeholder}, which this model reserves for pixels."
-                    raise example.origin.error("placeholder-in-text", problem, "Remove it from the text.")
+        self._require_usable(example)
+        chat = example.chat()
+        if not self.adapter.media_kinds:
+            chat = [{"role": message.role, "content": message.text} for message in example.messages]
+        options = {"tools": example.tools} if example.tools else {}
         try:
             return self.processor.apply_chat_template(
-                example.chat(),
+                chat,
                 tokenize=False,
                 add_generation_prompt=open_reply,
+                **options,
                 **self._settings.chat_template_kwargs,
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             problem = f"The model's chat template rejects this row ({describe(error)})."
             raise example.origin.error("bad-row", problem, "Use the roles and order that it expects.") from error
 
-    def measure(self, example: Example, sizes: Sequence[tuple[int, int]]) -> int:
-        """The length that `encode` would give, from the sizes of the images alone."""
-        return self._count(self.render(example)) + sum(self._image_tokens(size, example.origin) for size in sizes)
+    def measure(self, example: Example, sizes: Sequence[Size]) -> int:
+        """The length that `encode` would give. For images, their sizes are enough to tell."""
+        if any(media.kind == "video" for media in example.media):
+            return len(self.encode(example))
+        return self._count(self.render(example)) + sum(
+            self.image_cost(size, example.origin).tokens for size in sizes
+        )
 
-    def check_fits(self, example: Example, sizes: Sequence[tuple[int, int]]) -> None:
-        self.check_length(example, self.measure(example, sizes))
+    def image_cost(self, size: Size, origin: Origin = PROBE) -> ImageCost:
+        if size not in self._cost_by_size:
+            text = self.render(replace(probe(Media(b""), "?"), origin=origin))
+            inputs = self._process(text, [self._fit(Image.new("RGB", size))], [], origin)
+            tokens = inputs["input_ids"].shape[1] - self._count(text)
+            grid = inputs["image_grid_thw"][0].tolist() if "image_grid_thw" in inputs else None
+            self._cost_by_size[size] = ImageCost(tokens, self.adapter.resized_size(self.processor, inputs), grid)
+        return self._cost_by_size[size]
 
     def check_length(self, example: Example, length: int) -> None:
         asked = self._settings.max_prompt_length or math.inf
@@ -108,8 +145,7 @@ class Encoder:
         text_tokens = self._count(self.render(example))
         image_tokens = length - text_tokens
         if example.media and text_tokens < limit:
-            share = (limit - text_tokens) / image_tokens
-            fixes.append(f"shrink the images to {share:.0%} of their tokens (--max_pixels, --processor_kwargs)")
+            fixes.append(self._how_to_shrink(example, int(limit) - text_tokens, image_tokens))
         message = f"The prompt has {length} tokens, {image_tokens} of them for images, over {limit} ({cause})."
         raise example.origin.error("prompt-too-long", message, ", ".join(fixes) + ", or shorten the row.")
 
@@ -120,22 +156,43 @@ class Encoder:
         # After "Assistant:" the model writes the separating space itself.
         return self.prefill + (text.removeprefix(" ") if self._starts_mid_line else text)
 
+    def reply_tokens(self, text: str) -> list[int]:
+        """What the model would have to sample for its reply to read like this. For preflight only."""
+        if self.prefill and text.startswith("<think>"):
+            text = text.partition("</think>")[2] if "</think>" in self.prefill else text.removeprefix("<think>")
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _require_usable(self, example: Example) -> None:
+        for kind in {media.kind for media in example.media} - set(self.adapter.media_kinds):
+            problem = f"The row has {kind} input, which is not supported for {self.adapter.config.model_type}."
+            raise example.origin.error("media-unsupported", problem, "Remove the row, or use a Qwen-VL model.")
+        for placeholder in self._placeholders:
+            if any(placeholder in message.text for message in example.messages):
+                problem = f"The text holds {placeholder}, which this model reserves for pixels."
+                raise example.origin.error("placeholder-in-text", problem, "Remove it from the text.")
+
+    def _how_to_shrink(self, example: Example, room: int, image_tokens: int) -> str:
+        if any(media.kind == "video" for media in example.media):
+            return "lower --video_fps, --video_max_frames or --max_pixels"
+        sample = self.image_cost((224, 224))
+        if not sample.resized:
+            return f"keep {room / image_tokens:.0%} of the tiles (--max_anyres_num, --processor_kwargs)"
+        # The template's own placeholder is counted with the text, hence the ones.
+        pixels_a_token = math.prod(sample.resized) // (sample.tokens + 1)
+        return f"set --max_pixels {(room // len(example.media) + 1) * pixels_a_token}"
+
     def _inspect_reply_start(self) -> tuple[str, bool]:
-        probe = _probe("?")
-        opened, closed = self.render(probe), self.render(probe, open_reply=False)
+        opened, closed = self.render(probe("?")), self.render(probe("?"), open_reply=False)
         opening = opened[len(closed) :] if opened.startswith(closed) else opened.rpartition("?")[2]
         prefill = opening[opening.index("<think>") :] if "<think>" in opening else ""
         return prefill, not prefill and not opened[-1].isspace()
 
     def _count(self, text: str) -> int:
-        return len(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return len(self.tokenizer(text, add_special_tokens=self._lacks_start(text), verbose=False)["input_ids"])
 
-    def _image_tokens(self, size: tuple[int, int], origin: Origin) -> int:
-        if size not in self._tokens_by_size:
-            text = self.render(_probe(Media(b""), "?"))
-            encoded = self._process(text, [self._fit(Image.new("RGB", size))], origin)
-            self._tokens_by_size[size] = encoded["input_ids"].shape[1] - self._count(text)
-        return self._tokens_by_size[size]
+    def _lacks_start(self, text: str) -> bool:
+        start = self.tokenizer.bos_token
+        return self.adapter.adds_start_token and not (start and text.startswith(start))
 
     def _fit(self, image: Image.Image) -> Image.Image:
         if not self.resizes_first:
@@ -145,18 +202,38 @@ class Encoder:
         scale = math.sqrt(target / area)
         return image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
 
-    def _process(self, text: str, images: list[Image.Image], origin: Origin) -> dict[str, Tensor]:
-        pictures = {"images": [images]} if images else {}
+    def _split(
+        self, inputs: dict[str, Tensor], images: list[Image.Image], origin: Origin
+    ) -> list[dict[str, Tensor]]:
+        if (split := self.adapter.split_media("image", inputs)) is not None:
+            return split
+        text = self.render(probe(Media(b""), "?"))
+        each = [inputs] if len(images) == 1 else [self._process(text, [image], [], origin) for image in images]
+        return [{name: one[name] for name in self.adapter.pixel_inputs if name in one} for one in each]
+
+    def _process(
+        self, text: str, images: list[Image.Image], videos: list[Video], origin: Origin
+    ) -> dict[str, Tensor]:
+        media: dict[str, Any] = {"images": [images]} if images else {}
+        if videos:
+            metadata = [
+                {"total_num_frames": v.total_frames, "fps": v.fps, "frames_indices": v.indices} for v in videos
+            ]
+            media |= {"videos": [v.frames for v in videos], "video_metadata": metadata, "do_sample_frames": False}
         try:
-            return dict(self.processor(text=[text], **pictures, add_special_tokens=False, return_tensors="pt"))
+            return dict(
+                self.processor(
+                    text=[text], **media, add_special_tokens=self._lacks_start(text), return_tensors="pt"
+                )
+            )
         except ValueError as error:
             message = f"The model's processor rejects this row ({describe(error)})."
             raise origin.error("image-rejected", message, "Mend the image, or --processor_kwargs.") from error
 
 
-def _probe(*parts: str | Media) -> Example:
-    return Example((Message("user", parts),), "", "", _PROBE)
+def probe(*parts: Part) -> Example:
+    return Example((Message("user", parts),), "", "", PROBE)
 
 
-def _key(image: Image.Image) -> str:
-    return f"{image.width}x{image.height}-{hashlib.sha256(image.tobytes()).hexdigest()}"
+def _key(shape: tuple[int, ...], pixels: bytes) -> str:
+    return f"{'x'.join(map(str, shape))}-{hashlib.sha256(pixels).hexdigest()}"

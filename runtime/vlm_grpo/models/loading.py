@@ -9,6 +9,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.findings import InputError
+from vlm_grpo.models.adapter import Adapter
 from vlm_grpo.models.attention import use_planned_attention
 from vlm_grpo.models.device import Placement
 from vlm_grpo.models.distribution import TokenDistribution, end_token_ids
@@ -16,6 +17,7 @@ from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.features import FeatureStore
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.source import ModelSource, reading_model
+from vlm_grpo.models.weights_sample import sample_of
 
 
 def load_weights(settings: Settings, source: ModelSource, placement: Placement) -> Any:
@@ -39,14 +41,14 @@ def fingerprint(model: Any) -> str:
     """Tells starting models apart, whatever their path and precision, from a sample of every weight."""
     digest = hashlib.sha256()
     for weight in model.parameters():
-        sample = weight.detach().flatten()[:: max(1, weight.numel() // 256)]
-        digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
+        digest.update(sample_of(weight).bfloat16().float().cpu().numpy().tobytes())
     return digest.hexdigest()
 
 
 def make_policy(settings: Settings, model: Any, encoder: Encoder, placement: Placement) -> Policy:
     adapter = encoder.adapter
-    frozen_parts = ("tower", "projector") if settings.freeze_vision_modules else ()
+    frozen_parts = settings.frozen_parts
+    _require_parts(model, adapter, frozen_parts)
     lora = None
     if settings.use_peft:
         from vlm_grpo.models.lora import add_lora
@@ -88,6 +90,15 @@ def make_reference(settings: Settings, policy: Policy, start: Any | None) -> Pol
     if policy.trains_vision:
         reference.features = FeatureStore(reference.model, policy.adapter, settings.vision_cache_mb << 20)
     return reference
+
+
+def _require_parts(model: Any, adapter: Adapter, frozen_parts: set[str]) -> None:
+    present = {adapter.part_of(name) for name, _ in model.named_parameters()}
+    if not present - frozen_parts:
+        raise InputError("settings-conflict", "Every part of the model is frozen.", "Remove one freeze_* setting.")
+    if adapter.media_kinds and "tower" in frozen_parts - present:
+        message = "The vision tower of this model cannot be told from the rest, so it cannot be frozen."
+        raise InputError("setting-unsupported", message, "Name its modules in a --model_adapter file.")
 
 
 def _merge_lora(model: Any, folder: str) -> Any:

@@ -17,7 +17,7 @@ def add_lora(model: Any, adapter: Adapter, settings: Settings, frozen_parts: Col
         lora_alpha=settings.lora_alpha,
         use_rslora=settings.use_rslora,
         lora_dropout=0.0,
-        target_modules=_targets(model, adapter, settings.lora_target_modules, frozen_parts),
+        target_modules=lora_targets(model, adapter, settings.lora_target_modules, frozen_parts),
         task_type="CAUSAL_LM",
     )
     wrapper = get_peft_model(model, config)
@@ -25,7 +25,7 @@ def add_lora(model: Any, adapter: Adapter, settings: Settings, frozen_parts: Col
     return wrapper
 
 
-def _targets(model: Any, adapter: Adapter, endings: list[str], frozen_parts: Collection[str]) -> list[str]:
+def lora_targets(model: Any, adapter: Adapter, endings: list[str], frozen_parts: Collection[str]) -> list[str]:
     # The output head is often tied to the embeddings, which merging its adapter would change too.
     head = model.get_output_embeddings()
     layers = [
@@ -33,9 +33,9 @@ def _targets(model: Any, adapter: Adapter, endings: list[str], frozen_parts: Col
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear) and module is not head and adapter.part_of(name) not in frozen_parts
     ]
-    if not endings:
+    if not endings and "language" not in frozen_parts:
         return [name for name in layers if adapter.part_of(name) == "language"]
-    if endings == ["all-linear"]:
+    if endings in ([], ["all-linear"]):
         return layers
     targets: set[str] = set()
     for ending in ",".join(endings).split(","):

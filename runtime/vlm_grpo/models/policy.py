@@ -63,11 +63,16 @@ class Policy:
         for name, tensor in prompt.inputs.items():
             if self.shares_media and name.startswith("pixel_"):
                 continue
+            if not isinstance(tensor, Tensor):
+                inputs[name] = tensor * count  # a list, with one entry an image or a row
+                continue
             tensor = tensor.to(self.device).repeat(count, *[1] * (tensor.ndim - 1))
             if name == "input_ids":
                 tensor = torch.cat([tensor, tails.to(self.device)], dim=1)
-            elif name == "attention_mask" or name.endswith("token_type_ids"):
-                tensor = nn.functional.pad(tensor, (0, added), value=int(name == "attention_mask"))
+            elif name.endswith("token_type_ids"):
+                tensor = nn.functional.pad(tensor, (0, added))
+            elif name in ("attention_mask", "cross_attention_mask"):
+                tensor = torch.cat([tensor, tensor[:, -1:].repeat_interleave(added, dim=1)], dim=1)
             inputs[name] = tensor
         return inputs | (self._encoder_outputs(prompt.media * count, features) if self.shares_media else {})
 

@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from PIL import Image
+import torch
 from torch import Tensor
+from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
-from vlm_grpo.models.adapter import Adapter
+from vlm_grpo.data.boxes import Frame, Syntax
+from vlm_grpo.models.adapter import Adapter, Features
 
 _POSITION_INPUTS = ("input_ids", "mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts")
+_PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
 
 class GridAdapter(Adapter):
@@ -17,24 +20,69 @@ class GridAdapter(Adapter):
     tower = ("model.visual",)
     projector: tuple[str, ...] = ("model.visual.merger",)
     turn_end_tokens: ClassVar[tuple[str, ...]] = ("<|im_end|>",)
+    media_kinds: ClassVar[tuple[str, ...]] = ("image", "video")
+    box_frame: ClassVar[Frame] = "norm1000"
+    box_syntax: ClassVar[Syntax] = "json"
+    # Whether the video processor's limits are for one frame, rather than for the whole video.
+    limits_each_frame: ClassVar[bool] = False
 
     def limit_pixels(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> bool:
-        size = processor.image_processor.size
-        longest = max_pixels or max(size["longest_edge"], min_pixels or 0)
-        size["shortest_edge"], size["longest_edge"] = min_pixels or min(size["shortest_edge"], longest), longest
+        _limit(processor.image_processor.size, min_pixels, max_pixels)
+        if self.limits_each_frame:
+            _limit(processor.video_processor.size, min_pixels, max_pixels)
+        elif max_pixels and "video" in self.media_kinds:
+            # Frames are shrunk as they are decoded, and must not be enlarged again.
+            size = processor.video_processor.size
+            size["shortest_edge"] = min(size["shortest_edge"], max_pixels)
         return True
 
-    def split_images(
-        self, processor: Any, encoded: Mapping[str, Tensor], images: Sequence[Image.Image]
-    ) -> list[dict[str, Tensor]]:
-        grids = encoded["image_grid_thw"]
-        patches = encoded["pixel_values"].split(grids.prod(-1).tolist())
-        return [{"pixel_values": p, "image_grid_thw": grid[None]} for p, grid in zip(patches, grids, strict=True)]
+    def split_media(self, kind: str, encoded: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+        grids = encoded[f"{kind}_grid_thw"]
+        patches = encoded[_PIXELS[kind]].split(grids.prod(-1).tolist())
+        return [{_PIXELS[kind]: p, f"{kind}_grid_thw": grid[None]} for p, grid in zip(patches, grids, strict=True)]
+
+    def resized_size(self, processor: Any, inputs: Mapping[str, Tensor]) -> tuple[int, int]:
+        _, rows, columns = inputs["image_grid_thw"][0].tolist()
+        return columns * processor.image_processor.patch_size, rows * processor.image_processor.patch_size
 
     def positions(self, model: Any, encoded: Mapping[str, Tensor]) -> Tensor:
         inputs = {name: encoded[name] for name in _POSITION_INPUTS if name in encoded}
         return model.base_model.get_rope_index(**inputs)[0][:, 0]
 
 
+class Qwen2VLAdapter(GridAdapter):
+    model_types = ("qwen2_vl",)
+    box_syntax = "corners"
+    limits_each_frame = True
+
+
 class Qwen25VLAdapter(GridAdapter):
     model_types = ("qwen2_5_vl",)
+    box_frame = "resized"
+    limits_each_frame = True
+
+
+class Qwen3VLAdapter(GridAdapter):
+    """Deepstack: the tower also adds features to the first layers of the language model."""
+
+    model_types = ("qwen3_vl", "qwen3_vl_moe")
+    projector = ("model.visual.merger", "model.visual.deepstack_merger_list")
+
+    def encode_media(self, model: Any, kind: str, inputs: Mapping[str, Tensor]) -> Features:
+        output = getattr(model.base_model, f"get_{kind}_features")(**inputs, return_dict=True)
+        return tuple(torch.cat(list(parts)) for parts in (output.pooler_output, *output.deepstack_features))
+
+    def encoder_output(self, features: Sequence[Features]) -> Any:
+        embeddings, *layers = (list(parts) for parts in zip(*features, strict=True))
+        return BaseModelOutputWithDeepstackFeatures(pooler_output=embeddings, deepstack_features=layers)
+
+
+class Qwen35Adapter(GridAdapter):
+    """Its linear-attention layers carry state from token to token, so it shares images but not prompts."""
+
+    model_types = ("qwen3_5", "qwen3_5_moe")
+
+
+def _limit(size: Any, min_pixels: int | None, max_pixels: int | None) -> None:
+    longest = max_pixels or max(size["longest_edge"], min_pixels or 0)
+    size["shortest_edge"], size["longest_edge"] = min_pixels or min(size["shortest_edge"], longest), longest

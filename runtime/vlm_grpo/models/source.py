@@ -1,6 +1,7 @@
 """A model's files, short of its weights: config, adapter and processor."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoProcessor
+from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
 from transformers.utils import find_adapter_config_file
 
 from vlm_grpo.config.schema import Settings
@@ -59,8 +60,9 @@ def locate_model(settings: Settings, name: str) -> ModelSource:
                 raise ValueError("the LoRA adapters name each other as their base")
         if settings.model_revision:
             hub_kwargs["revision"] = settings.model_revision
+        _refuse_original_internvl(name, hub_kwargs)
         config = AutoConfig.from_pretrained(name, **hub_kwargs)
-    return ModelSource(name, tuple(loras), hub_kwargs, adapter_for(config))
+    return ModelSource(name, tuple(loras), hub_kwargs, adapter_for(config, settings.model_adapter))
 
 
 def load_processor(settings: Settings, source: ModelSource) -> Any:
@@ -68,12 +70,25 @@ def load_processor(settings: Settings, source: ModelSource) -> Any:
     name = [source.weights, *with_processor][-1]
     with reading_model(name):
         processor = AutoProcessor.from_pretrained(name, **source.hub_kwargs)
-        if settings.processor_kwargs:
-            _configure_images(processor, settings.processor_kwargs)
+        tile_limit = source.adapter.tile_limit
+        tiles = {tile_limit: settings.max_anyres_num} if tile_limit and settings.max_anyres_num else {}
+        if changes := settings.processor_kwargs | tiles:
+            _configure_images(processor, changes)
     if not processor.chat_template:
         fix = "Use an instruction-tuned model, or add chat_template.jinja to its folder."
         raise InputError("model-unreadable", "The model has no chat template.", fix, name)
     return processor
+
+
+def _refuse_original_internvl(name: str, hub_kwargs: dict[str, Any]) -> None:
+    stored, _ = PreTrainedConfig.get_config_dict(name, **hub_kwargs)
+    if stored.get("model_type") == "internvl_chat":
+        # The path only suggests a name here; it never chooses the family.
+        release = re.search(r"InternVL[\w.-]*", name)
+        converted = f"OpenGVLab/{release[0] if release else 'InternVL3-2B'}-hf"
+        message = "This is an original InternVL checkpoint, whose remote code does not run under transformers 5."
+        fix = f"Use its -hf counterpart, such as {converted}, or convert it with transformers' InternVL script."
+        raise InputError("model-unsupported", message, fix, name)
 
 
 def _configure_images(processor: Any, changes: dict[str, Any]) -> None:
@@ -86,3 +101,7 @@ def _configure_images(processor: Any, changes: dict[str, Any]) -> None:
     processor.image_processor = type(processor.image_processor).from_dict(
         processor.image_processor.to_dict() | changes
     )
+    # A processor's own defaults would win over its image processor's.
+    defaults = getattr(processor, "images_kwargs", {})
+    if overridden := changes.keys() & defaults.keys():
+        processor.images_kwargs = defaults | {key: changes[key] for key in overridden}

@@ -1,13 +1,14 @@
-"""The rows of a run, narrowed by one check after another before any weight loads. No torch."""
+"""The rows of a run, narrowed by one pass of checks after another before any weight loads. No torch."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset
-from vlm_grpo.findings import Finding, InputError, raise_errors
-from vlm_grpo.preflight.scan import ImageSizes, RowCheck, Scan, scan_rows
+from vlm_grpo.findings import Finding
+from vlm_grpo.preflight.scan import ImageSizes, Problems, RowCheck, scan_rows
 from vlm_grpo.tracking.console import Console
 
 
@@ -20,49 +21,53 @@ class RunRows:
     fingerprint: str = ""
     skipped: int = 0
 
-    def passing(self, check: RowCheck, activity: str, settings: Settings, console: Console) -> RunRows:
-        """The rows that pass. Any that do not are an error, unless the settings ask to skip them."""
+    def passing(self, checks: Sequence[RowCheck], activity: str, settings: Settings, console: Console) -> RunRows:
+        """The rows that pass. The others are reported: as errors, or as warnings when they are to be skipped."""
+        problems = Problems()
         training, held_out = (
-            scan_rows(rows, check, self.image_sizes, console, activity) for rows in (self.training, self.held_out)
+            scan_rows(rows, checks, self.image_sizes, problems, console, activity)
+            for rows in (self.training, self.held_out)
         )
-        skipped = _settle_problems([training, held_out], settings, console)
+        rejected = training.rejected + held_out.rejected
+        _report(problems.findings(), rejected, len(self.training) + len(self.held_out), settings, console)
+        for finding in (finding for check in checks for finding in check.conclusions()):
+            console.report(finding)
         columns = frozenset(training.columns | held_out.columns)
-        rows = RunRows(
+        return RunRows(
             training.usable,
             held_out.usable,
             self.image_sizes,
             columns,
             training.fingerprint,
-            self.skipped + skipped,
+            self.skipped + rejected,
         )
-        return rows._enough(settings)
 
-    def with_split(self, settings: Settings) -> RunRows:
-        if not settings.val_split_ratio:
-            return self
-        training, held_out = self.training.split(settings.val_split_ratio, settings.order_seed)
-        return replace(self, training=training, held_out=held_out)._enough(settings)
+    def for_training(self, settings: Settings, console: Console) -> RunRows:
+        """Split first, so that no copy of a held-out row is trained on."""
+        training, held_out = self.training, self.held_out
+        if settings.val_split_ratio and len(training):
+            training, held_out = training.split(settings.val_split_ratio, settings.order_seed)
+        training = training.resampled(settings.order_seed)
+        if len(training) < (settings.prompts_per_step or 1) and not console.errors:
+            message = f"{len(training)} training rows are usable, and a step needs {settings.prompts_per_step}."
+            console.report(Finding("error", "too-few-rows", message, "Add rows, or lower --prompts_per_step."))
+        return replace(self, training=training, held_out=held_out)
 
-    def _enough(self, settings: Settings) -> RunRows:
-        if len(self.training) < (settings.prompts_per_step or 1):
-            message = (
-                f"{len(self.training)} training rows are usable, and a step needs {settings.prompts_per_step}."
-            )
-            raise InputError("too-few-rows", message, "Add rows, or lower --prompts_per_step.")
-        return self
+    def without_task_template(self) -> RunRows:
+        return replace(
+            self, training=self.training.without_task_template(), held_out=self.held_out.without_task_template()
+        )
 
 
-def _settle_problems(scans: list[Scan], settings: Settings, console: Console) -> int:
-    findings = [finding for scan in scans for finding in scan.problems.findings()]
-    count = sum(scan.problems.counts.total() for scan in scans)
-    if findings and not settings.skip_bad_rows:
-        last = findings[-1]
-        rows = "this row" if count == 1 else f"these {count:,} rows"
-        raise_errors([*findings[:-1], replace(last, fix=f"{last.fix} --skip_bad_rows trains without {rows}.")])
+def _report(findings: list[Finding], rejected: int, total: int, settings: Settings, console: Console) -> None:
+    errors = [finding for finding in findings if finding.level == "error"]
     for finding in findings:
-        console.report(replace(finding, level="warning"))
-    if count:
-        usable = sum(len(scan.usable) for scan in scans)
-        message = f"Skipped {count:,} of {count + usable:,} rows."
+        if settings.skip_bad_rows and finding.level == "error":
+            finding = replace(finding, level="warning")
+        elif errors and finding is errors[-1]:
+            rows = "this row" if rejected == 1 else f"these {rejected:,} rows"
+            finding = replace(finding, fix=f"{finding.fix} --skip_bad_rows trains without {rows}.")
+        console.report(finding)
+    if rejected and settings.skip_bad_rows:
+        message = f"Skipped {rejected:,} of {total:,} rows."
         console.report(Finding("warning", "rows-skipped", message, "Mend the rows above to train on them."))
-    return count

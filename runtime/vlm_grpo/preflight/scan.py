@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -12,103 +12,136 @@ import numpy as np
 from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.data.example import Example
 from vlm_grpo.data.images import verify_image
+from vlm_grpo.data.videos import verify_video
 from vlm_grpo.findings import Finding, InputError
 from vlm_grpo.tracking.console import Console
 
 SHOWN_PER_CODE = 5
 _CHUNK_ROWS = 256
 
-Sizes = list[tuple[int, int]]
-# Raises InputError for a row that cannot be used. It gets the row's image sizes too.
-RowCheck = Callable[[Example, Sizes], None]
+
+@dataclass
+class Row:
+    index: int
+    example: Example
+    sizes: list[tuple[int, int]]  # of its images
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def usable(self) -> bool:
+        return not any(finding.level == "error" for finding in self.findings)
+
+
+class RowCheck:
+    """Looks at each usable row, or at a chunk of them, and then says what it saw of them all."""
+
+    def check(self, row: Row) -> None:
+        """Raise InputError for a row that cannot be used, or add warnings to it."""
+
+    def check_chunk(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            try:
+                self.check(row)
+            except InputError as error:
+                if error.findings[0].file is None:
+                    raise  # the fault is not this row's
+                row.findings += error.findings
+
+    def conclusions(self) -> list[Finding]:
+        return []
 
 
 class Problems:
-    """Counts every finding, and keeps the first few of each code."""
+    """Counts every finding, and keeps the first few of each kind."""
 
     def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self._shown: list[Finding] = []
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._shown: dict[tuple[str, str], list[Finding]] = {}
 
     def add(self, finding: Finding) -> None:
-        self.counts[finding.code] += 1
-        if self.counts[finding.code] <= SHOWN_PER_CODE:
-            self._shown.append(finding)
+        kind = (finding.level, finding.code)
+        self._counts[kind] += 1
+        if self._counts[kind] <= SHOWN_PER_CODE:
+            self._shown.setdefault(kind, []).append(finding)
 
     def findings(self) -> list[Finding]:
         findings = []
-        for code, count in self.counts.items():
-            findings += [finding for finding in self._shown if finding.code == code]
-            if count > SHOWN_PER_CODE:
-                message = f"{count - SHOWN_PER_CODE:,} more rows have this problem."
-                findings.append(Finding(findings[-1].level, code, message, findings[-1].fix))
+        for kind, shown in self._shown.items():
+            findings += shown
+            if rest := self._counts[kind] - len(shown):
+                findings.append(
+                    Finding(shown[0].level, shown[0].code, f"{rest:,} more rows have this.", shown[-1].fix)
+                )
         return findings
 
 
 class ImageSizes:
-    """Decodes each image file once, however many rows and passes name it."""
+    """Decodes each file once, however many rows and passes name it."""
 
     def __init__(self) -> None:
         self._by_path: dict[str, tuple[int, int]] = {}
 
-    def of(self, example: Example) -> Sizes:
+    def of(self, example: Example) -> list[tuple[int, int]]:
         sizes = []
         for media in example.media:
             size = self._by_path.get(media.source) if isinstance(media.source, str) else None
-            sizes.append(size or verify_image(media, example.origin))
+            size = size or (verify_image if media.kind == "image" else verify_video)(media, example.origin)
             if isinstance(media.source, str):
-                self._by_path[media.source] = sizes[-1]
+                self._by_path[media.source] = size
+            if media.kind == "image":
+                sizes.append(size)
         return sizes
 
 
 @dataclass
 class Scan:
     usable: Dataset
-    problems: Problems = field(default_factory=Problems)
-    columns: set[str] = field(default_factory=set)
+    rejected: int
+    columns: set[str]
     # Of the usable rows' text and image sizes, in order. Moving the files does not change it.
-    fingerprint: str = ""
+    fingerprint: str
 
 
-def scan_rows(dataset: Dataset, check: RowCheck, image_sizes: ImageSizes, console: Console, activity: str) -> Scan:
-    scan = Scan(dataset)
-    usable = np.zeros(len(dataset), bool)
-    digest = hashlib.sha256()
+def scan_rows(
+    dataset: Dataset,
+    checks: Sequence[RowCheck],
+    sizes: ImageSizes,
+    problems: Problems,
+    console: Console,
+    activity: str,
+) -> Scan:
+    usable, columns, digest = np.zeros(len(dataset), bool), set[str](), hashlib.sha256()
     with console.counting(activity, len(dataset)) as advance:
-        for index, outcome in enumerate(_decoded_rows(dataset, image_sizes)):
-            advance()
-            try:
-                if isinstance(outcome, InputError):
-                    raise outcome
-                check(*outcome)
-            except InputError as error:
-                scan.problems.add(error.findings[0])
-                continue
-            example, sizes = outcome
-            usable[index] = True
-            scan.columns.update(example.columns)
-            names = [os.path.basename(media.label) for media in example.media]
-            digest.update(repr((example.question, example.answer, names, sizes)).encode())
-    scan.usable, scan.fingerprint = dataset.select(usable), digest.hexdigest()
-    return scan
+        for count, rows in _decoded_chunks(dataset, sizes, problems):
+            for check in checks:
+                check.check_chunk([row for row in rows if row.usable])
+            for row in rows:
+                for finding in row.findings:
+                    problems.add(finding)
+                if row.usable:
+                    example, usable[row.index] = row.example, True
+                    columns.update(example.columns)
+                    names = [os.path.basename(media.label) for media in example.media]
+                    texts = [message.text for message in example.messages]
+                    digest.update(repr((texts, example.answer, names, row.sizes)).encode())
+            advance(by=count)
+    return Scan(dataset.select(usable), int((~usable).sum()), columns, digest.hexdigest())
 
 
-def _decoded_rows(dataset: Dataset, image_sizes: ImageSizes) -> Iterator[tuple[Example, Sizes] | InputError]:
-    def read(index: int) -> Example | InputError:
+def _decoded_chunks(dataset: Dataset, sizes: ImageSizes, problems: Problems) -> Iterator[tuple[int, list[Row]]]:
+    def decode(row: Row) -> None:
         try:
-            return dataset[index]
+            row.sizes = sizes.of(row.example)
         except InputError as error:
-            return error
-
-    def decode(example: Example) -> tuple[Example, Sizes] | InputError:
-        try:
-            return example, image_sizes.of(example)
-        except InputError as error:
-            return error
+            row.findings += error.findings
 
     with ThreadPoolExecutor(min(32, os.cpu_count() or 1)) as pool:
         for start in range(0, len(dataset), _CHUNK_ROWS):
-            rows = [read(index) for index in range(start, min(start + _CHUNK_ROWS, len(dataset)))]
-            decoded = pool.map(decode, [row for row in rows if isinstance(row, Example) and row.media])
-            for row in rows:
-                yield row if isinstance(row, InputError) else next(decoded) if row.media else (row, [])
+            indices, rows = range(start, min(start + _CHUNK_ROWS, len(dataset))), []
+            for index in indices:
+                try:
+                    rows.append(Row(index, dataset[index], []))
+                except InputError as error:
+                    problems.add(error.findings[0])
+            list(pool.map(decode, [row for row in rows if row.example.media]))
+            yield len(indices), rows

@@ -3,32 +3,93 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from vlm_grpo.findings import Finding, did_you_mean, excerpt
-from vlm_grpo.rewards import text
+from vlm_grpo.rewards import grounding, reasoning, shaping, text
 from vlm_grpo.rewards.extraction import choice_letter, clean
-from vlm_grpo.rewards.reply import Grade, Reply
+from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
+
+TAGGED = "<think>a</think><answer>{}</answer>"
+BOXED = r"<think>a</think> \boxed{{{}}}"
 
 
 @dataclass(frozen=True)
 class Grader:
-    grade: Callable[[Reply], Grade]
+    function: Callable[[Reply], Grade] | None  # None: the scorer does it itself
     # Truthy for a label that some reply can match. None: the label is not read.
     accepts: Callable[[str], object] | None = clean
     label_shape: str = "an answer that is not empty"
+    ideal: str = TAGGED  # a reply that earns full marks, around the answer
+    needs: tuple[str, ...] = ()  # what a reply must be asked to write, or it is unlikely to be earned
+    boxes: Literal["one", "many"] | None = None
+    options: tuple[str, ...] = ()  # of reward_function_kwargs
     symbolic: bool = False  # needs SymPy
 
+    def can_grade(self, truth: str) -> bool:
+        return self.accepts is None or bool(self.accepts(truth))
 
+    def grade(self, reply: Reply) -> Grade:
+        assert self.function is not None
+        return self.function(reply) if self.can_grade(reply.truth) else UNPARSED
+
+
+def _detection(function: Callable[[Reply], Grade]) -> Grader:
+    shape = 'None, or a JSON list of {"bbox_2d": [x1, y1, x2, y2], "label": ...} whose boxes have an area'
+    return Grader(function, grounding.is_detection_list, shape, boxes="many")
+
+
+_TAGS = ("<think>", "<answer>")
+_WEIGHT = ("format_weight",)
+_DAPO = Grader(
+    reasoning.dapo,
+    ideal="Answer: {}",
+    options=("max_response_length", "overlong_buffer_length", "overlong_penalty_factor"),
+)
+# Each is a reward_method of `accuracy`.
 METHODS: dict[str, Grader] = {
     "default": Grader(text.best_fitting, symbolic=True),
     "all_match": Grader(text.exact_match),
     "mcq": Grader(text.multiple_choice, choice_letter, "one choice letter"),
+    "yes_no": Grader(text.yes_or_no, text.stated_yes_or_no, "yes or no"),
+    "math": Grader(text.mathematics, symbolic=True),
+    "llm": Grader(None),
+    "iou": Grader(
+        grounding.box_iou,
+        grounding.is_one_box,
+        "exactly one [x1, y1, x2, y2] with x2 > x1 and y2 > y1; odLength or weighted_sum grade several or none",
+        boxes="one",
+    ),
+    "map": _detection(grounding.mean_ap),
+    "od_ap": _detection(grounding.answer_ap),
+    "od_ap50": _detection(grounding.answer_ap50),
+    "odLength": _detection(grounding.length_scaled_ap),
+    "weighted_sum": _detection(grounding.weighted_sum),
+    "easyr1_math": Grader(reasoning.easyr1_math, ideal=BOXED, needs=("\\boxed",), options=_WEIGHT, symbolic=True),
+    "geo3k": Grader(reasoning.geo3k, ideal=BOXED, needs=("\\boxed",), options=_WEIGHT, symbolic=True),
+    "r1v": Grader(reasoning.r1v, needs=_TAGS, options=_WEIGHT, symbolic=True),
+    "dapo": _DAPO,
+    "xtuner_dapo": _DAPO,
+    "gsm8k": Grader(
+        reasoning.gsm8k,
+        lambda truth: reasoning.gsm8k_number(truth) is not None,
+        "a number",
+        ideal="#### {}",
+        needs=("####",),
+        options=("format_score",),
+    ),
+    "android_gui": Grader(reasoning.android_gui, lambda truth: truth in ("0", "1", "2"), "0, 1 or 2", ideal="{}"),
 }
-STANDALONE: dict[str, Grader] = {
-    "format": Grader(text.think_answer_format, accepts=None),
+# These look at a reply's shape, not at its answer.
+SHAPES: dict[str, Grader] = {
+    "format": Grader(text.think_answer_format, None, needs=_TAGS),
+    "rec_format": Grader(grounding.box_format, None, needs=_TAGS),
+    "length": Grader(None, None),
+    "repetition": Grader(shaping.repetition, None),
 }
-GRADERS = METHODS | STANDALONE
-REWARD_NAMES = ("accuracy", *STANDALONE)
+GRADERS = METHODS | SHAPES
+# A method can also stand alone as a reward, for every row.
+REWARD_NAMES = ("accuracy", *SHAPES, *METHODS)
 
 
 @dataclass(frozen=True)
@@ -38,7 +99,7 @@ class PluginName:
 
 
 def plugin_name(reward: str) -> PluginName | None:
-    path, _, function = reward.rpartition(":")
+    path, _, function = (f"{reward}:main" if reward.endswith(".py") else reward).rpartition(":")
     return PluginName(Path(path).expanduser(), function) if path.endswith(".py") and function else None
 
 
@@ -54,12 +115,7 @@ def check_reward_names(rewards: Sequence[str]) -> Iterator[Finding]:
         yield Finding("error", "settings-conflict", f"Two rewards are named {excerpt(name)}.", fix)
     for reward in rewards:
         if reward not in REWARD_NAMES and not plugin_name(reward):
-            hint = (
-                f"{reward} is a reward_method of accuracy. "
-                if reward in METHODS
-                else did_you_mean(reward, REWARD_NAMES)
-            )
-            fix = f"{hint}Use {', '.join(REWARD_NAMES)} or FILE.py:function."
+            fix = f"{did_you_mean(reward, REWARD_NAMES)}Use FILE.py:function or one of {', '.join(REWARD_NAMES)}."
             yield Finding("error", "reward-unknown", f"Unknown reward {excerpt(reward)}.", fix)
 
 

@@ -32,7 +32,9 @@ def first_answer(text: str) -> str:
 
 
 def clean(text: str) -> str:
-    return last_answer(text).replace("\r\n", "\n").replace("\n", " ").strip().rstrip(".").lower()
+    return (
+        last_answer(text).replace("\r\n", " ").replace("\n", " ").replace("\xa0", " ").strip().rstrip(".").lower()
+    )
 
 
 def boxed_contents(text: str) -> list[str]:

@@ -11,10 +11,14 @@ _FINAL = re.compile(r"(?i)\banswer\b\s*(?:is\b|:)[\s:*]*")
 _PROSE = re.compile(r"(?<![\\A-Za-z])(?!(?:sqrt|pi|sin|cos|tan|log|ln|exp)\b)[A-Za-z]{2,}|[\u3400-\u9fff]+|[;\n]")
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3})?")
 _QUANTITY = re.compile(rf"\$?({_NUMBER.pattern})\s*([A-Za-z]{{2,}}(?:\s[A-Za-z]+)*|[m°])?")
+_UNITS = re.compile(
+    r"(?<=[\d}])\s{0,3}(?:square )?(?:degrees?|dollars?|cents?|units?|ways|points?|feet|ft|inch(?:es)?|"
+    r"miles?|mph|km|cm|mm|meters?|hours?|minutes?|seconds?|days?|pounds?|grams?|students?|digits?|edges?)$"
+)
 
 
 def same_quantity(answer: str, truth: str) -> bool:
-    claim = _single_claim(answer, allowed=max(1, len(_expressions(truth))))
+    claim = single_claim(answer, truth)
     if claim is None:
         return False
     truth = (boxed_contents(truth) or [truth])[-1]
@@ -36,6 +40,26 @@ def same_quantity(answer: str, truth: str) -> bool:
     return bool(verify(_parse(truth), _parse(claim), timeout_seconds=None))
 
 
+def same_answer(answer: str, truth: str) -> bool:
+    """For labels that are mathematics, a letter or a word."""
+    if single_claim(answer, truth) is None:
+        return False
+    if normalised(answer).lower() == normalised(truth).lower() and "=" not in truth:
+        return bool(normalised(truth))
+    return same_quantity(answer, truth)
+
+
+def normalised(text: str) -> str:
+    """The usual spellings of a MATH answer as one string: what follows the last `=`, without dressing or units."""
+    text = (boxed_contents(text) or [text])[-1].rpartition("=")[2].strip().rstrip(".")
+    text = re.sub(r"\\(?:text|textbf|mathrm|overline)\{([^{}]*)\}", r" \1 ", text)
+    text = re.sub(r"\^\{?\\circ\}?|°|\\left|\\right|\\[$!,; ]|\$", "", text).strip()
+    text = _UNITS.sub("", re.sub(r"^(?:an?|the) (?=\w)", "", text))
+    text = re.sub(r"\s", "", re.sub(r"\\[dt]frac", r"\\frac", text))
+    text = re.sub(r"\\sqrt(\w)", r"\\sqrt{\1}", re.sub(r"\\frac(\w)(\w)", r"\\frac{\1}{\2}", text))
+    return text.replace(",", "") if re.fullmatch(r"-?\d{1,3}(?:,\d{3})+", text) else text
+
+
 def warm_up() -> None:
     """Load SymPy and the LaTeX parser, which takes longer than a reply's time limit should."""
     # It warns that its own signal-based limit is off; ours kills the process instead.
@@ -43,14 +67,14 @@ def warm_up() -> None:
     same_quantity(r"\frac{1}{2}", "0.5")
 
 
-def _single_claim(answer: str, allowed: int) -> str | None:
+def single_claim(answer: str, truth: str) -> str | None:
     """The part of the answer to grade, or None when it offers more values than the truth has."""
     if boxes := boxed_contents(answer):
         if len(set(boxes)) > 1:
             return None
         answer = boxes[0]
     claim = _FINAL.split(answer)[-1].strip().rstrip(".").strip("* ")
-    return claim if len(_expressions(claim)) <= allowed else None
+    return claim if len(_expressions(claim)) <= max(1, len(_expressions(truth))) else None
 
 
 def _expressions(text: str) -> set[str]:

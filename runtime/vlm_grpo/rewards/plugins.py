@@ -1,20 +1,19 @@
 """Loading and calling users' reward files. This runs in the worker."""
 
-import importlib.util
+import asyncio
 import inspect
 import math
-import sys
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from vlm_grpo.findings import Failure, describe, did_you_mean, excerpt
+from vlm_grpo.findings import Failure, did_you_mean, excerpt
 from vlm_grpo.rewards.catalog import plugin_name
+from vlm_grpo.rewards.reply import Grade
+from vlm_grpo.user_code import import_file, user_code
 
 
 @dataclass(frozen=True)
@@ -22,50 +21,91 @@ class Plugin:
     path: Path
     name: str
     function: Callable[..., Any]
+    # columns: VLM-R1's and TRL's convention. batch and sequential: EasyR1's.
+    convention: str
 
-    def failure(self, code: str, message: str, fix: str) -> Failure:
+    def require_keywords(self, keywords: dict[str, Any]) -> None:
+        if self.convention == "columns":
+            return
+        try:
+            inspect.signature(self.function).bind([], **keywords)
+        except TypeError as error:
+            problem = f"does not fit reward_function_kwargs ({error})"
+            raise self._failure("bad-value", problem, "Correct --reward_function_kwargs.") from error
+
+    def call(
+        self, columns: dict[str, list[Any]], truths: list[str], keywords: dict[str, Any]
+    ) -> list[Grade | None]:
+        """One grade a completion. None means, as in TRL, that the reward does not apply to that row."""
+        with user_code(self.path, f"The reward {self.name}", "reward-raised"):
+            returned = self._invoke(columns, truths, keywords)
+        values = returned.tolist() if hasattr(returned, "tolist") else returned
+        if not isinstance(values, (list, tuple)):
+            raise self._bad_result(f"returned {excerpt(values)}, not a list")
+        if len(values) != len(truths):
+            raise self._bad_result(f"returned {len(values)} values for {len(truths)} completions")
+        return [self._grade(index, value) for index, value in enumerate(values)]
+
+    def _invoke(self, columns: dict[str, list[Any]], truths: list[str], keywords: dict[str, Any]) -> Any:
+        if self.convention == "columns":
+            offered, parameters = columns | keywords, inspect.signature(self.function).parameters
+            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+                offered = {name: value for name, value in offered.items() if name in parameters}
+            return _awaited(self.function(**offered))
+        inputs = [
+            {"response": completion[0]["content"], "response_length": len(ids), "ground_truth": truth}
+            for completion, ids, truth in zip(
+                columns["completions"], columns["completion_ids"], truths, strict=True
+            )
+        ]
+        if self.convention == "batch":
+            return _awaited(self.function(inputs, **keywords))
+        return [_awaited(self.function(one, **keywords)) for one in inputs]
+
+    def _grade(self, index: int, value: Any) -> Grade | None:
+        if value is None and self.convention == "columns":
+            return None
+        numbers = dict(value) if isinstance(value, dict) else {"overall": value}
+        if "overall" not in numbers or not all(map(_is_finite_number, numbers.values())):
+            raise self._bad_result(f"returned {excerpt(value)} for completion {index}")
+        return Grade(float(numbers.pop("overall")), parts={str(key): float(part) for key, part in numbers.items()})
+
+    def _bad_result(self, problem: str) -> Failure:
+        fix = "Return, for each completion, a finite number or a dict of them with the key `overall`."
+        return self._failure("reward-bad-result", problem, fix)
+
+    def _failure(self, code: str, problem: str, fix: str) -> Failure:
         line = getattr(getattr(self.function, "__code__", None), "co_firstlineno", None)
-        return Failure(code, f"The reward {self.name} {message}.", fix, str(self.path), line)
+        return Failure(code, f"The reward {self.name} {problem}.", fix, str(self.path), line)
 
 
 @cache
 def load_plugin(reward: str) -> Plugin:
     named = plugin_name(reward)
     assert named is not None
-    if not named.path.is_file():
-        fix = f"Correct the path. Relative paths start at {Path.cwd()}."
-        raise Failure("file-missing", "There is no such reward file.", fix, str(named.path))
-    module = _import(named.path)
+    module = import_file(named.path, "reward file", "reward-raised")
     function = getattr(module, named.function, None)
     if not callable(function):
         defined = [name for name, value in vars(module).items() if inspect.isfunction(value)]
         fix = f"{did_you_mean(named.function, defined)}It defines: {', '.join(defined) or 'no function'}."
         raise Failure("reward-unknown", f"The file has no function {named.function}.", fix, str(named.path))
-    return Plugin(named.path, named.function, function)
+    return Plugin(named.path, named.function, function, _convention(module, function, named.path))
 
 
-def call_plugin(plugin: Plugin, columns: dict[str, list[Any]]) -> list[float | None]:
-    """One score a completion. None means, as in TRL, that the reward does not apply to that row."""
-    expected = len(columns["completions"])
-    parameters = inspect.signature(plugin.function).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        columns = {name: column for name, column in columns.items() if name in parameters}
-    with _user_code(plugin.path, f"The reward {plugin.name}"):
-        returned = plugin.function(**columns)
-        if inspect.iscoroutine(returned):
-            import asyncio
+def _convention(module: ModuleType, function: Callable[..., Any], path: Path) -> str:
+    parameters = inspect.signature(function).parameters
+    named = [name for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD]
+    if not named or {"completions", "completion_ids", "prompts", "solution"} & set(named):
+        return "columns"
+    convention = getattr(module, "REWARD_TYPE", "sequential" if named[0] == "reward_input" else "batch")
+    if convention not in ("batch", "sequential"):
+        message = f"REWARD_TYPE is {excerpt(convention)}."
+        raise Failure("bad-value", message, "Set it to 'batch' or 'sequential'.", str(path))
+    return convention
 
-            returned = asyncio.run(returned)
-    values = returned.tolist() if hasattr(returned, "tolist") else returned
-    fix = "Return a list with one finite number for each completion."
-    if not isinstance(values, (list, tuple)):
-        raise plugin.failure("reward-bad-result", f"returned {excerpt(values)}, not a list", fix)
-    if len(values) != expected:
-        raise plugin.failure("reward-bad-result", f"returned {len(values)} values for {expected} completions", fix)
-    for index, value in enumerate(values):
-        if value is not None and not _is_finite_number(value):
-            raise plugin.failure("reward-bad-result", f"returned {excerpt(value)} for completion {index}", fix)
-    return [None if value is None else float(value) for value in values]
+
+def _awaited(value: Any) -> Any:
+    return asyncio.run(value) if inspect.iscoroutine(value) else value
 
 
 def _is_finite_number(value: Any) -> bool:
@@ -73,28 +113,3 @@ def _is_finite_number(value: Any) -> bool:
         return math.isfinite(value)
     except (TypeError, ValueError, OverflowError):
         return False
-
-
-@cache
-def _import(path: Path) -> ModuleType:
-    name = f"vlm_grpo_reward_{len(sys.modules)}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))  # for the modules beside it
-    with _user_code(path, "Loading the reward file"):
-        spec.loader.exec_module(module)
-    return module
-
-
-@contextmanager
-def _user_code(path: Path, subject: str) -> Iterator[None]:
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        frames = [
-            f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).resolve() == path.resolve()
-        ]
-        line = frames[-1].lineno if frames else getattr(error, "lineno", None)
-        fix = "Mend the code. A reward takes `completions` and columns such as `solution` as keywords."
-        raise Failure("reward-raised", f"{subject} raised {describe(error)}", fix, str(path), line) from error

@@ -6,6 +6,7 @@ import select
 import subprocess
 import sys
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -36,25 +37,35 @@ class RewardProcess:
         )
         os.close(child_reads)
         os.close(child_writes)
-        self._requests, self._responses = os.fdopen(parent_writes, "wb", 0), os.fdopen(parent_reads, "rb")
+        self._requests, self._responses = os.fdopen(parent_writes, "wb", 0), os.fdopen(parent_reads, "rb", 0)
+        self._lines: deque[bytes] = deque()
+        self._unfinished = b""
 
     def ask(self, limit: float, **request: Any) -> Any:
-        """Raises TimeoutError or WorkerDied, after which this process is of no more use."""
-        deadline = time.monotonic() + limit
+        self.send(limit, **request)
+        return self.receive(limit)
+
+    def send(self, limit: float, **request: Any) -> None:
         message = memoryview(json.dumps({**request, "limit": limit}, default=str).encode() + b"\n")
         try:
             while message:
                 message = message[self._requests.write(message) :]
         except BrokenPipeError as error:
             raise WorkerDied(f"exit status {self._process.wait()}") from error
-        while not select.select([self._responses], [], [], min(limit, _POLL_SECONDS))[0]:
+
+    def receive(self, limit: float) -> Any:
+        """The next response. After TimeoutError or WorkerDied this process is of no more use."""
+        deadline = time.monotonic() + limit
+        while not self._lines:
             self._stop.check()
-            if time.monotonic() > deadline:
+            if select.select([self._responses], [], [], min(limit, _POLL_SECONDS))[0]:
+                if not (data := self._responses.read(2**16)):
+                    raise WorkerDied(f"exit status {self._process.wait()}")
+                *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+                self._lines.extend(lines)
+            elif time.monotonic() > deadline:
                 raise TimeoutError
-        line = self._responses.readline()
-        if not line:
-            raise WorkerDied(f"exit status {self._process.wait()}")
-        response = json.loads(line)
+        response = json.loads(self._lines.popleft())
         if failure := response.get("failure"):
             raise RunError(*(failure[key] for key in ("code", "message", "fix", "file", "line")))
         return response["result"]

@@ -1,6 +1,9 @@
 """What a built-in reward is given and what it returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+from vlm_grpo.data.boxes import Syntax, View
 
 
 @dataclass(frozen=True)
@@ -8,12 +11,23 @@ class Reply:
     text: str
     truth: str
     num_tokens: int = 0
+    view: View = field(default_factory=View)
+    box_syntax: Syntax = "json"
+    # Whether the prompt asks for <answer> tags. Box rewards insist on them only then.
+    tags_asked: bool = True
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Grade:
     score: float
     parsed: bool = True  # whether the reply held an answer of the expected kind
+    parts: dict[str, float] = field(default_factory=dict)  # of a reward that blends several
+
+    @property
+    def accuracy(self) -> float:
+        """The part of the score that is about being right."""
+        return self.parts.get("accuracy", self.score)
 
 
 UNPARSED = Grade(0.0, parsed=False)

@@ -1,18 +1,27 @@
 """Scoring a batch of replies with the rewards that the settings name."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any
 
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.data.boxes import Frame, Syntax, View
 from vlm_grpo.data.example import Example
 from vlm_grpo.findings import RunError, excerpt, raise_errors
 from vlm_grpo.interrupts import StopRequest
-from vlm_grpo.rewards.catalog import GRADERS, check_method, metric_name, plugin_name
+from vlm_grpo.rewards.builtin import BuiltinGraders, Unscored
+from vlm_grpo.rewards.catalog import GRADERS, METHODS, check_method, metric_name, plugin_name
+from vlm_grpo.rewards.debug_log import append_gradings, debug_log_path
+from vlm_grpo.rewards.extraction import last_answer
+from vlm_grpo.rewards.judge import JudgeFailed, judge_all, judge_url
 from vlm_grpo.rewards.process import RewardProcess, WorkerDied
-from vlm_grpo.rewards.reply import Grade, Reply
+from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
+from vlm_grpo.rewards.shaping import cosine_length
 
-_START_UP_SECONDS = 120.0
+_MODULE_GRADERS = {"accuracy": "iou", "format": "rec_format"}
+# None: the reward does not apply to the row.
+Result = Grade | Unscored | None
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,7 @@ class Attempt:
     example: Example
     text: str
     token_ids: Sequence[int] = ()
+    view: View = field(default_factory=View)
     model_columns: dict[str, Any] = field(default_factory=dict)  # such as image_grid_thw
 
 
@@ -31,6 +41,7 @@ class Score:
     parts: dict[str, float] = field(default_factory=dict)  # unweighted, by reward name
     timeouts: int = 0
     errors: int = 0
+    parsed: bool = True  # whether the built-in accuracy rewards found an answer
 
 
 class Scorer:
@@ -38,11 +49,16 @@ class Scorer:
         self._settings = settings
         self._stop = stop or StopRequest()
         self._weights = settings.reward_weights or [1.0] * len(settings.reward_funcs)
+        self._options = {"max_response_length": settings.max_completion_length, **settings.reward_function_kwargs}
+        self._log = debug_log_path()
+        self.builtin_rewards = [reward for reward in settings.reward_funcs if not plugin_name(reward)]
         # Built-ins have a process of their own: killing it must not reset the state of a user's file.
-        self._builtins: RewardProcess | None = None
+        self._builtins = BuiltinGraders(settings.reward_timeout, self._stop)
         self._plugins: RewardProcess | None = None
-        self._symbolic_loaded = False
         self.column_names: Collection[str] = ()  # over all rows, so that every batch has every column
+        # How the model writes boxes. Known once its config is.
+        self.family_frame: Frame = "pixels"
+        self.box_syntax: Syntax = "json"
 
     def load_plugins(self) -> None:
         try:
@@ -51,30 +67,47 @@ class Scorer:
         except RunError as error:
             raise_errors(error.findings)
 
+    def view(self, size: tuple[int, int] | None, resized: tuple[int, int] | None = None) -> View:
+        if size is None:
+            return View()
+        reply_frame = self._settings.reply_box_frame or self.family_frame
+        return View(size, resized, self._settings.box_frame or "pixels", reply_frame)
+
+    def grader_name(self, reward: str, example: Example) -> str:
+        if self._settings.is_reward_customized_from_vlm_module:
+            return _MODULE_GRADERS.get(reward, reward)
+        return example.method if reward == "accuracy" else reward
+
+    def graders_of(self, example: Example) -> list[str]:
+        """The built-in graders that will see this row."""
+        rewards = self.builtin_rewards + (["accuracy"] if "length" in self.builtin_rewards else [])
+        return [self.grader_name(reward, example) for reward in rewards]
+
     def check_label(self, example: Example) -> None:
         """Refuse a row on which no reply could earn a reward."""
-        for reward in self._settings.reward_funcs:
-            if plugin_name(reward):
-                continue
-            if reward == "accuracy" and (unknown := check_method(example.method)):
+        for name in self.graders_of(example):
+            if name == example.method and (unknown := check_method(name)):
                 raise example.origin.error(unknown.code, unknown.message, unknown.fix)
-            name = self._grader_name(reward, example)
-            grader = GRADERS[name]
-            if grader.accepts and not grader.accepts(example.answer):
+            if name == "llm":
+                judge_url()
+            if not GRADERS[name].can_grade(example.answer):
                 message = f"The answer {excerpt(example.answer)} cannot be graded by {name}."
-                raise example.origin.error("label-unusable", message, f"{name} needs {grader.label_shape}.")
+                raise example.origin.error("label-unusable", message, f"{name} needs {GRADERS[name].label_shape}.")
 
     def score(self, attempts: Sequence[Attempt], seed: int = 0) -> list[Score]:
         scores = [Score() for _ in attempts]
+        results: dict[str, list[Result]] = {}
         for reward, weight in zip(self._settings.reward_funcs, self._weights, strict=True):
-            if plugin_name(reward):
-                values = self._call_plugin(reward, attempts, seed)
-            else:
-                values = [self._grade(reward, *pair) for pair in zip(attempts, scores, strict=True)]
+            name = metric_name(reward)
+            values = self._values(reward, attempts, self.results(reward, attempts, seed, results), scores)
             for score, value in zip(scores, values, strict=True):
                 if value is not None:
-                    score.parts[metric_name(reward)] = value
+                    score.parts[name] = value
                     score.total += weight * value
+            if self._log:
+                append_gradings(
+                    self._log, name, ((a.example, a.text, v) for a, v in zip(attempts, values, strict=True))
+                )
         for attempt, score in zip(attempts, scores, strict=True):
             if not score.parts:
                 origin = attempt.example.origin
@@ -82,53 +115,113 @@ class Scorer:
                 raise RunError("reward-bad-result", message, "Return a number from one.", origin.file, origin.line)
         return scores
 
+    def results(
+        self, reward: str, attempts: Sequence[Attempt], seed: int = 0, known: dict[str, list[Result]] | None = None
+    ) -> list[Result]:
+        """One reward's results. `known` holds those of the same attempts so far, which `length` builds on."""
+        known = {} if known is None else known
+        if reward not in known:
+            if plugin_name(reward):
+                known[reward] = self._call_plugin(reward, attempts, seed)
+            elif reward == "length":
+                known[reward] = [
+                    Grade(cosine_length(right.accuracy, len(attempt.token_ids)))
+                    if isinstance(right, Grade)
+                    else right
+                    for attempt, right in zip(
+                        attempts, self.results("accuracy", attempts, seed, known), strict=True
+                    )
+                ]
+            else:
+                known[reward] = self._grade(reward, attempts)
+        return known[reward]
+
     def close(self) -> None:
-        for process in filter(None, (self._builtins, self._plugins)):
-            process.close()
-        self._builtins = self._plugins = None
-
-    def _grader_name(self, reward: str, example: Example) -> str:
-        return example.method if reward == "accuracy" else reward
-
-    def _grade(self, reward: str, attempt: Attempt, score: Score) -> float:
-        self._stop.check()
-        name = self._grader_name(reward, attempt.example)
-        if self._builtins is None:
-            self._builtins, self._symbolic_loaded = RewardProcess(self._stop), False
-        if GRADERS[name].symbolic and not self._symbolic_loaded:
-            self._builtins.ask(_START_UP_SECONDS, job="warm_up")
-            self._symbolic_loaded = True
-        reply = Reply(attempt.text, attempt.example.answer, len(attempt.token_ids))
-        try:
-            result = self._builtins.ask(
-                self._settings.reward_timeout, job="grade", grader=name, reply=asdict(reply)
-            )
-            return Grade(**result).score
-        except TimeoutError:
-            score.timeouts += 1
-        except WorkerDied:
-            score.errors += 1
         self._builtins.close()
-        self._builtins = None
-        return 0.0
+        if self._plugins:
+            self._plugins.close()
+        self._plugins = None
 
-    def _call_plugin(self, reward: str, attempts: Sequence[Attempt], seed: int) -> list[float | None]:
+    def _values(
+        self, reward: str, attempts: Sequence[Attempt], results: list[Result], scores: list[Score]
+    ) -> list[float | None]:
+        """The results as numbers. Their details, time-outs and errors go into the scores."""
+        values: list[float | None] = []
+        for attempt, result, score in zip(attempts, results, scores, strict=True):
+            grader = self.grader_name("accuracy" if reward == "length" else reward, attempt.example)
+            if isinstance(result, Grade):
+                score.parts |= {f"{metric_name(reward)}/{key}": value for key, value in result.parts.items()}
+                score.parsed &= result.parsed or grader not in METHODS
+            score.timeouts += result == "timeout"
+            score.errors += result == "error"
+            if not isinstance(result, str):
+                values.append(result.score if result else None)
+                continue
+            peers = [
+                other.score
+                for peer, other in zip(attempts, results, strict=True)
+                if peer.example is attempt.example and isinstance(other, Grade)
+            ]
+            # A judge's outage is not the reply's fault, so it gets its group's mean. Hanging a verifier is.
+            values.append(fmean(peers or [0.0]) if grader == "llm" else min([0.0, *peers]))
+        return values
+
+    def _grade(self, reward: str, attempts: Sequence[Attempt]) -> list[Result]:
+        names = [self.grader_name(reward, attempt.example) for attempt in attempts]
+        pairs = list(zip(names, attempts, strict=True))
+        graded = iter(self._builtins.grade([(name, self._reply(a)) for name, a in pairs if name != "llm"]))
+        judged = iter(self._judge([attempt for name, attempt in pairs if name == "llm"]))
+        return [next(judged if name == "llm" else graded) for name in names]
+
+    def _reply(self, attempt: Attempt) -> Reply:
+        example = attempt.example
+        tags_asked = not example.messages or any("<answer>" in message.text for message in example.messages)
+        return Reply(
+            attempt.text,
+            example.answer,
+            len(attempt.token_ids),
+            attempt.view,
+            self.box_syntax,
+            tags_asked,
+            self._options,
+        )
+
+    def _judge(self, attempts: Sequence[Attempt]) -> list[Grade | Unscored]:
+        cases = [(a.example.question, a.example.answer, last_answer(a.text)) for a in attempts]
+        asked = [case for case in cases if case[1] and case[2]]
+        verdicts = dict(zip(asked, judge_all(asked, self._settings, self._stop), strict=True)) if asked else {}
+        if verdicts and all(isinstance(verdict, JudgeFailed) for verdict in verdicts.values()):
+            message = f"The judge failed on every reply of the batch, with {verdicts[asked[0]]}."
+            raise RunError("judge-failed", message, "Check OPENAI_API_BASE, OPENAI_API_KEY and --judge_model.")
+
+        def result(verdict: float | JudgeFailed | None) -> Grade | Unscored:
+            if isinstance(verdict, JudgeFailed):
+                return "timeout" if verdict.timed_out else "error"
+            return UNPARSED if verdict is None else Grade(verdict)
+
+        return [result(verdicts.get(case)) for case in cases]
+
+    def _call_plugin(self, reward: str, attempts: Sequence[Attempt], seed: int) -> list[Result]:
         rows = [_plugin_row(attempt) for attempt in attempts]
         names = {*self.column_names, *(name for row in rows for name in row)}
         columns = {name: [row.get(name) for row in rows] for name in names}
+        truths = [attempt.example.answer for attempt in attempts]
         try:
-            return self._ask_plugin(reward, job="call", columns=columns, seed=seed)
+            grades = self._ask_plugin(reward, job="call", columns=columns, truths=truths, seed=seed)
         except RunError as error:
             origins = list(dict.fromkeys(str(attempt.example.origin) for attempt in attempts))
             batch = ", ".join(origins[:8]) + (", ..." if len(origins) > 8 else "")
             error.findings = [replace(f, message=f"{f.message} (rows: {batch})") for f in error.findings]
             raise
+        return [grade and Grade(**grade) for grade in grades]
 
     def _ask_plugin(self, reward: str, **request: Any) -> Any:
         self._plugins = self._plugins or RewardProcess(self._stop)
-        limit, file = self._settings.reward_plugin_timeout, reward.rpartition(":")[0]
+        limit, file = self._settings.reward_plugin_timeout, reward.removesuffix(f":{metric_name(reward)}")
         try:
-            return self._plugins.ask(limit, reward=reward, **request)
+            return self._plugins.ask(
+                limit, reward=reward, keywords=self._settings.reward_function_kwargs, **request
+            )
         except TimeoutError as error:
             self.close()
             message = f"The reward {metric_name(reward)} did not return within {limit:g} s."
@@ -147,13 +240,13 @@ def _plugin_row(attempt: Attempt) -> dict[str, Any]:
     """The keywords that VLM-R1 and TRL pass."""
     example = attempt.example
     return {
+        "solution": f"<answer> {example.answer} </answer>",
         **example.columns,
         **attempt.model_columns,
         "prompts": example.chat(),
         "completions": [{"role": "assistant", "content": attempt.text}],
         "completion_ids": list(attempt.token_ids),
         "problem": example.question,
-        "solution": f"<answer> {example.answer} </answer>",
         "image_path": [media.label for media in example.media],
         "accu_reward_method": example.method,
     }

@@ -5,7 +5,7 @@ import re
 from rapidfuzz.distance import Indel
 
 from vlm_grpo.rewards.extraction import choice_letter, clean, first_answer, labelled_choice, last_answer
-from vlm_grpo.rewards.maths import same_quantity
+from vlm_grpo.rewards.maths import same_answer, same_quantity
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
 
 
@@ -23,6 +23,30 @@ def exact_match(reply: Reply) -> Grade:
 def multiple_choice(reply: Reply) -> Grade:
     letter = choice_letter(first_answer(reply.text))
     return Grade(float(letter == choice_letter(reply.truth))) if letter else UNPARSED
+
+
+def stated_yes_or_no(text: str) -> str | None:
+    """`No, it is absent` is no. `I do not know` and `yes or no` are neither."""
+    words = re.findall(r"\b(?:yes|no)\b", text := text.lower())
+    opens_with_verdict = re.match(r"\W*(?:yes|no)\b[,.!:;]\s*(?!\W*(?:yes|no|or|maybe)\b)", text)
+    if not words or re.search(r"\bno (?:idea|clue|way to)\b", text):
+        return None
+    # "Yes, there is no doubt" has both words and one verdict.
+    settled = len(set(words)) == 1 or (
+        opens_with_verdict and words[0] == "yes" and not re.search(r"\bno\b(?! \w)", text)
+    )
+    return words[0] if settled else None
+
+
+def yes_or_no(reply: Reply) -> Grade:
+    stated = stated_yes_or_no(first_answer(reply.text))
+    return Grade(float(stated == stated_yes_or_no(reply.truth))) if stated else UNPARSED
+
+
+def mathematics(reply: Reply) -> Grade:
+    if not (cleaned := clean(reply.text)):
+        return UNPARSED
+    return Grade(float(cleaned == clean(reply.truth) or same_answer(last_answer(reply.text), reply.truth)))
 
 
 def best_fitting(reply: Reply) -> Grade:

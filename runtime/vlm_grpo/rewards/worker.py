@@ -1,34 +1,45 @@
 """The process that runs rewards, so that one that hangs can be killed. It speaks JSON lines over two pipes."""
 
 import faulthandler
+import importlib
 import json
 import os
 import random
 import signal
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from vlm_grpo.data.boxes import View
 from vlm_grpo.findings import Failure
 from vlm_grpo.rewards import maths
 from vlm_grpo.rewards.catalog import GRADERS
-from vlm_grpo.rewards.plugins import call_plugin, load_plugin
+from vlm_grpo.rewards.plugins import load_plugin
 from vlm_grpo.rewards.reply import Reply
 
 
-def handle(request: dict[str, Any]) -> Any:
+def handle(request: dict[str, Any]) -> Iterator[Any]:
+    """The responses to a request: one for each reply to grade, or else just one."""
     match request:
-        case {"job": "grade", "grader": grader, "reply": reply}:
-            return asdict(GRADERS[grader].grade(Reply(**reply)))
-        case {"job": "warm_up"}:
-            return maths.warm_up()
-        case {"job": "load", "reward": reward}:
-            load_plugin(reward)
-            return None
-        case {"job": "call", "reward": reward, "columns": columns, "seed": seed}:
-            _seed_libraries(seed)
-            return call_plugin(load_plugin(reward), columns)
-    raise ValueError(f"Unknown request {list(request)}")
+        case {"job": "grade", "jobs": jobs}:
+            for grader, reply in jobs:
+                yield vars(GRADERS[grader].grade(Reply(**{**reply, "view": View(**reply["view"])})))
+        case {"job": "warm_up", "symbolic": symbolic, "boxes": boxes}:
+            if symbolic:
+                maths.warm_up()
+            if boxes:
+                importlib.import_module("pycocotools.cocoeval")
+            yield None
+        case {"job": "load", "reward": reward, "keywords": keywords}:
+            load_plugin(reward).require_keywords(keywords)
+            yield None
+        case {"job": "call", "reward": reward, "columns": columns, "truths": truths, "keywords": keywords}:
+            plugin = load_plugin(reward)
+            _seed_libraries(request["seed"])
+            yield [grade and vars(grade) for grade in plugin.call(columns, truths, keywords)]
+        case _:
+            raise ValueError(f"Unknown request {list(request)}")
 
 
 def _seed_libraries(seed: int) -> None:
@@ -48,14 +59,10 @@ def main() -> None:
     for line in requests:
         request = json.loads(line)
         # Ends a hung reward even when the trainer was killed and cannot.
-        faulthandler.dump_traceback_later(request["limit"] + 10, exit=True)
+        faulthandler.dump_traceback_later(request["limit"] * len(request.get("jobs", [None])) + 10, exit=True)
         try:
-            response = {"result": handle(request)}
+            for result in handle(request):
+                print(json.dumps({"result": result}), file=responses, flush=True)
         except Failure as failure:
-            response = {"failure": asdict(failure.findings[0])}
+            print(json.dumps({"failure": asdict(failure.findings[0])}), file=responses, flush=True)
         faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(response), file=responses, flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -20,6 +20,10 @@ class Console:
         self._bar: Progress | None = None
         self._rich = rich.console.Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level == "error"]
+
     def say(self, text: str, style: str = "") -> None:
         self._rich.print(Text(printable(text), style))
 

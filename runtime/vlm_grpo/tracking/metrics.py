@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ def reward_metrics(groups: Sequence[Group]) -> Metrics:
     for name in dict.fromkeys(name for c in completions for name in c.score.parts):
         metrics[f"rewards/{name}"] = fmean(c.score.parts[name] for c in completions if name in c.score.parts)
     return metrics | {
+        "parse_rate": fmean(c.score.parsed for c in completions),
         "reward_timeouts": sum(c.score.timeouts for c in completions),
         "reward_errors": sum(c.score.errors for c in completions),
         "completion_length": fmean(len(c.token_ids) for c in completions),
@@ -64,7 +66,7 @@ def append_metrics(path: Path, metrics: Mapping[str, float]) -> None:
 
 
 def rewards_summary(metrics: Metrics) -> str:
-    parts = [f"{name[8:]} {value:.3f}" for name, value in metrics.items() if name.startswith("rewards/")]
+    parts = [f"{name[8:]} {value:.3f}" for name, value in metrics.items() if re.fullmatch("rewards/[^/]+", name)]
     return f"reward {metrics['reward']:.3f} ({', '.join(parts)})"
 
 

@@ -1,0 +1,51 @@
+from pathlib import Path
+from typing import Any
+
+from vlm_grpo.cli.command import Outcome, Parser, resolve_and_report
+from vlm_grpo.findings import Failure
+from vlm_grpo.preflight.check import CheckOptions, run_check
+from vlm_grpo.tracking.console import Console
+
+_PARSER = Parser(
+    "check",
+    "Say before launch whether a run can learn: every row, image, prompt and label, the rewards, and memory. "
+    "It takes the settings of `vlm-grpo train`, and exits with 2 if it finds an error.",
+)
+_PARSER.switch("data_only", "leave the model out; needs no torch")
+_PARSER.switch("rehearse", "also load the weights, sample a few groups and take one step; nothing is saved")
+_PARSER.flag("contact_sheet", type=Path, metavar="FILE.png", help="draw some rows with their boxes")
+_PARSER.flag("device_memory_gb", type=float, metavar="GB", help="forecast for an accelerator of this size")
+
+
+def help_text() -> str:
+    return _PARSER.format_help()
+
+
+def run(arguments: list[str], console: Console) -> Outcome:
+    own, settings = _PARSER.parse_known_args(arguments)
+    options = CheckOptions(**vars(own))
+    if options.data_only and (options.rehearse or options.device_memory_gb):
+        _PARSER.error("--data_only leaves out the model, which --rehearse and --device_memory_gb need")
+    if options.contact_sheet and options.contact_sheet.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        _PARSER.error("--contact_sheet takes a .png or .jpg file")
+    report: dict[str, Any] = {"rows": 0}
+    status = 0
+    try:
+        run_check(resolve_and_report(settings, console), options, console, report)
+    except Failure as failure:
+        status = max(2, failure.exit_status)
+        for finding in failure.findings:
+            console.report(finding)
+    return Outcome(_summary(report, console), report, status or (2 if console.errors else 0))
+
+
+def _summary(report: dict[str, Any], console: Console) -> str:
+    held_out, bad = report.get("held_out_rows", 0), report.get("bad_rows", 0)
+    lines = [f"Rows: {report['rows']:,} usable, {held_out:,} held out, {bad:,} bad"]
+    if tokens := report.get("prompt_tokens"):
+        lines.append(f"Prompt tokens: {tokens['min']} to {tokens['max']}, median {tokens['median']}")
+    if memory := report.get("memory"):
+        device = f"{memory['device_gb']:.1f} GB on the accelerator, " if memory["device_gb"] else ""
+        lines.append(f"Memory forecast: {device}{memory['host_gb']:.1f} GB on the host")
+    warnings = sum(finding.level == "warning" for finding in console.findings)
+    return "\n".join([*lines, f"{len(console.errors)} errors, {warnings} warnings"])

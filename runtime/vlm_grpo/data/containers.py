@@ -1,0 +1,115 @@
+"""From a name in the settings to the files behind it, whatever their kind."""
+
+import json
+import re
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+from vlm_grpo.data.example import Origin
+from vlm_grpo.data.json_values import as_json_lines
+from vlm_grpo.data.jsonl import JsonLines, open_as_utf8
+from vlm_grpo.data.tables import DatasetRows, ParquetRows, is_saved_dataset
+from vlm_grpo.findings import InputError
+
+_DATA_SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json")
+_NOT_ROWS = ("dataset_info.json", "dataset_infos.json")
+_SPLIT = re.compile(r"(?<![a-z])(train|val|valid|validation|test|dev|eval)(?![a-z])")
+_HEAD_BYTES = 2**16
+
+
+class Container(Protocol):
+    """Records by position, read from disk when asked for."""
+
+    name: str
+
+    def __len__(self) -> int: ...
+    def origin(self, index: int) -> Origin: ...
+    def record(self, index: int) -> Any: ...
+    def close(self) -> None: ...
+
+
+def split_name(name: str) -> tuple[Path, str | None]:
+    """`path@split`. A path that exists is taken whole, even with an @ in it."""
+    whole = Path(name).expanduser()
+    source, _, split = name.rpartition("@")
+    if whole.exists() or not source or "/" in split or split.endswith(_DATA_SUFFIXES):
+        return whole, None
+    return Path(source).expanduser(), split
+
+
+def open_containers(name: str) -> list[Container]:
+    path, split = split_name(name)
+    if is_saved_dataset(path) or _is_hub_name(path):
+        return [DatasetRows(str(path), split or "train")]
+    if path.is_dir():
+        return [open_file(file) for file in _files_of_split(path, split or "train")]
+    if split not in (None, "train") and path.exists():
+        raise InputError("bad-value", f"A single file has no split {split!r}.", f"Remove @{split}.", str(path))
+    return [open_file(path)]
+
+
+def open_file(path: Path) -> Container:
+    """By its first bytes, since files are often misnamed."""
+    stream = open_as_utf8(path)
+    head = stream.read(_HEAD_BYTES)
+    stream.seek(0)
+    if head.startswith(b"PAR1"):
+        stream.close()
+        return ParquetRows(path)
+    _refuse_other_formats(head, path, stream)
+    if _spans_lines(head.removeprefix(b"\xef\xbb\xbf").lstrip(), path):
+        return JsonLines(str(path), *as_json_lines(stream, str(path)))
+    return JsonLines(str(path), stream)
+
+
+def _refuse_other_formats(head: bytes, path: Path, stream: IO[bytes]) -> None:
+    if head.startswith(b"version https://git-lfs"):
+        problem, fix = "is a Git LFS pointer, not the data", "Run `git lfs pull`."
+    elif head.startswith((b"\x1f\x8b", b"PK\x03\x04")):
+        problem, fix = "is compressed", "Unpack it."
+    elif b"\x00" in head[:4]:
+        problem, fix = "is binary, or UTF-16 without a byte-order mark", "Save it as UTF-8."
+    elif path.suffix.lower() in (".csv", ".tsv", ".yaml", ".yml"):
+        problem, fix = f"is {path.suffix[1:].upper()}", "Convert it to JSONL, a JSON array or Parquet."
+    else:
+        return
+    stream.close()
+    raise InputError("file-unreadable", f"The file {problem}.", fix, str(path))
+
+
+def _spans_lines(head: bytes, path: Path) -> bool:
+    first_line, newline, _ = head.partition(b"\n")
+    if head.startswith(b"[") or first_line.strip() == b"{":
+        return True
+    if path.suffix.lower() != ".json" or not newline:
+        return False
+    try:
+        json.loads(first_line)
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
+def _is_hub_name(path: Path) -> bool:
+    looks_like_one = re.fullmatch(r"[\w.-]+/[\w.-]+", str(path)) and path.suffix.lower() not in _DATA_SUFFIXES
+    return bool(looks_like_one) and not path.parent.exists()
+
+
+def _files_of_split(folder: Path, split: str) -> list[Path]:
+    """The files named for the split, at most one folder down; for `train`, else those named for no split."""
+    found = [
+        path
+        for path in sorted([*folder.glob("*"), *folder.glob("*/*")])
+        if path.suffix.lower() in _DATA_SUFFIXES and path.name not in _NOT_ROWS
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]
+    named = re.compile(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])")
+    chosen = [path for path in found if named.search(str(path.relative_to(folder)).lower())]
+    if not chosen and split == "train":
+        chosen = [path for path in found if not _SPLIT.search(str(path.relative_to(folder)).lower())]
+    if not chosen:
+        message = f"The folder has no JSONL, JSON or Parquet file for the split {split!r}."
+        fix = f"Name a file or a @split. It has: {', '.join(path.name for path in found[:8]) or 'none'}."
+        raise InputError("no-rows", message, fix, str(folder))
+    # A .json beside files of rows is a stray one, such as statistics.
+    return [path for path in chosen if path.suffix.lower() != ".json"] or chosen

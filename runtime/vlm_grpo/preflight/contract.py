@@ -1,0 +1,179 @@
+"""The checks that show an adapter right, against the model's own forward pass on generated pictures."""
+
+import copy
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from vlm_grpo.assembly import load_learner, open_model
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.data.example import Example, Media
+from vlm_grpo.findings import describe
+from vlm_grpo.learner.learner import Learner
+from vlm_grpo.learner.micro_batches import completions_of
+from vlm_grpo.models.device import choose_placement
+from vlm_grpo.models.encoding import Prompt, probe
+from vlm_grpo.models.generic import GenericAdapter
+from vlm_grpo.preflight.scan import ImageSizes
+from vlm_grpo.rollout.drawing import Request
+from vlm_grpo.rollout.group import Group
+from vlm_grpo.rollout.sampler import BuiltinSampler
+
+_GROUP = 3
+_LOGPROB_TOLERANCE = 5e-4
+_GRADIENT_TOLERANCE = 1e-4
+_SIZES = ((112, 84), (56, 140), (84, 84))
+
+
+@dataclass(frozen=True)
+class Clause:
+    name: str
+    holds: bool
+    evidence: str
+
+
+def check_contract(settings: Settings, report: Callable[[Clause], None]) -> list[Clause]:
+    subject = _Subject(settings)
+    checks = {
+        "measured = encoded": subject.measured_equals_encoded,
+        "alone = batched": subject.alone_equals_batched,
+        "sampler = plain": subject.sampler_equals_plain,
+        "fast = plain": subject.fast_equals_plain,
+    }
+    if subject.encoder.adapter.media_kinds:
+        checks |= {"the image matters": subject.image_matters, "frozen stays frozen": subject.frozen_stays_frozen}
+    clauses = []
+    for name, check in checks.items():
+        try:
+            clauses.append(Clause(name, *check()))
+        except (RuntimeError, ValueError, TypeError, LookupError, AttributeError) as error:
+            clauses.append(Clause(name, False, f"it raised {describe(error, 300)}"))
+        report(clauses[-1])
+    return clauses
+
+
+def noise_picture(size: tuple[int, int], seed: int) -> Media:
+    blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+    file = io.BytesIO()
+    Image.fromarray(blocks).resize(size).save(file, "png")
+    return Media(file.getvalue())
+
+
+class _Subject:
+    def __init__(self, settings: Settings) -> None:
+        fixed = {
+            "bf16": False,
+            "beta": 0,
+            "use_peft": False,
+            "num_generations": _GROUP,
+            "max_completion_length": 5,
+        }
+        freezes = {name: False for name in Settings.model_fields if name.startswith("freeze_")}
+        self.settings = settings.model_copy(update={**fixed, **freezes, "per_device_train_batch_size": 3 * _GROUP})
+        self.source, self.encoder = open_model(self.settings)
+        torch.backends.cudnn.allow_tf32 = False
+
+    @cached_property
+    def prompts(self) -> list[Prompt]:
+        return [self.encoder.encode(example) for example in self._examples(seed=0)]
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        return self._sample(self._load(), range(len(self.prompts)))
+
+    @cached_property
+    def plain(self) -> tuple[Tensor, dict[str, Tensor]]:
+        """From the model's own logits, one completion at a time."""
+        learner = self._load(share_prompt=False, per_device_train_batch_size=1)
+        learner.policy.adapter = GenericAdapter(self.encoder.adapter.config)
+        return _learn(learner, self.groups)
+
+    def measured_equals_encoded(self) -> tuple[bool, str]:
+        measured = [self.encoder.measure(p.example, ImageSizes().of(p.example)) for p in self.prompts]
+        encoded = [len(prompt) for prompt in self.prompts]
+        return measured == encoded, f"prompt lengths {measured} and {encoded}"
+
+    def alone_equals_batched(self) -> tuple[bool, str]:
+        learner = self._load(per_device_train_batch_size=1)
+        alone = [group for slot in range(len(self.prompts)) for group in self._sample(learner, [slot])]
+        if [c.token_ids for c in completions_of(alone)] != [c.token_ids for c in completions_of(self.groups)]:
+            return False, "the samples differ"
+        return _agreement(_learn(learner, self.groups), _learn(self._load(), self.groups))
+
+    def sampler_equals_plain(self) -> tuple[bool, str]:
+        sampled = torch.tensor([value for c in completions_of(self.groups) for value in c.sampler_logprobs])
+        gap = float((sampled - self.plain[0]).abs().max())
+        return gap <= _LOGPROB_TOLERANCE, f"log-probs differ by {gap:.1e}"
+
+    def fast_equals_plain(self) -> tuple[bool, str]:
+        return _agreement(_learn(self._load(gradient_checkpointing=True), self.groups), self.plain)
+
+    def image_matters(self) -> tuple[bool, str]:
+        learner, other = self._load(), self.encoder.encode(self._examples(seed=10)[1])
+        seen = [
+            _learn(learner, [Group(prompt, self.groups[1].completions)])[0] for prompt in (self.prompts[1], other)
+        ]
+        change = float((seen[0] - seen[1]).abs().max())
+        return change > _LOGPROB_TOLERANCE, f"another image moves log-probs by {change:.1e}"
+
+    def frozen_stays_frozen(self) -> tuple[bool, str]:
+        """Which weights are vision is told from the gradients, so that a wrong module list is caught."""
+        learner = self._load()
+        vision = self.plain[1].keys() - _learn(learner, self.groups[:1])[1].keys()
+        if stray := sorted(name for name in vision if learner.policy.adapter.part_of(name) == "language"):
+            return False, f"{stray[0]} serves images only, but is in neither tower nor projector"
+        for frozen, flag in (("tower", "freeze_vision_tower"), ("projector", "freeze_projector")):
+            learner = self._load(**{flag: True})
+            weights, part_of = dict(learner.policy.model.named_parameters()), learner.policy.adapter.part_of
+            before = {name: weight.detach().clone() for name, weight in weights.items()}
+            _learn(learner, self.groups)
+            learner.apply_gradients(1e-3)
+            moved = {part_of(name) for name, weight in weights.items() if not torch.equal(weight, before[name])}
+            if moved != {"tower", "projector", "language"} - {frozen}:
+                return False, f"with the {frozen} frozen, these moved: {', '.join(sorted(moved))}"
+        return True, "tower and projector each stay, and the rest moves"
+
+    def _examples(self, seed: int) -> list[Example]:
+        a, b, c = (noise_picture(size, seed + number) for number, size in enumerate(_SIZES))
+        if not self.encoder.adapter.media_kinds:
+            return [probe("Name a colour."), probe("Why?"), probe("Count from one to twenty, slowly.")]
+        return [probe("Name a colour."), probe(a, "What is this?"), probe(b, "Compare it with", c, "please.")]
+
+    def _load(self, **changes: object) -> Learner:
+        settings = self.settings.model_copy(update=changes)
+        return load_learner(settings, self.source, self.encoder, choose_placement(settings, lambda _: None))[0]
+
+    def _sample(self, learner: Learner, slots: range | list[int]) -> list[Group]:
+        requests = [Request(self.prompts[slot], _GROUP, (0, slot)) for slot in slots]
+        return BuiltinSampler(learner.policy, self.encoder, self.settings).sample(requests, 0)
+
+
+def _learn(learner: Learner, groups: list[Group]) -> tuple[Tensor, dict[str, Tensor]]:
+    """The tokens' log-probs, and the gradients of those weights that get one."""
+    groups = [Group(group.prompt, copy.deepcopy(group.completions)) for group in groups]
+    for group in groups:
+        for completion, advantage in zip(group.completions, (1.0, -0.5, 0.25), strict=True):
+            completion.advantage = advantage
+    learner.optimizer.zero_grad()
+    learner.accumulate_gradients(groups)
+    logprobs = torch.tensor([value for c in completions_of(groups) for value in c.old_logprobs or ()])
+    return logprobs, {name: w.grad.cpu() for name, w in learner.optimizer.masters.items() if w.grad is not None}
+
+
+def _agreement(
+    ours: tuple[Tensor, dict[str, Tensor]], theirs: tuple[Tensor, dict[str, Tensor]]
+) -> tuple[bool, str]:
+    gap = float((ours[0] - theirs[0]).abs().max())
+    zero = torch.zeros(())
+    errors = [
+        (ours[1].get(name, zero) - theirs[1].get(name, zero)).norm() for name in ours[1].keys() | theirs[1].keys()
+    ]
+    error = float(torch.stack(errors).norm() / torch.stack([g.norm() for g in theirs[1].values()]).norm())
+    holds = gap <= _LOGPROB_TOLERANCE and error <= _GRADIENT_TOLERANCE
+    return holds, f"log-probs differ by {gap:.1e}, gradients by {error:.1e} of their norm"

@@ -1,0 +1,146 @@
+"""Each row's ideal reply, put through the model's template and the rewards, must earn full marks. No torch."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.data.boxes import View, boxes_in, detections_in, write_box
+from vlm_grpo.findings import Finding, RunError, excerpt
+from vlm_grpo.preflight.scan import Row, RowCheck
+from vlm_grpo.rewards.catalog import BOXED, GRADERS, METHODS, TAGGED, metric_name, plugin_name
+from vlm_grpo.rewards.reply import Grade
+from vlm_grpo.rewards.scorer import Attempt, Scorer
+
+if TYPE_CHECKING:
+    from vlm_grpo.models.encoding import Encoder
+
+_FULL_MARKS = 0.99  # coordinates are rounded on their way through text
+_WITHOUT_FULL_MARKS = ("length", "repetition")
+_PROBED_ROWS = 16  # for reward files and judges, which may be slow or paid for
+_REPLY_SHAPES = (TAGGED, BOXED, "Answer: {}", "#### {}", "{}")
+
+
+class IdealCheck(RowCheck):
+    def __init__(self, scorer: Scorer, settings: Settings, encoder: Encoder | None) -> None:
+        self._scorer, self._settings, self._encoder = scorer, settings, encoder
+        self._too_long: list[Row] = []
+        self._too_long_count = self._longest = 0
+        self._probed: list[Row] = []
+
+    def check_chunk(self, rows: Sequence[Row]) -> None:
+        self._probed += rows[: _PROBED_ROWS - len(self._probed)]
+        attempts = [self._attempt(row, self._ideal_text(row)) for row in rows]
+        for row, attempt in zip(rows, attempts, strict=True):
+            if len(attempt.token_ids) > self._settings.max_completion_length and self._scorer.builtin_rewards:
+                self._too_long = self._too_long or [row]
+                self._too_long_count += 1
+                self._longest = max(self._longest, len(attempt.token_ids))
+        for reward in self._scorer.builtin_rewards:
+            graded = [
+                (row, name, attempt)
+                for row, attempt in zip(rows, attempts, strict=True)
+                if (name := self._scorer.grader_name(reward, row.example)) not in (*_WITHOUT_FULL_MARKS, "llm")
+            ]
+            results = self._scorer.results(reward, [attempt for _, _, attempt in graded])
+            for (row, name, attempt), result in zip(graded, results, strict=True):
+                if row.usable and not (isinstance(result, Grade) and result.accuracy >= _FULL_MARKS):
+                    earned = f"{result.accuracy:.2f}" if isinstance(result, Grade) else f"nothing ({result})"
+                    message = f"The ideal reply {excerpt(attempt.text, 120)} earns {earned} from {name}."
+                    fix = "Correct the label, or choose rewards that suit it and each other."
+                    row.findings += row.example.origin.error("reward-unreachable", message, fix).findings
+
+    def conclusions(self) -> list[Finding]:
+        limit = self._settings.max_completion_length
+        message = f"The ideal reply of {self._too_long_count:,} rows is over max_completion_length {limit}."
+        fix = f"Raise it to {self._longest} at least, and leave room for the reasoning."
+        return [row.example.origin.warning("answer-too-long", message, fix) for row in self._too_long]
+
+    def probe_outside_rewards(self) -> list[Finding]:
+        """Try reward files and the judge on a few rows. Their full marks are unknown, so right must beat wrong."""
+        findings = []
+        for reward in self._settings.reward_funcs:
+            is_file = plugin_name(reward)
+            rows = [
+                row for row in self._probed if is_file or self._scorer.grader_name(reward, row.example) == "llm"
+            ]
+            try:
+                if rows and not self._tells_apart(reward, rows):
+                    message = f"The reward {metric_name(reward)} scores no right answer above a wrong one."
+                    fix = "If it wants a reply of its own shape, try one with `vlm-grpo score`."
+                    findings.append(
+                        Finding("warning", "reward-flat", message, fix, str(is_file.path) if is_file else None)
+                    )
+            except RunError as error:
+                findings += error.findings
+        return findings
+
+    def _tells_apart(self, reward: str, rows: list[Row]) -> bool:
+        def scores(texts: list[str]) -> list[float]:
+            results = self._scorer.results(
+                reward, [self._attempt(*pair) for pair in zip(rows, texts, strict=True)]
+            )
+            return [result.score if isinstance(result, Grade) else 0.0 for result in results]
+
+        wrong = scores(["I cannot tell."] * len(rows))
+        tries = (scores([shape.format(row.example.answer) for row in rows]) for shape in _REPLY_SHAPES)
+        return any(a > b for right in tries for a, b in zip(right, wrong, strict=True))
+
+    def _ideal_text(self, row: Row) -> str:
+        names = self._scorer.graders_of(row.example)
+        main = next((GRADERS[name] for name in names if name in METHODS), GRADERS["default"])
+        answer = row.example.answer
+        if main.boxes or ("rec_format" in names and boxes_in(answer)):
+            answer = self._in_reply_frame(answer, main.boxes == "many", self._view(row))
+        elif "gsm8k" in names:
+            answer = answer.rpartition("####")[2].strip()
+        in_tags = bool({"format", "rec_format"} & set(names))
+        if main.ideal == TAGGED and "r1v" not in names and not in_tags and not self._asks_for_tags(row):
+            return answer
+        text = main.ideal.format(answer)
+        return TAGGED.format(text.removeprefix("<think>a</think> ")) if in_tags and main.ideal != TAGGED else text
+
+    def _asks_for_tags(self, row: Row) -> bool:
+        # After a pre-filled <think>, only tags set the answer apart.
+        prefilled = self._encoder and self._encoder.prefill
+        return bool(prefilled) or any("<answer>" in message.text for message in row.example.messages)
+
+    def _in_reply_frame(self, answer: str, many: bool, view: View) -> str:
+        if not many:
+            return write_box(
+                view.convert(boxes_in(answer)[0], view.label_frame, view.reply_frame), self._scorer.box_syntax
+            )
+        digits = 5 if view.reply_frame == "unit" else 2
+        items = [
+            {
+                "bbox_2d": [_short(v, digits) for v in view.convert(one.box, view.label_frame, view.reply_frame)],
+                "label": one.label,
+            }
+            for one in detections_in(answer) or ()
+            if one.box
+        ]
+        return f"```json\n{json.dumps(items, ensure_ascii=False)}\n```" if items else "None"
+
+    def _view(self, row: Row) -> View:
+        if not row.sizes:
+            return self._scorer.view(None)
+        return self._scorer.view(
+            row.sizes[0], self._encoder.image_cost(row.sizes[0]).resized if self._encoder else None
+        )
+
+    def _attempt(self, row: Row, text: str) -> Attempt:
+        attempt = Attempt(row.example, text, view=self._view(row))
+        if not self._encoder:
+            return attempt
+        tokens = self._encoder.reply_tokens(text)
+        grid = self._encoder.image_cost(row.sizes[0]).grid if row.sizes else None
+        columns = {"image_grid_thw": grid} if grid else {}
+        return replace(attempt, text=self._encoder.reply_text(tokens), token_ids=tokens, model_columns=columns)
+
+
+def _short(value: float, digits: int) -> float:
+    rounded = round(value, digits)
+    return int(rounded) if rounded == int(rounded) else rounded

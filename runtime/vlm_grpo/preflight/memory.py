@@ -1,0 +1,187 @@
+"""A forecast of peak memory, from the model's shapes and the longest row. No weight is loaded."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.diagnostics.environment import host_memory_bytes
+from vlm_grpo.findings import Finding
+from vlm_grpo.models.adapter import Adapter
+from vlm_grpo.models.encoding import Prompt
+from vlm_grpo.models.lora import lora_targets
+
+_GB = 1e9
+_RUNTIME_HOST = 1.0 * _GB  # the interpreter, torch and transformers
+_RUNTIME_DEVICE = 1.0 * _GB  # the driver's context and the kernels' workspaces
+_HEADROOM = 0.9  # of a device, since fragmentation takes the rest
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """In bytes. `sampling` and the two update entries are never held together."""
+
+    weights: float
+    reference: float
+    optimizer: float  # gradients, master weights and moments
+    sampling: float
+    activations: float
+    logits: float
+    vision_update: float
+    pixels: float
+    feature_cache: float
+
+    @property
+    def model_side(self) -> float:
+        passing = max(self.sampling, self.activations + self.logits, self.vision_update)
+        return self.weights + self.reference + self.optimizer + passing
+
+    def totals(self, on_accelerator: bool) -> tuple[float, float]:
+        """Accelerator, then host. Weights pass through the host on their way to a device."""
+        host = _RUNTIME_HOST + self.pixels + self.feature_cache
+        if on_accelerator:
+            return _RUNTIME_DEVICE + self.model_side, host + self.weights + self.reference
+        return 0.0, host + self.model_side
+
+
+class Forecaster:
+    def __init__(self, adapter: Adapter, worst: Prompt, num_rows: int) -> None:
+        self._adapter, self._worst, self._num_rows = adapter, worst, num_rows
+        with torch.device("meta"):
+            self._model = adapter.auto_class.from_config(adapter.config)
+        self._sizes: Counter[str] = Counter()
+        for name, weight in self._model.named_parameters():
+            self._sizes[adapter.part_of(name)] += weight.numel()
+
+    def forecast(self, settings: Settings, bf16: bool) -> Forecast:
+        width = 2 if bf16 else 4
+        text, adapter = self._adapter.config.get_text_config(), self._adapter
+        trained = self._trainable(settings)
+        full = 0 if settings.use_peft else trained.total()
+        prompt, reply, group = len(self._worst), settings.max_completion_length, settings.num_generations
+        completions = (settings.prompts_per_step or 1) * group
+        batch = min(settings.per_device_train_batch_size or group, completions)
+        shared = settings.share_prompt and not adapter.prompt_sharing_obstacle
+        prompts_in_batch = max(1, batch // group) if shared else batch
+        tokens = prompts_in_batch * prompt + batch * reply
+        layers, heads = text.num_hidden_layers, text.num_attention_heads
+        head_width = getattr(text, "head_dim", None) or text.hidden_size // heads
+        keys = (getattr(text, "num_key_value_heads", None) or heads) * head_width
+        # Each completion's attention keeps a copy of its prompt's keys and values.
+        a_layer = tokens * _kept_by_a_layer(text) + (2 * batch * prompt * keys if shared else 0)
+        sampled = min(completions, max(group, settings.sampling_batch_size)) if shared else group
+        cached_tokens = (sampled // group if shared else sampled) * prompt + sampled * reply
+        chunked = adapter.shares_media
+        head_tokens = min(settings.logprob_chunk_size, batch * reply) if chunked else batch * reply
+        pixels = sum(
+            t.nbytes for name, t in self._worst.inputs.items() if "pixel" in name and isinstance(t, Tensor)
+        )
+        image_tokens = sum(int((self._worst.token_ids == token).sum()) for token in adapter.placeholder_ids())
+        trains_vision = trained["tower"] + trained["projector"] > 0
+        vision = self._vision_activations(settings, trained["tower"] > 0) * width
+        shares_media = settings.share_prompt and adapter.shares_media
+        keeps_features = shares_media and (not trains_vision or settings.beta > 0)
+        return Forecast(
+            weights=self._sizes.total() * width + (trained.total() - full) * 4,
+            reference=full * width if settings.beta else 0,
+            optimizer=trained.total() * 12 + (full * 4 if bf16 else 0),
+            sampling=cached_tokens * layers * keys * (4 + width) + sampled * text.vocab_size * 16,
+            activations=width * _over_layers(a_layer, tokens * text.hidden_size, layers, settings)
+            + (0 if shares_media else batch * vision),
+            logits=head_tokens * text.vocab_size * 16,  # fp32 logits and log-probs, and a gradient of each
+            vision_update=vision if shares_media else 0,
+            pixels=2 * pixels * (settings.prompts_per_step or 1),
+            feature_cache=keeps_features
+            * min(settings.vision_cache_mb << 20, self._num_rows * image_tokens * text.hidden_size * width),
+        )
+
+    def _trainable(self, settings: Settings) -> Counter[str]:
+        if not settings.use_peft:
+            return Counter({part: size for part, size in self._sizes.items() if part not in settings.frozen_parts})
+        sizes: Counter[str] = Counter()
+        for name in lora_targets(self._model, self._adapter, settings.lora_target_modules, settings.frozen_parts):
+            sizes[self._adapter.part_of(name)] += settings.lora_r * sum(
+                self._model.get_submodule(name).weight.shape
+            )
+        return sizes
+
+    def _vision_activations(self, settings: Settings, tower_trains: bool) -> float:
+        vision, pixels = getattr(self._adapter.config, "vision_config", None), self._worst.inputs
+        values = sum(
+            t.numel() for name, t in pixels.items() if name.startswith("pixel_values") and isinstance(t, Tensor)
+        )
+        if not vision or not values:
+            return 0.0
+        side = getattr(vision, "patch_size", 14)
+        patch = 3 * (math.prod(side) if isinstance(side, (list, tuple)) else side**2)
+        patches = values / patch / getattr(vision, "temporal_patch_size", 1)
+        a_layer = patches * _kept_by_a_layer(vision)
+        layers = getattr(vision, "depth", None) or getattr(vision, "num_hidden_layers", 24)
+        return _over_layers(a_layer, patches * _hidden_size(vision), layers, settings) if tower_trains else a_layer
+
+
+def forecast_memory(
+    forecaster: Forecaster, settings: Settings, device_gb: float | None, bf16: bool
+) -> tuple[dict[str, float], list[Finding]]:
+    """`device_gb` is the accelerator's memory, or None for a run on the CPU."""
+    forecast = forecaster.forecast(settings, bf16)
+    device, host = forecast.totals(device_gb is not None)
+    report = {"device_gb": device, "host_gb": host, **{f"{k}_gb": v for k, v in vars(forecast).items()}}
+    findings = []
+    limits = (("accelerator", device, (device_gb or 0) * _GB * _HEADROOM), ("host", host, host_memory_bytes()))
+    for side, (name, needed, limit) in enumerate(limits):
+        if needed > limit:
+            message = (
+                f"The run may need {needed / _GB:.1f} GB of {name} memory, and {limit / _GB:.1f} GB can be used."
+            )
+            fix = _remedy(forecaster, settings, bf16, device_gb is not None, side, limit)
+            findings.append(Finding("warning", "memory-forecast", message, fix))
+    return {name: round(size / _GB, 3) for name, size in report.items()}, findings
+
+
+def _remedy(
+    forecaster: Forecaster, settings: Settings, bf16: bool, on_accelerator: bool, side: int, limit: float
+) -> str:
+    """Settings that keep the update come first. Each is named only if it helps."""
+
+    def need(candidate: Settings) -> float:
+        return forecaster.forecast(candidate, bf16).totals(on_accelerator)[side]
+
+    remedies: dict[str, Any] = {
+        "gradient_checkpointing": True,
+        "vision_cache_mb": 0,
+        "logprob_chunk_size": 128,
+        "sampling_batch_size": settings.num_generations,
+        "per_device_train_batch_size": 1,
+        "freeze_vision_modules": True,
+        "use_peft": True,
+    }
+    flags = []
+    for name, value in remedies.items():
+        changed = settings.model_copy(update={name: value})
+        if need(changed) < 0.99 * need(settings):
+            settings = changed
+            flags.append(f"--{name} {str(value).lower()}")
+        if need(settings) <= limit:
+            return f"{' '.join(flags)} would need {need(settings) / _GB:.1f} GB."
+    tried = f"Even {' '.join(flags)} needs {need(settings) / _GB:.1f} GB. " if flags else ""
+    return f"{tried}Lower --max_pixels or --max_completion_length, or use a smaller model."
+
+
+def _hidden_size(config: Any) -> int:
+    return getattr(config, "embed_dim", None) or getattr(config, "hidden_size", 1024)
+
+
+def _kept_by_a_layer(config: Any) -> int:
+    """Values a token that autograd keeps: the norms' and attention's inputs, and the MLP's inner tensors."""
+    hidden = _hidden_size(config)
+    expert = getattr(config, "moe_intermediate_size", 0) * getattr(config, "num_experts_per_tok", 0)
+    return 10 * hidden + 4 * (expert or getattr(config, "intermediate_size", None) or 4 * hidden)
+
+
+def _over_layers(a_layer: float, its_input: float, layers: int, settings: Settings) -> float:
+    return layers * its_input + 2 * a_layer if settings.gradient_checkpointing else (layers + 1) * a_layer

@@ -1,0 +1,72 @@
+"""The example rewards of EasyR1 and XTuner."""
+
+import re
+from decimal import Decimal
+
+from vlm_grpo.rewards.extraction import boxed_contents, first_answer
+from vlm_grpo.rewards.maths import normalised, same_answer, single_claim
+from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
+from vlm_grpo.rewards.shaping import overlong_penalty
+from vlm_grpo.rewards.text import think_answer_format
+
+_TAIL = 300  # characters in which DAPO and GSM8K look for the answer
+_GSM8K_NUMBER = r"-?[0-9][0-9,]*(?:\.[0-9]+)?"
+
+
+def geo3k(reply: Reply) -> Grade:
+    boxes = boxed_contents(reply.text)
+    well_formed = reply.text.startswith("<think>") and bool(boxed_contents(reply.text.partition("</think>")[2]))
+    right = bool(boxes) and same_answer(boxes[-1], reply.truth)
+    return _blend(right, well_formed, reply.options.get("format_weight", 0.1), parsed=bool(boxes))
+
+
+def easyr1_math(reply: Reply) -> Grade:
+    """geo3k, forgiving spaces inside tags."""
+    text = "".join(piece.strip() for piece in re.split(r"([<>/])", reply.text))
+    return geo3k(Reply(text, reply.truth, options=reply.options))
+
+
+def r1v(reply: Reply) -> Grade:
+    answer = first_answer(reply.text)
+    well_formed = think_answer_format(reply).parsed
+    return _blend(
+        same_answer(answer, reply.truth), well_formed, reply.options.get("format_weight", 0.5), bool(answer)
+    )
+
+
+def android_gui(reply: Reply) -> Grade:
+    choice = re.search("[012]", reply.text)
+    return Grade(float(choice[0] == reply.truth)) if choice else UNPARSED
+
+
+def dapo(reply: Reply) -> Grade:
+    tail = reply.text[-_TAIL:].replace("</answer>", "")
+    lines = re.findall(r"(?i)answer\**\s*:\**\s*([^\n]+)", tail) or boxed_contents(tail)
+    claim = single_claim(lines[-1], reply.truth) if lines else None
+    right = claim is not None and normalised(claim) == normalised(reply.truth) != ""
+    options = reply.options
+    overlong = overlong_penalty(
+        reply.num_tokens, options["max_response_length"], options.get("overlong_buffer_length", 0)
+    )
+    overlong = max(-1.0, overlong)
+    score = (1.0 if right else -1.0) + options.get("overlong_penalty_factor", 1.0) * overlong
+    return Grade(score, bool(lines), {"accuracy": float(right), "overlong": overlong})
+
+
+def gsm8k_number(truth: str) -> Decimal | None:
+    """A label is the number, or the data set's worked solution that ends in `#### number`."""
+    number = truth.rpartition("####")[2].strip()
+    return Decimal(number.replace(",", "")) if re.fullmatch(_GSM8K_NUMBER, number) else None
+
+
+def gsm8k(reply: Reply) -> Grade:
+    numbers = re.findall(f"#### ({_GSM8K_NUMBER})", reply.text[-_TAIL:])
+    if not numbers:
+        return Grade(0.0, False, {"accuracy": 0.0})
+    right = gsm8k_number(numbers[-1]) == gsm8k_number(reply.truth)
+    return Grade(1.0 if right else reply.options.get("format_score", 0.0), parts={"accuracy": float(right)})
+
+
+def _blend(right: bool, well_formed: bool, format_weight: float, parsed: bool) -> Grade:
+    score = (1 - format_weight) * right + format_weight * well_formed
+    return Grade(score, parsed, {"accuracy": float(right), "format": float(well_formed)})
