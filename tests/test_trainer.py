@@ -11,13 +11,9 @@ from vlm_grpo.learner.learner import Learner
 
 from tests.support.plain_forward import load_unmodified
 from tests.support.rows import read_jsonl, row, write_jsonl
-from tests.support.running import REWARDS, command, succeed, weights_of
+from tests.support.running import REWARDS, assert_same_weights, command, metrics_of, succeed, weights_of
 
 FAMILIES = ["idefics3", "qwen2_5_vl"]
-
-
-def metrics_of(run):
-    return read_jsonl(run["output_dir"] / "metrics.jsonl")
 
 
 def moved(run):
@@ -45,7 +41,7 @@ def test_a_run_leaves_the_documented_folder(run):
 def test_the_saved_config_repeats_the_run(run, tmp_path):
     succeed("train", **run)
     succeed("train", config=run["output_dir"] / "config.yaml", output_dir=tmp_path / "again")
-    torch.testing.assert_close(weights_of(tmp_path / "again"), weights_of(run["output_dir"]), rtol=0, atol=0)
+    assert_same_weights(tmp_path / "again", run["output_dir"])
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,15 +1,21 @@
 """Loading the parts of a trainer, afresh or from a checkpoint."""
 
+import itertools
 import math
 from collections import Counter
+from dataclasses import replace
+from pathlib import Path
 
+import torch
 import transformers
 
-from vlm_grpo.checkpoints.manifest import Checkpoint
+from vlm_grpo.checkpoints.manifest import Checkpoint, Progress
 from vlm_grpo.checkpoints.resuming import require_same_rows, require_same_start
-from vlm_grpo.checkpoints.run_folder import RunFolder
-from vlm_grpo.checkpoints.weights import restore_lora, restore_training_state
+from vlm_grpo.checkpoints.run_folder import RunFolder, rollout_name
+from vlm_grpo.checkpoints.saver import Saver
+from vlm_grpo.checkpoints.weights import UNFINISHED_ROLLOUT, restore_lora, restore_training_state
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.evaluation.held_out import Validator, held_out_sampling
 from vlm_grpo.findings import Finding, InputError, raise_errors
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.learner.learner import Learner
@@ -21,10 +27,14 @@ from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.source import ModelSource, load_processor, locate_model
 from vlm_grpo.preflight.prompts import measure_rows
 from vlm_grpo.preflight.rows import RunRows
+from vlm_grpo.rollout.records import read_groups
 from vlm_grpo.rollout.sampler import BuiltinSampler
+from vlm_grpo.rollout.sources import RolloutSource, SampledRollouts, SavedRollouts
 from vlm_grpo.session import RunInputs
 from vlm_grpo.tracking.console import Console
-from vlm_grpo.trainer import Plan, Trainer
+from vlm_grpo.tracking.journal import Journal
+from vlm_grpo.tracking.watch import GAP_LIMIT_BF16, GAP_LIMIT_FP32, Watch
+from vlm_grpo.trainer import Trainer
 
 
 def open_model(settings: Settings, checkpoint: Checkpoint | None = None) -> tuple[ModelSource, Encoder]:
@@ -38,8 +48,27 @@ def open_model(settings: Settings, checkpoint: Checkpoint | None = None) -> tupl
 
 
 def count_steps(settings: Settings, num_rows: int) -> int:
-    steps_an_epoch = num_rows // (settings.prompts_per_step or 1) * settings.num_iterations
-    return settings.max_steps if settings.max_steps > 0 else math.ceil(settings.num_train_epochs * steps_an_epoch)
+    by_epochs = math.ceil(settings.num_train_epochs * _steps_an_epoch(settings, num_rows))
+    return settings.max_steps if settings.max_steps > 0 else by_epochs
+
+
+def _steps_an_epoch(settings: Settings, num_rows: int) -> int:
+    return num_rows // (settings.prompts_per_step or 1) * settings.num_iterations
+
+
+def _saved_steps(settings: Settings) -> int:
+    """The steps that the saved rollouts can serve."""
+    folder = Path(str(settings.debug_rollout_dir)).expanduser()
+    steps = next(
+        step
+        for step in itertools.count(0, settings.num_iterations)
+        if not (folder / rollout_name(step + 1)).exists()
+    )
+    if not steps:
+        raise InputError(
+            "file-missing", f"The folder has no {rollout_name(1)}.", "Save some with --debug_rollout.", str(folder)
+        )
+    return steps
 
 
 def load_learner(
@@ -67,8 +96,9 @@ def load_learner(
     if checkpoint and policy.lora:
         restore_lora(policy, checkpoint.path)
     learner = Learner(policy, make_reference(settings, policy, start) if settings.beta else None, settings, stop)
-    if checkpoint:
+    if checkpoint and not settings.val_only:
         restore_training_state(learner, checkpoint.path)
+        learner.beta = checkpoint.manifest.progress.beta or settings.beta
     return learner, began_with
 
 
@@ -81,23 +111,60 @@ def assemble_trainer(inputs: RunInputs, console: Console) -> Trainer | None:
     if checkpoint:
         require_same_rows(checkpoint, rows.fingerprint)
     total_steps = count_steps(settings, len(rows.training))
-    if checkpoint and _is_complete(checkpoint, total_steps, folder, console):
+    if settings.debug_train:
+        total_steps = min(total_steps, _saved_steps(settings))
+    if checkpoint and not settings.val_only and _is_complete(checkpoint, total_steps, folder, console):
         return None
-    schedule = learning_rate_schedule(settings, total_steps)
+    schedule = learning_rate_schedule(settings, max(1, total_steps))
     placement = choose_placement(settings, console.report)
-    learner, began_with = load_learner(settings, source, encoder, placement, checkpoint, stop)
-    describe_policy(learner.policy, placement, console)
-    _describe_run(settings, learner.policy, rows, total_steps, console)
-    sampler = BuiltinSampler(learner.policy, encoder, settings, stop)
-    plan = Plan(settings, rows, total_steps, schedule, began_with)
-    trainer = Trainer(plan, encoder, sampler, inputs.scorer, learner, folder, console, stop)
+    samples_only = settings.val_only or settings.debug_rollout
+    loaded = settings.model_copy(update={"beta": 0}) if samples_only else settings
+    learner, began_with = load_learner(loaded, source, encoder, placement, checkpoint, stop)
+    policy = learner.policy
+    describe_policy(policy, placement, console)
+    _describe_run(settings, policy, rows, total_steps, console)
+    progress = (
+        replace(checkpoint.manifest.progress, total_steps=total_steps) if checkpoint else Progress(total_steps)
+    )
+    rollouts: RolloutSource = SavedRollouts(settings, rows.training, encoder)
+    if not settings.debug_train:
+        sampler = BuiltinSampler(policy, encoder, settings, stop)
+        rollouts = SampledRollouts(settings, rows.training, encoder, sampler, inputs.scorer, console)
+    held_out_sampler = BuiltinSampler(policy, encoder, held_out_sampling(settings), stop)
+    # Saved rollouts come from other weights, so there a gap is to be expected.
+    gap_limit = (
+        math.inf
+        if settings.debug_train
+        else GAP_LIMIT_FP32
+        if placement.dtype == torch.float32
+        else GAP_LIMIT_BF16
+    )
+    trainer = Trainer(
+        settings,
+        progress,
+        max(1, _steps_an_epoch(settings, len(rows.training))),
+        schedule,
+        rollouts,
+        learner,
+        Validator(
+            settings, rows.held_out, encoder, held_out_sampler, inputs.scorer, policy.features.end_batch, console
+        ),
+        Saver(settings, folder, learner, encoder.processor, console, rows.fingerprint, began_with, progress.step),
+        Journal(settings, folder, total_steps, console),
+        Watch(console.report, settings.max_nonfinite_steps, gap_limit, settings.num_generations > 1),
+        console,
+        stop,
+    )
     if checkpoint:
-        trainer.continue_from(checkpoint)
+        console.say(f"Resuming from {checkpoint.path}")
+        if not samples_only and progress.step % settings.num_iterations:
+            unfinished = checkpoint.path / UNFINISHED_ROLLOUT
+            trainer.groups = read_groups(unfinished, lambda row: encoder.encode(rows.training[row]))
     return trainer
 
 
 def _is_complete(checkpoint: Checkpoint, total_steps: int, folder: RunFolder, console: Console) -> bool:
-    step, planned = checkpoint.manifest.step, checkpoint.manifest.total_steps
+    step, planned = checkpoint.manifest.progress.step, checkpoint.manifest.progress.total_steps
     if step > total_steps:
         message = f"The checkpoint is at step {step}, past the {total_steps} steps that the settings ask for."
         raise InputError("resume-mismatch", message, "Raise --max_steps.", str(checkpoint.path))

@@ -18,9 +18,16 @@ class StopRequest:
 
     def __init__(self) -> None:
         self._signal_number: int | None = None
+        self.is_held = False
+
+    def hold(self) -> None:
+        self.is_held = True
+
+    def release(self) -> None:
+        self.is_held = False
 
     def check(self) -> None:
-        if self._signal_number is not None:
+        if self._signal_number is not None and not self.is_held:
             raise Interrupted(self._signal_number)
 
     @contextmanager

@@ -9,10 +9,10 @@ from pathlib import Path
 from vlm_grpo.checkpoints.manifest import Checkpoint
 from vlm_grpo.checkpoints.resuming import require_same_settings
 from vlm_grpo.checkpoints.run_folder import RunFolder
-from vlm_grpo.config.resolve import Resolved
+from vlm_grpo.config.resolve import Resolved, is_under_torchrun
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import open_held_out_rows, open_training_rows
-from vlm_grpo.findings import InputError, raise_errors
+from vlm_grpo.findings import Finding, InputError, raise_errors
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.models.names import require_model_folder
 from vlm_grpo.preflight.labels import LabelCheck
@@ -48,7 +48,7 @@ def run_training(resolved: Resolved, console: Console) -> RunResult:
             return RunResult(str(inputs.folder.path), inputs.folder.status()["step"])
         with inputs.stop.listening():
             trainer.train()
-        return RunResult(str(inputs.folder.path), trainer.step, trainer.validation)
+        return RunResult(str(inputs.folder.path), trainer.progress.step, trainer.journal.validation)
 
 
 @contextmanager
@@ -56,10 +56,12 @@ def checked_inputs(resolved: Resolved, console: Console) -> Iterator[RunInputs]:
     """The locked run folder, the rows and the rewards. Nothing is written yet."""
     resolved.require("model_name_or_path", "data_file_paths", "output_dir")
     settings = resolved.settings
-    if resolved.batch.ranks > 1:
-        message = f"Training on {resolved.batch.ranks} ranks is not supported yet."
-        fix = f"Start one process; --prompts_per_step {resolved.batch.prompts_per_step} keeps the batch."
-        raise InputError("setting-unsupported", message, fix)
+    if (ranks := resolved.batch.ranks) > 1:
+        if is_under_torchrun():
+            fix = f"Start one process; --prompts_per_step {resolved.batch.prompts_per_step} keeps the batch."
+            raise InputError("setting-unsupported", f"Training on {ranks} ranks is not supported yet.", fix)
+        message = f"The settings ask for {ranks} devices. One process trains on one device, with the same batch."
+        console.report(Finding("warning", "single-process", message, "`vlm-grpo check` forecasts its memory."))
     stop = StopRequest()
     folder = RunFolder(Path(str(settings.output_dir)).expanduser())
     with folder.locked():
@@ -83,7 +85,7 @@ def opened_rows(resolved: Resolved, stop: StopRequest, console: Console) -> Iter
     with (
         closing(open_training_rows(settings)) as training,
         closing(open_held_out_rows(settings)) as held_out,
-        closing(Scorer(settings, stop)) as scorer,
+        closing(Scorer(settings, stop, resolved.functions)) as scorer,
     ):
         for finding in training.findings + held_out.findings:
             console.report(finding)

@@ -7,12 +7,11 @@ import sys
 import time
 
 import pytest
-import torch
 from vlm_grpo.checkpoints import weights
 from vlm_grpo.checkpoints.run_folder import RunFolder
 
 from tests.support.rows import read_jsonl, row, write_jsonl
-from tests.support.running import PROGRAM, REWARDS, command, flags, succeed, weights_of
+from tests.support.running import PROGRAM, REWARDS, assert_same_weights, command, flags, succeed
 
 KILLED_IN_SECOND_SAVE = """
 import os, signal, sys
@@ -45,7 +44,7 @@ def log_of(folder):
 
 def assert_same_as_unbroken(run, tmp_path):
     succeed("train", **run | {"output_dir": tmp_path / "unbroken"})
-    torch.testing.assert_close(weights_of(run["output_dir"]), weights_of(tmp_path / "unbroken"), rtol=0, atol=0)
+    assert_same_weights(run["output_dir"], tmp_path / "unbroken")
     assert log_of(run["output_dir"]) == log_of(tmp_path / "unbroken")
 
 
@@ -117,7 +116,7 @@ def test_a_checkpoint_resumes_after_it_the_data_and_the_model_moved(run, tmp_pat
         "save_steps": 7,
     }
     succeed("train", **run | moved)
-    torch.testing.assert_close(weights_of(tmp_path / "second"), weights_of(run["output_dir"]), rtol=0, atol=0)
+    assert_same_weights(tmp_path / "second", run["output_dir"])
 
 
 def test_a_resume_that_would_be_another_run_is_refused(run, tiny, tmp_path):

@@ -61,7 +61,7 @@ def test_an_impossible_batch_gets_the_arithmetic_and_fixes_that_work(size):
         ("--learning_rate fast", "bad-value", "learning rate"),
         ("--learning_rate nan", "bad-value", "learning rate"),
         ("--learning_rate", "bad-argument", "learning rate"),
-        ("--num_generations 1", "bad-value", "group size"),
+        ("--num_generations 1", "settings-conflict", "group size"),
         ("--bf16 maybe", "bad-value", "bfloat16"),
         ("--processor_kwargs {a}", "bad-value", "JSON"),
         ("--data_file_paths a b", "bad-argument", "colons"),
@@ -72,7 +72,7 @@ def test_an_impossible_batch_gets_the_arithmetic_and_fixes_that_work(size):
         ("--reward_weights 1", "list-lengths-differ", "reward_funcs"),
         ("--question_template {question}", "settings-conflict", "{Question}"),
         ("--fp16", "setting-unsupported", "--fp16"),
-        ("--optim adafactor", "setting-unsupported", "--optim"),
+        ("--optim adafactor", "bad-value", "--optim"),
         ("--torch_dtype float16", "setting-unsupported", "bfloat16"),
         ("--top_k 1", "settings-conflict", "top_k"),
         ("stray", "bad-argument", "--config"),
@@ -135,7 +135,7 @@ def test_a_bad_config_file_is_placed(tmp_path, text, line):
 
 
 def test_every_setting_is_read_by_something():
-    declaring = ("schema.py", "rules.py", "reference.py")
+    declaring = ("schema.py", "rules.py", "unused.py", "reference.py")
     source = "".join(path.read_text() for path in (ROOT / "runtime").rglob("*.py") if path.name not in declaring)
     unread = {name for name in Settings.model_fields if not re.search(rf"settings\.{name}\b", source)}
     read_by_properties = set(re.findall(r"self\.(\w+)", inspect.getsource(Settings)))

@@ -66,3 +66,19 @@ def test_schedules(values, rates):
 def test_a_keyword_that_the_schedule_lacks_is_refused(name):
     with pytest.raises(InputError, match="lr_scheduler_kwargs"):
         learning_rate_schedule(settings_of(lr_scheduler_type=name, lr_scheduler_kwargs={"min_lr": 0.1}), 4)
+
+
+def test_compensated_bf16_updates_follow_fp32_ones_in_less_memory():
+    torch.manual_seed(0)
+    start, gradients = torch.randn(64, 64).bfloat16(), (torch.randn(200, 64, 64) + 1).bfloat16()
+    moves = {}
+    for name in ("adamw", "adamw_bf16"):
+        weight = torch.nn.Parameter(start.clone())
+        optimizer = Optimizer({"w": weight}, settings_of(optim=name, max_grad_norm=0, weight_decay=0.1))
+        for gradient in gradients:
+            (weight * gradient).sum().backward()
+            optimizer.step(1e-4)
+        state = optimizer.state()
+        moves[name] = state.get("master/w", weight.float() + state.get("compensation/w", 0)) - start
+    assert (moves["adamw_bf16"] - moves["adamw"]).norm() < 0.05 * moves["adamw"].norm()
+    assert sum(tensor.nbytes for tensor in state.values()) // weight.numel() == 8

@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.support.rows import read_jsonl
+
 ROOT = Path(__file__).resolve().parents[2]
 REWARDS = ROOT / "tests/support/rewards.py"
 PROGRAM = [sys.executable, "-m", "vlm_grpo"]
@@ -93,9 +95,12 @@ class Parts:
         return groups
 
     def gradients(self, groups):
-        self.learner.optimizer.zero_grad()
+        from vlm_grpo.learner.weighing import gap_metrics
+
         self.learner.score_with_reference(groups)
         losses = self.learner.accumulate_gradients(groups)
+        if any(c.old_logprobs for group in groups for c in group.completions):
+            losses |= gap_metrics(groups)
         return losses, {name: master.grad for name, master in self.learner.optimizer.masters.items()}
 
     def disturb(self):
@@ -114,6 +119,16 @@ def weights_of(folder):
     from safetensors.torch import load_file
 
     return load_file(Path(folder) / "model.safetensors")
+
+
+def assert_same_weights(folder, other):
+    import torch
+
+    torch.testing.assert_close(weights_of(folder), weights_of(other), rtol=0, atol=0)
+
+
+def metrics_of(run):
+    return read_jsonl(run["output_dir"] / "metrics.jsonl")
 
 
 def assert_same_gradients(ours, theirs, tolerance=1e-4):

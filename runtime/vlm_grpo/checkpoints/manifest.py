@@ -6,22 +6,33 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from vlm_grpo.files import flush_to_disk
 from vlm_grpo.findings import InputError, describe
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 
 
+@dataclass
+class Progress:
+    """All that a run must remember besides tensors. Row order and random numbers follow from it."""
+
+    total_steps: int
+    step: int = 0
+    rounds: int = 0  # batches of rows used up; more than the rollouts when groups are filtered
+    skips_in_a_row: int = 0
+    beta: float | None = None  # when it adapts
+    best_step: int | None = None
+    best_reward: float | None = None
+    rollout_metrics: dict[str, float] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Manifest:
-    step: int
-    total_steps: int
+    progress: Progress
     settings: dict[str, Any]
     data_fingerprint: str
     start_fingerprint: str  # of the weights that the run began with
     resumable: bool
-    skips_in_a_row: int = 0
     files: dict[str, int] = field(default_factory=dict)  # sizes by relative path
     format_version: int = FORMAT_VERSION
 
@@ -33,16 +44,14 @@ class Checkpoint:
 
 
 def step_of(path: Path) -> int | None:
-    match = re.fullmatch(r"checkpoint-(\d+)", path.name)
+    match = re.fullmatch(r"(?:checkpoint|hf-step)-(\d+)", path.name)
     return int(match[1]) if match else None
 
 
 def seal(folder: Path, manifest: Manifest) -> None:
-    """List the folder's files in its manifest, and put everything on the disk."""
+    """List the folder's files in its manifest."""
     files = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
     (folder / MANIFEST).write_text(json.dumps(asdict(replace(manifest, files=files)), indent=1), encoding="utf-8")
-    for path in (*folder.rglob("*"), folder):
-        flush_to_disk(path)
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
@@ -58,7 +67,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
     try:
         stored = json.loads((path / MANIFEST).read_bytes())
         require_known_version(stored["format_version"], path)
-        manifest = Manifest(**stored)
+        manifest = Manifest(**stored | {"progress": Progress(**stored["progress"])})
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise incomplete(f"{MANIFEST} cannot be read ({describe(error, 120)})") from error
     for name, size in manifest.files.items():

@@ -10,7 +10,7 @@ _NEW_RUN = "For a new run from these weights, pass the checkpoint as --model_nam
 
 
 def require_same_settings(checkpoint: Checkpoint, settings: Settings, report: Callable[[Finding], None]) -> None:
-    if not checkpoint.manifest.resumable:
+    if not checkpoint.manifest.resumable and not settings.val_only:
         message = "The checkpoint was saved with save_only_model, so it has no optimizer state."
         raise InputError("cannot-resume", message, _NEW_RUN, str(checkpoint.path))
     then, now = Settings(**checkpoint.manifest.settings).model_dump(), settings.model_dump()

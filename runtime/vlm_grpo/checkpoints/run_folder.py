@@ -23,9 +23,13 @@ from vlm_grpo.files import flush_to_disk, write_atomically
 from vlm_grpo.findings import Finding, InputError, RunError, describe
 
 _LOGS = ("metrics.jsonl", "validation.jsonl")
-_OURS = (*_LOGS, "config.yaml", "rollouts", "validation/step-*.jsonl", "superseded", "checkpoint-*")
+_OURS = (*_LOGS, "config.yaml", "rollouts", "validation/step-*.jsonl", "superseded", "checkpoint-*", "hf-step-*")
 _A_MODEL = ("config.json", "adapter_config.json", "*.safetensors", "model.safetensors.index.json", "adapter")
 _PARTIAL = ".partial"
+
+
+def rollout_name(step: int) -> str:
+    return f"step-{step:06d}.jsonl"
 
 
 class RunFolder:
@@ -34,11 +38,11 @@ class RunFolder:
         self.metrics, self.validation = (path / name for name in _LOGS)
 
     def rollout_file(self, step: int, held_out: bool = False) -> Path:
-        return self.path / ("validation" if held_out else "rollouts") / f"step-{step:06d}.jsonl"
+        return self.path / ("validation" if held_out else "rollouts") / rollout_name(step)
 
-    def checkpoints(self) -> list[Path]:
+    def checkpoints(self, kind: str = "checkpoint") -> list[Path]:
         """Oldest first, whole or not."""
-        found = [path for path in self.path.glob("checkpoint-*") if step_of(path) is not None]
+        found = [path for path in self.path.glob(f"{kind}-*") if step_of(path) is not None]
         return sorted(found, key=lambda path: step_of(path) or 0)
 
     def status(self) -> dict[str, Any]:
@@ -77,6 +81,7 @@ class RunFolder:
     def starting_point(self, settings: Settings, report: Callable[[Finding], None]) -> Checkpoint | None:
         """The checkpoint to continue from, or None to start afresh. Changes nothing."""
         status, resume = self.status(), settings.resume_from_checkpoint
+        self._protect_saved_rollouts(settings)
         if settings.overwrite_output_dir:
             self._protect_inputs(settings)
             return None
@@ -93,7 +98,7 @@ class RunFolder:
                     "The folder holds a run, and the checkpoint is not one of its own.", "Move it in, or"
                 )
             return checkpoint
-        if status.get("finished") and not (resume and self.checkpoints()):
+        if status.get("finished") and not ((resume or settings.val_only) and self.checkpoints()):
             advice = "Pass --resume_from_checkpoint true to train on, --overwrite_output_dir to delete it, or"
             raise self._in_use("The folder holds a finished run.", advice)
         if resume is False and self.checkpoints():
@@ -117,20 +122,25 @@ class RunFolder:
         write_atomically(self.path / "config.yaml", settings_yaml(settings))
 
     @contextmanager
-    def new_checkpoint(self, step: int) -> Iterator[Path]:
-        """A folder to fill, which takes its real name only when it is whole."""
-        with self._staging(f"checkpoint-{step}") as folder:
+    def new_folder(self, name: str) -> Iterator[Path]:
+        """A folder to fill, which takes its real name only when it is whole and on the disk."""
+        with self._staging(name) as folder:
             yield folder
-            folder.rename(self.path / f"checkpoint-{step}")
+            for path in (*folder.rglob("*"), folder):
+                flush_to_disk(path)
+            folder.rename(self.path / name)
             flush_to_disk(self.path)
 
-    def prune(self, keep: int | None) -> None:
-        for path in self.checkpoints()[:-keep] if keep else ():
+    def prune(self, kind: str, keep: int | None, best_step: int | None = None) -> None:
+        """The newest and the best count towards the limit, and neither is ever removed."""
+        found = self.checkpoints(kind)
+        others = [path for path in found[:-1] if step_of(path) != best_step]
+        for path in others[: max(0, len(found) - keep)] if keep else ():
             # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
             _remove(path.rename(self.path / f"{_PARTIAL}-old-{path.name}"))
 
     @contextmanager
-    def final_model(self, step: int) -> Iterator[Path]:
+    def final_model(self, step: int, best_step: int | None) -> Iterator[Path]:
         with self._staging("the trained model") as folder:
             yield folder
             for path in folder.rglob("*"):
@@ -140,7 +150,7 @@ class RunFolder:
             self._write_status(finished=False, model_files=names)
             for name in names:
                 (folder / name).replace(self.path / name)
-            self._write_status(finished=True, step=step, model_files=names)
+            self._write_status(finished=True, step=step, best_step=best_step, model_files=names)
 
     @contextmanager
     def _staging(self, what: str) -> Iterator[Path]:
@@ -174,7 +184,7 @@ class RunFolder:
         return None
 
     def _set_aside(self, step: int, model: list[Path]) -> None:
-        later = [path for path in self.checkpoints() if (step_of(path) or 0) > step]
+        later = [path for path in self.checkpoints() + self.checkpoints("hf-step") if (step_of(path) or 0) > step]
         replies = self._entries("rollouts/step-*.jsonl", "validation/step-*.jsonl")
         later += [path for path in replies if not step or path.name > self.rollout_file(step).name]
         logs = {path: _split_log(path, step) for path in (self.metrics, self.validation) if path.exists()}
@@ -196,6 +206,17 @@ class RunFolder:
         doomed = [path.resolve() for path in self._entries(*_OURS, *_A_MODEL)]
         if model == self.path.resolve() or any(model.is_relative_to(path) for path in doomed):
             raise self._in_use("Overwriting this folder would delete the model to be trained.", "Copy it out, or")
+
+    def _protect_saved_rollouts(self, settings: Settings) -> None:
+        saved = Path(settings.debug_rollout_dir or self.path / "rollouts").expanduser().resolve()
+        if settings.debug_train and saved.is_relative_to(self.path.resolve()):
+            raise self._in_use(
+                "The rollouts to train on lie in the folder that the run writes.", "Move them out, or"
+            )
+        is_elsewhere = saved != (self.path / "rollouts").resolve() and not settings.overwrite_output_dir
+        if settings.debug_rollout and is_elsewhere and any(saved.glob("step-*.jsonl")):
+            fix = "Choose another --debug_rollout_dir, or pass --overwrite_output_dir."
+            raise InputError("output-dir-in-use", "The folder holds saved rollouts already.", fix, str(saved))
 
     def _only_our_checkpoints(self, entries: list[Path]) -> bool:
         return all((path / "checkpoint.json").exists() for path in entries)

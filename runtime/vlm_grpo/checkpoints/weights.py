@@ -25,12 +25,19 @@ def save_policy(policy: Policy, processor: Any, folder: Path) -> None:
     processor.save_pretrained(folder)
 
 
-def save_final_model(policy: Policy, processor: Any, folder: Path) -> None:
-    """With LoRA this merges the adapter into the policy's model for good, and keeps a copy in adapter/."""
+@torch.no_grad()
+def save_merged_model(policy: Policy, processor: Any, folder: Path) -> None:
+    """The whole model for from_pretrained. LoRA is merged into a copy of each weight, so training can go on."""
+    state = None
     if policy.lora:
-        save_policy(policy, processor, folder / "adapter")
-        policy.lora.merge_and_unload()
-    _save_model(policy.model, folder)
+        state = {
+            k.replace(".base_layer.", "."): v for k, v in policy.model.state_dict().items() if ".lora_" not in k
+        }
+        for name, module in policy.model.named_modules():
+            if hasattr(module, "get_delta_weight"):
+                base = state[f"{name}.weight"]
+                state[f"{name}.weight"] = (base.float() + module.get_delta_weight("default")).to("cpu", base.dtype)
+    _save_model(policy.model, folder, state)
     processor.save_pretrained(folder)
 
 
@@ -62,12 +69,12 @@ def restore_training_state(learner: Learner, folder: Path) -> None:
             learner.reference.model.get_parameter(name).copy_(weight)
 
 
-def _save_model(model: Any, folder: Path) -> None:
+def _save_model(model: Any, folder: Path, state: dict[str, torch.Tensor] | None = None) -> None:
     # transformers loads generation configs that it refuses to save, such as top_k without do_sample.
     original = model.generation_config
     model.generation_config = type(original)()
     try:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=state)
     finally:
         model.generation_config = original
     original.to_json_file(folder / "generation_config.json")

@@ -19,7 +19,7 @@ def run(arguments: list[str], console: Console) -> Outcome:
     batch = resolved.batch
     summary = (
         f"# A step: {batch.prompts_per_step} prompts x {batch.num_generations} = {batch.completions_per_step} "
-        f"completions, on {batch.ranks} rank(s), at most {batch.micro_batch_size} in a forward pass.\n"
+        f"completions, in {batch.updates_per_step} update(s), on {batch.ranks} rank(s).\n"
     )
     fields = {"settings": resolved.settings.model_dump(), "batch": asdict(batch)}
     return Outcome(summary + settings_yaml(resolved.settings).rstrip(), fields)

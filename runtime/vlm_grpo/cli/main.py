@@ -21,6 +21,7 @@ COMMANDS = {
     "train": "train with GRPO",
     "check": "say before launch whether a run can learn",
     "config": "resolve the settings and print them, for any machine",
+    "recipes": "list the recipes that --recipe takes",
     "launch": "check settings and data, and print the training command; --execute runs it",
     "score": "try rewards on a file of replies",
     "contract": "check the adapter of a model family",

@@ -5,9 +5,11 @@ from vlm_grpo.config.reference import settings_help
 from vlm_grpo.tracking.console import Console
 
 _HELP = """\
-usage: vlm-grpo train [--config FILE] [--json] SETTINGS
+usage: vlm-grpo train [--recipe NAME] [--config FILE] [--json] SETTINGS
+       vlm-grpo train config=FILE data.train_files=... [SETTINGS]
 
 Train with GRPO. Settings are spelled as in VLM-R1; --config reads the same names from flat YAML.
+The second form is EasyR1's.
 
   vlm-grpo train --model_name_or_path Qwen/Qwen2.5-VL-3B-Instruct --output_dir runs/first \\
     --data_file_paths train.jsonl --image_folders images --prompts_per_step 8 --freeze_vision_modules
@@ -24,4 +26,6 @@ def run(arguments: list[str], console: Console) -> Outcome:
     from vlm_grpo.session import run_training
 
     result = run_training(resolved, console)
-    return Outcome(f"The model after {result.step} steps is in {result.output_dir}", asdict(result))
+    trained = not (resolved.settings.val_only or resolved.settings.debug_rollout)
+    what = f"The model after {result.step} steps is" if trained else "The results are"
+    return Outcome(f"{what} in {result.output_dir}", asdict(result))

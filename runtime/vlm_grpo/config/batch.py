@@ -15,16 +15,24 @@ class Batch:
     completions_per_step: int
     micro_batch_size: int
     ranks: int
+    updates_per_step: int
 
 
 def plan_batch(settings: Settings) -> Batch:
     group = settings.num_generations
     ranks = settings.nproc_per_node * settings.nnodes
-    if settings.prompts_per_step is not None:
+    size = settings.per_device_train_batch_size
+    if settings.prompts_per_step is None:
+        size = size or DEFAULT_DEVICE_BATCH
+        prompts = _prompts_in(size, ranks, settings.gradient_accumulation_steps, group)
+    else:
         prompts = settings.prompts_per_step
-        return Batch(prompts, group, prompts * group, settings.per_device_train_batch_size or group, ranks)
-    size = settings.per_device_train_batch_size or DEFAULT_DEVICE_BATCH
-    accumulation = settings.gradient_accumulation_steps
+        size = size or (prompts * group if settings.pack_max_length else group)
+    updates = _updates_in(prompts, settings) * settings.ppo_epochs
+    return Batch(prompts, group, prompts * group, size, ranks, updates)
+
+
+def _prompts_in(size: int, ranks: int, accumulation: int, group: int) -> int:
     completions = size * ranks * accumulation
     if completions % group:
         raise InputError(
@@ -33,7 +41,19 @@ def plan_batch(settings: Settings) -> Batch:
             f"{completions} completions a step, which does not divide into groups of num_generations {group}.",
             "Use one of: " + ", ".join(_nearest_valid(size, ranks, accumulation, group)) + ".",
         )
-    return Batch(completions // group, group, completions, size, ranks)
+    return completions // group
+
+
+def _updates_in(prompts: int, settings: Settings) -> int:
+    if (part := settings.prompts_per_update) and prompts % part:
+        nearest = max(size for size in range(1, min(part, prompts) + 1) if prompts % size == 0)
+        message = f"{prompts} prompts a step (rollout_batch_size) do not divide into updates of {part}."
+        fix = f"Use --prompts_per_update {nearest} (worker.actor.global_batch_size={nearest})."
+        raise InputError("batch-not-divisible", message, fix)
+    if (settings.optimizer_steps or 1) > prompts:
+        message = f"{prompts} prompts a step do not make {settings.optimizer_steps} updates."
+        raise InputError("batch-not-divisible", message, f"Use --optimizer_steps {prompts} or fewer.")
+    return settings.model_copy(update={"prompts_per_step": prompts}).updates_per_pass
 
 
 def _nearest_valid(size: int, ranks: int, accumulation: int, group: int) -> list[str]:

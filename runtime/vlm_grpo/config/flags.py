@@ -9,7 +9,10 @@ from vlm_grpo.config.schema import Settings
 from vlm_grpo.findings import InputError, excerpt
 
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
-_LISTS = ("reward_funcs", "reward_weights", "lora_target_modules", "report_to", "lora_modules_to_save")
+_LISTS = (
+    *("reward_funcs", "reward_weights", "lora_target_modules", "report_to", "lora_modules_to_save"),
+    *("rollout_is_threshold", "rollout_is_mask_threshold", "rollout_is_veto_threshold"),
+)
 
 
 def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:

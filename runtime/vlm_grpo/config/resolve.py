@@ -1,23 +1,28 @@
-"""From flags and a config file to checked settings. Opens no file but the config."""
+"""From a command line in either dialect to checked settings. Opens no file but the config."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
+from vlm_grpo.config.algorithm_settings import PRESETS
 from vlm_grpo.config.batch import Batch, plan_batch
+from vlm_grpo.config.easyr1 import add_easyr1
+from vlm_grpo.config.easyr1_syntax import is_nested, split_overrides
 from vlm_grpo.config.flags import parse_flags
 from vlm_grpo.config.foreign import FOREIGN, judge_foreign
+from vlm_grpo.config.layers import Layers, Place
+from vlm_grpo.config.recipes import recipe_files
 from vlm_grpo.config.rules import check_settings
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.config.unused import unused_settings
 from vlm_grpo.config.yaml_file import ConfigFile, read_config
 from vlm_grpo.findings import Finding, InputError, did_you_mean, excerpt, raise_errors
 
-_ALIASES = {"evaluation_strategy": "eval_strategy", "no_cuda": "use_cpu", "dtype": "torch_dtype"}
 _BF16_BY_DTYPE = {"bfloat16": True, "bf16": True, "float32": False, "fp32": False, "auto": None, "None": None}
 
 
@@ -28,6 +33,8 @@ class Resolved:
     findings: list[Finding]
     # A config file's `env` mapping. It may hold keys, so it is neither printed nor saved.
     environment: dict[str, str] = field(default_factory=dict, repr=False)
+    # Rewards given as Python functions, by their name in reward_funcs.
+    functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
 
     def require(self, *names: str) -> None:
         raise_errors(
@@ -38,61 +45,91 @@ class Resolved:
 
 
 def resolve(arguments: Sequence[str]) -> Resolved:
-    flags = parse_flags(arguments)
-    config = ConfigFile("", {}, {})
-    if "config" in flags:
-        path = flags.pop("config")
-        if path is True:
-            raise InputError("bad-argument", "--config needs a value.", "Name a YAML file of settings.")
-        config = read_config(Path(path).expanduser())
-    values = {**config.values, **flags}
-    environment = values.pop("env", None) or {}
-    if not isinstance(environment, dict):
-        raise InputError("bad-value", "env is not a mapping.", "In a config file, env maps variables to values.")
-    in_file = replace(config, lines={name: line for name, line in config.lines.items() if name not in flags})
-    resolved = resolve_values(values, in_file)
-    variables = {str(k): str(v).lower() if isinstance(v, bool) else str(v) for k, v in environment.items()}
-    return replace(resolved, environment=variables)
+    overrides, flags = split_overrides(arguments)
+    return resolve_values(parse_flags(flags), overrides)
 
 
-def resolve_values(given: Mapping[str, Any], config: ConfigFile | None = None) -> Resolved:
-    def located(name: str, finding: Finding) -> Finding:
-        return (
-            replace(finding, file=config.path, line=config.lines[name])
-            if config and name in config.lines
-            else finding
+def resolve_values(given: Mapping[str, Any], overrides: Sequence[str] = ()) -> Resolved:
+    """From the weakest: a recipe, the config file, EasyR1's overrides, and the flags, which are `given`."""
+    flags, layers = dict(given), Layers()
+    named = [override.removeprefix("config=") for override in overrides if override.startswith("config=")]
+    overrides = [override for override in overrides if not override.startswith("config=")]
+    config = _config_file([*named, *([flags.pop("config")] if "config" in flags else [])])
+    nested = config if config and is_nested(config) else None
+    flat = [config] if config and not nested else []
+    recipe = flags.pop("recipe", None) or (flat[0].values.get("recipe") if flat else None)
+    if recipe and nested:
+        raise InputError(
+            "settings-conflict", "A recipe and an EasyR1 file each set everything.", "Keep one of them."
         )
+    flat = [*(recipe_files(recipe) if recipe else []), *flat]
+    for file in flat:
+        layers.add(file.values, {name: Place(name, file.path, line) for name, line in file.lines.items()})
+    layers.values.pop("recipe", None)
+    overridden = add_easyr1(layers, nested, overrides, has_base=bool(flat)) if nested or overrides else {}
+    # A flag's algorithm lies beneath whatever else the command line sets.
+    kept = {
+        name: value for name, value in overridden.items() if name in PRESETS.get(str(flags.get("algorithm")), {})
+    }
+    layers.add(kept | flags, {name: layers.place(name) for name in kept.keys() - flags.keys()})
+    return _validated(layers)
 
-    values = {_ALIASES.get(name, name): value for name, value in given.items() if value is not None}
-    findings = [located("torch_dtype", finding) for finding in _translate_dtype(values)]
+
+def settings_yaml(settings: Settings) -> str:
+    """The settings in the form that `--config` reads."""
+    return yaml.safe_dump(settings.model_dump(), sort_keys=False, allow_unicode=True)
+
+
+def _config_file(names: list[Any]) -> ConfigFile | None:
+    if len(names) > 1 or any(name in (True, "") for name in names):
+        raise InputError("bad-argument", "config takes one file.", "Write --config FILE or config=FILE, once.")
+    return read_config(Path(names[0]).expanduser()) if names else None
+
+
+def _validated(layers: Layers) -> Resolved:
+    values = {name: value for name, value in layers.values.items() if value is not None}
+    environment = _environment(values.pop("env", {}))
+    findings = layers.findings + [layers.place("torch_dtype").finding(f) for f in _translate_dtype(values)]
     for name in [name for name in values if name not in Settings.model_fields]:
         value = values.pop(name)
         if finding := judge_foreign(name, value) if name in FOREIGN else _unknown(name):
-            findings.append(located(name, finding))
-    if "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ:  # started by torchrun
+            findings.append(layers.place(name).finding(finding))
+    if is_under_torchrun():
         per_node = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
         values |= {"nproc_per_node": per_node, "nnodes": int(os.environ["WORLD_SIZE"]) // per_node}
     try:
         settings = Settings(**values)
     except ValidationError as error:
         problems = {str(problem["loc"][0]): problem for problem in error.errors()}
-        raise_errors(
-            [*findings, *(located(name, _bad_value(name, problem)) for name, problem in problems.items())]
-        )
+        raise_errors([*findings, *(_bad_value(name, layers.place(name), p) for name, p in problems.items())])
         raise
+    # Nobody chose a preset's or a dialect's own values, so they are not reported as unused.
+    preset = PRESETS.get(settings.algorithm or "", {})
+    unchosen = layers.defaults | {name for name, value in preset.items() if values.get(name) == value}
     findings += check_settings(settings)
+    for name, reason in unused_settings(settings).items():
+        if name not in unchosen:
+            spelling = layers.place(name).spelling
+            findings.append(
+                Finding("note", "setting-no-effect", f"{spelling} has no effect: {reason}.", "Remove it.")
+            )
     raise_errors(findings)
     batch = plan_batch(settings)
     spelled_out = {
         "prompts_per_step": batch.prompts_per_step,
         "per_device_train_batch_size": batch.micro_batch_size,
     }
-    return Resolved(settings.model_copy(update=spelled_out), batch, findings)
+    return Resolved(settings.model_copy(update=spelled_out), batch, findings, environment)
 
 
-def settings_yaml(settings: Settings) -> str:
-    """The settings in the form that `--config` reads."""
-    return yaml.safe_dump(settings.model_dump(), sort_keys=False, allow_unicode=True)
+def is_under_torchrun() -> bool:
+    return "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ
+
+
+def _environment(mapping: Any) -> dict[str, str]:
+    if not isinstance(mapping, dict):
+        raise InputError("bad-value", "env is not a mapping.", "In a config file, env maps variables to values.")
+    return {str(k): str(v).lower() if isinstance(v, bool) else str(v) for k, v in mapping.items()}
 
 
 def _translate_dtype(values: dict[str, Any]) -> list[Finding]:
@@ -110,11 +147,15 @@ def _translate_dtype(values: dict[str, Any]) -> list[Finding]:
 
 
 def _unknown(name: str) -> Finding:
-    nearest = did_you_mean(name, [*Settings.model_fields, *FOREIGN, "config", "torch_dtype"], "--")
+    nearest = did_you_mean(name, [*Settings.model_fields, *FOREIGN, "config", "recipe", "torch_dtype"], "--")
     fix = f"{nearest}`vlm-grpo train --help` lists the settings."
     return Finding("error", "setting-unknown", f"Unknown setting {excerpt(name)}.", fix)
 
 
-def _bad_value(name: str, problem: Mapping[str, Any]) -> Finding:
-    message = f"{name} cannot be {excerpt(problem['input'])}: {problem['msg'].removeprefix('Value error, ')}."
-    return Finding("error", "bad-value", message, f"--{name}: {Settings.model_fields[name].description}")
+def _bad_value(name: str, place: Place, problem: Mapping[str, Any]) -> Finding:
+    message = (
+        f"{place.spelling} cannot be {excerpt(problem['input'])}: {problem['msg'].removeprefix('Value error, ')}."
+    )
+    return place.finding(
+        Finding("error", "bad-value", message, f"--{name}: {Settings.model_fields[name].description}")
+    )

@@ -1,8 +1,9 @@
 """Checks that involve several settings."""
 
+import re
 from collections.abc import Iterator
 
-from vlm_grpo.config.schema import LoraSettings, Settings
+from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.templates import QUESTION, TASK_TEMPLATES
 from vlm_grpo.findings import Finding, did_you_mean
 from vlm_grpo.rewards.catalog import GRADERS, check_method, check_reward_names, plugin_name
@@ -23,7 +24,7 @@ def check_settings(settings: Settings) -> Iterator[Finding]:
     yield from check_reward_names(settings.reward_funcs)
     yield from filter(None, map(check_method, [*settings.reward_method, *settings.reward_by_source.values()]))
     yield from _reward_keywords(settings)
-    yield from _without_effect(settings)
+    yield from _algorithm_conflicts(settings)
     yield from _risks(settings)
 
 
@@ -84,42 +85,91 @@ def _reward_keywords(settings: Settings) -> Iterator[Finding]:
             yield Finding("error", "setting-unknown", f"No built-in reward has the keyword {key!r}.", fix)
 
 
-def _without_effect(settings: Settings) -> Iterator[Finding]:
-    held_out = bool(settings.val_file_paths or settings.val_split_ratio)
-    has_template = settings.question_template or settings.format_prompt
-    module_rewards = settings.is_reward_customized_from_vlm_module
-    by_method = {"accuracy", "length"} & set(settings.reward_funcs)
-    situations = (
-        (not settings.use_peft, list(LoraSettings.model_fields), "use_peft is off"),
-        (settings.prompts_per_step, ["gradient_accumulation_steps"], "prompts_per_step sets the accumulation"),
-        (settings.max_steps > 0, ["num_train_epochs"], "max_steps is set"),
-        (settings.warmup_steps, ["warmup_ratio"], "warmup_steps is set"),
-        (settings.num_iterations == 1, ["epsilon", "epsilon_high"], "with num_iterations 1 the ratio is always 1"),
-        (not settings.beta, ["sync_ref_model"], "with beta 0 there is no reference"),
-        (not settings.sync_ref_model, ["ref_model_sync_steps", "ref_model_mixup_alpha"], "sync_ref_model is off"),
-        (has_template and not module_rewards, ["task_type"], "your template replaces the task's"),
-        (module_rewards, ["reward_method", "reward_by_source"], "the REC rewards grade every row"),
-        (not by_method, ["reward_method", "reward_by_source"], "accuracy is not among the rewards"),
-        (not held_out, ["eval_steps", "eval_on_start"], "there are no held-out rows"),
-        (not held_out and settings.eval_strategy != "no", ["eval_strategy"], "there are no held-out rows"),
-        (settings.eval_strategy != "steps", ["eval_steps"], "eval_strategy is not steps"),
-        (settings.save_strategy != "steps", ["save_steps"], "save_strategy is not steps"),
-        (not settings.share_prompt, ["vision_cache_mb", "sampling_batch_size"], "share_prompt is off"),
+def _algorithm_conflicts(settings: Settings) -> Iterator[Finding]:
+    s = settings
+    by_group = s.adv_estimator not in ("remax", "reinforce_plus_plus")
+    has_bounds = s.filter_low is not None and s.filter_high is not None
+    conflicts = (
+        (
+            s.num_generations < 2 and by_group,
+            f"{s.adv_estimator} compares the replies of a group.",
+            "Raise the group size, --num_generations.",
+        ),
+        (
+            s.prompts_per_update and s.optimizer_steps,
+            "prompts_per_update and optimizer_steps both cut a step.",
+            "Keep one.",
+        ),
+        (
+            has_bounds and (s.filter_low or 0) >= (s.filter_high or 0),
+            "filter_low is not below filter_high.",
+            "Lower it.",
+        ),
+        (
+            s.overlong_buffer_length > s.max_completion_length,
+            "overlong_buffer_length is above max_completion_length.",
+            "Lower it.",
+        ),
+        (
+            s.overlong_buffer_length and s.reward_function_kwargs.get("overlong_buffer_length"),
+            "overlong_buffer_length is also in reward_function_kwargs, so it would count twice.",
+            "Keep one.",
+        ),
+        (
+            (s.pack_max_length or 10**12) <= s.max_completion_length,
+            "pack_max_length cannot hold one completion.",
+            "Raise it.",
+        ),
+        (s.optim == "adamw_bf16" and s.bf16 is False, "adamw_bf16 needs bf16 weights.", "Remove one of the two."),
+        (
+            s.val_only and not (s.val_file_paths or s.val_split_ratio),
+            "val_only has no held-out rows.",
+            "Add --val_file_paths.",
+        ),
+        (
+            s.val_num_generations > 1 and not s.val_temperature,
+            "Greedy replies would all be the same.",
+            "Set --val_temperature.",
+        ),
+        (s.debug_rollout and s.debug_train, "debug_rollout and debug_train exclude each other.", "Keep one."),
+        (
+            s.debug_rollout and (s.num_iterations > 1 or s.hf_interval > 0),
+            "debug_rollout trains nothing.",
+            "Remove num_iterations and hf_interval.",
+        ),
+        (
+            s.debug_train and not s.debug_rollout_dir,
+            "debug_train has no rollouts to read.",
+            "Add --debug_rollout_dir.",
+        ),
     )
-    for applies, names, reason in situations:
-        for name in names:
-            if applies and settings.changed(name):
-                yield Finding("note", "setting-no-effect", f"{name} has no effect: {reason}.", f"Remove --{name}.")
-    if settings.task_type and settings.task_type not in TASK_TEMPLATES:
+    for applies, message, fix in conflicts:
+        if applies:
+            yield Finding("error", "settings-conflict", message, fix)
+    for name in ("rollout_is_threshold", "rollout_is_mask_threshold", "rollout_is_veto_threshold"):
+        if (bounds := getattr(s, name)) and not (len(bounds) == 2 and bounds[0] >= 1 >= bounds[1] >= 0):
+            yield Finding(
+                "error",
+                "bad-value",
+                f"{name} cannot be {bounds}.",
+                "Give the upper bound, then the lower, as in 5 0.5.",
+            )
+    try:
+        re.compile(s.lora_exclude_modules or "")
+    except re.error as error:
         yield Finding(
-            "note",
-            "setting-no-effect",
-            f"task_type {settings.task_type!r} has no template of its own, so the default one is used.",
-            f"{did_you_mean(settings.task_type, TASK_TEMPLATES)}--question_template sets any other.",
+            "error",
+            "bad-value",
+            f"lora_exclude_modules is no regular expression: {error}.",
+            "Write it as .*visual.*",
         )
 
 
 def _risks(settings: Settings) -> Iterator[Finding]:
+    if settings.task_type and settings.task_type not in TASK_TEMPLATES:
+        message = f"task_type {settings.task_type!r} has no template of its own, so the default one is used."
+        fix = f"{did_you_mean(settings.task_type, TASK_TEMPLATES)}--question_template sets any other."
+        yield Finding("note", "setting-no-effect", message, fix)
     narrowing = {
         "top_p": settings.top_p < 1,
         "top_k": (settings.top_k or 0) > 0,

@@ -1,48 +1,29 @@
 """Every setting, declared once. Flags, YAML keys, `--help` and the reference page come from here."""
 
-import json
 import typing
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, ValidationInfo, field_validator
 
+from vlm_grpo.config.algorithm_settings import (
+    FilterSettings,
+    KlSettings,
+    MismatchSettings,
+    ObjectiveSettings,
+    UpdateSettings,
+)
+from vlm_grpo.config.fields import (
+    ColonList,
+    JsonObject,
+    Numbers,
+    Section,
+    Strategy,
+    Words,
+    boolean_word,
+    parse_json,
+    setting,
+)
 
-def _split_on_colons(value: Any) -> Any:
-    if isinstance(value, str):
-        return value.split(":") if value else []
-    return value
-
-
-def _split_words(value: Any) -> Any:
-    if isinstance(value, (int, float)):
-        return [value]
-    return value.split() if isinstance(value, str) else value
-
-
-def _parse_json(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"""expected a JSON object in single quotes, as in '{{"a": 1}}' ({error})""") from error
-
-
-def _boolean_word(value: Any) -> Any:
-    words = {"true": True, "t": True, "yes": True, "y": True, "1": True}
-    words |= {"false": False, "f": False, "no": False, "n": False, "0": False}
-    return words.get(value.lower(), value) if isinstance(value, str) else value
-
-
-def _no_for_false(value: Any) -> Any:
-    return "no" if value is False else value  # YAML reads a bare `no` as false
-
-
-ColonList = Annotated[list[str], BeforeValidator(_split_on_colons)]
-Words = Annotated[list[str], BeforeValidator(_split_words)]
-Numbers = Annotated[list[float], BeforeValidator(_split_words)]
-JsonObject = Annotated[dict[str, Any], BeforeValidator(_parse_json)]
-Strategy = Annotated[Literal["steps", "epoch", "no"], BeforeValidator(_no_for_false)]
 Schedule = Literal[
     "linear",
     "cosine",
@@ -55,21 +36,26 @@ Schedule = Literal[
 ]
 
 
-def setting(default: Any, description: str, *, free: bool = False, **limits: Any) -> Any:
-    """`free` marks a setting that may change when a run resumes."""
-    return Field(default, description=description, json_schema_extra={"free": free}, **limits)
+def _optimizer_name(name: Any) -> Any:
+    return "adamw" if name in ("adamw_torch", "adamw_torch_fused", "adamw_hf") else name
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
+def _tracker_names(value: Any) -> Any:
+    names = value.split() if isinstance(value, str) else value
+    return (
+        [name for name in names if name not in ("none", "console", "file")] if isinstance(names, list) else names
     )
+
+
+Trackers = Annotated[list[Literal["tensorboard", "wandb", "mlflow", "swanlab"]], BeforeValidator(_tracker_names)]
 
 
 class ModelSettings(Section):
     """Model"""
 
     model_name_or_path: str | None = setting(None, "Hub name or folder of the model. Required.", free=True)
+    processor_name_or_path: str | None = setting(None, "Take the processor from elsewhere.", free=True)
+    chat_template: str | None = setting(None, "A Jinja file to use as the chat template.", free=True)
     model_revision: str | None = setting(None, "Hub branch, tag or commit.", free=True)
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.", free=True)
     model_init_kwargs: JsonObject = setting({}, "JSON keywords for the model's from_pretrained.")
@@ -99,6 +85,7 @@ class LoraSettings(Section):
     lora_target_modules: Words = setting(
         [], "Name endings of linear layers, or all-linear (vision too). Default: the language model's layers."
     )
+    lora_exclude_modules: str | None = setting(None, "A regular expression for whole layer names to leave out.")
     use_rslora: bool = setting(False, "Scale by alpha / sqrt(rank) instead.")
 
 
@@ -116,7 +103,9 @@ class DataSettings(Section):
     val_split_ratio: float = setting(0.0, "Share of the training rows to hold out instead.", ge=0, lt=1)
     task_type: str | None = setting(None, "Selects VLM-R1's question template: rec, ic or odLength.")
     question_template: str | None = setting(None, "Text with {Question} in it. Replaces the task's template.")
-    format_prompt: str | None = setting(None, "A Jinja file with `content` in it, as in EasyR1.", free=True)
+    format_prompt: str | None = setting(
+        None, "A Jinja file with `content`, or math, r1v, dapo or android_gui.", free=True
+    )
     prompt_key: str | None = setting(None, "Field of the question. Default: prompt, else problem.")
     answer_key: str | None = setting(None, "Field of the answer. Default: answer, else solution.")
     image_key: str | None = setting(None, "Field of the images. Default: images, else image.")
@@ -130,6 +119,8 @@ class DataSettings(Section):
         None, "Longest prompt, image tokens included. Prompts are never cut. Default: the model's limit.", ge=1
     )
     skip_bad_rows: bool = setting(False, "Leave out broken and overlong rows, and count them.")
+    skip_overlong_prompts: bool = setting(False, "Leave out overlong rows only.")
+    shuffle: bool = setting(True, "Take the rows in a new random order each epoch.")
     data_seed: int | None = setting(None, "Seed of the row order. Default: seed.", ge=0, lt=2**32)
 
 
@@ -141,7 +132,7 @@ class RewardSettings(Section):
     )
     reward_weights: Numbers = setting([], "One weight a reward. Default: 1 each.")
     reward_method: ColonList = setting([], "How accuracy grades each file, colon-separated. Default: default.")
-    reward_by_source: Annotated[dict[str, str], BeforeValidator(_parse_json)] = setting(
+    reward_by_source: Annotated[dict[str, str], BeforeValidator(parse_json)] = setting(
         {}, 'JSON map from a row\'s data_source to its method, as {"my/sums": "gsm8k"}.'
     )
     reward_function_kwargs: JsonObject = setting({}, 'JSON keywords for the rewards, as {"format_weight": 0.2}.')
@@ -154,6 +145,7 @@ class RewardSettings(Section):
     judge_model: str = setting("qwen2.5:7b", "The model that the llm method asks at OPENAI_API_BASE.")
     judge_timeout: float = setting(30.0, "Seconds that the judge gets for one request.", gt=0, free=True)
     judge_retries: int = setting(3, "Further tries after a request fails.", ge=0, le=10, free=True)
+    skip_special_tokens: bool = setting(True, "Leave special tokens out of the text that rewards see.")
     reward_timeout: float = setting(5.0, "Seconds that a built-in reward gets for one reply.", gt=0, free=True)
     reward_plugin_timeout: float = setting(
         600.0, "Seconds that a reward file gets to load, and for each batch.", gt=0, free=True
@@ -163,7 +155,7 @@ class RewardSettings(Section):
 class SamplingSettings(Section):
     """Sampling"""
 
-    num_generations: int = setting(8, "Completions a prompt: the group size.", ge=2)
+    num_generations: int = setting(8, "Completions a prompt: the group size.", ge=1)
     max_completion_length: int = setting(256, "Most new tokens a completion.", ge=1)
     min_completion_length: int = setting(0, "Tokens to sample before a reply may end.", ge=0)
     temperature: float = setting(1.0, "Applied by the sampler and the learner alike.", gt=0)
@@ -185,31 +177,23 @@ class BatchSettings(Section):
     gradient_accumulation_steps: int = setting(
         1, "Micro-batches a step, without prompts_per_step.", ge=1, free=True
     )
-    nproc_per_node: int = setting(1, "Ranks a node. `config` takes any number; `train` only 1.", ge=1, free=True)
-    nnodes: int = setting(1, "Nodes. `config` takes any number; `train` only 1.", ge=1, free=True)
-
-
-class ObjectiveSettings(Section):
-    """Objective"""
-
-    beta: float = setting(0.04, "Weight of the KL term. 0 needs no reference model.", ge=0)
-    epsilon: float = setting(0.2, "The probability ratio is clipped below at 1 - epsilon.", ge=0, le=1)
-    epsilon_high: float | None = setting(None, "And above at 1 + epsilon_high. Default: epsilon.", ge=0)
-    num_iterations: int = setting(1, "Optimizer steps on each rollout. Each counts as a step.", ge=1)
-    sync_ref_model: bool = setting(False, "Move the reference towards the policy at intervals.")
-    ref_model_sync_steps: int = setting(512, "Steps between those moves.", ge=1)
-    ref_model_mixup_alpha: float = setting(0.6, "The policy's share in each move.", ge=0, le=1)
+    nproc_per_node: int = setting(1, "Ranks a node, for the batch. One process trains.", ge=1, free=True)
+    nnodes: int = setting(1, "Nodes, likewise.", ge=1, free=True)
 
 
 class OptimizerSettings(Section):
     """Optimizer (AdamW)"""
 
+    optim: Annotated[Literal["adamw", "adamw_bf16"], BeforeValidator(_optimizer_name)] = setting(
+        "adamw", "adamw_bf16 saves a third of the memory: compensated updates in place of master weights."
+    )
     learning_rate: float = setting(1e-6, "Peak learning rate.", ge=0, free=True)
     lr_scheduler_type: Schedule = setting("linear", "Schedule after the warm-up, as in transformers.")
     lr_scheduler_kwargs: JsonObject = setting({}, 'JSON keywords of the schedule, as {"min_lr_rate": 0.1}.')
     warmup_steps: int = setting(0, "Steps of linear warm-up.", ge=0)
     warmup_ratio: float = setting(0.0, "Warm-up as a share of all steps, when warmup_steps is 0.", ge=0, le=1)
     weight_decay: float = setting(0.0, "Applied to matrices, not to biases and norms.", ge=0)
+    decay_biases_and_norms: bool = setting(False, "Apply it to those too, as EasyR1 does.")
     adam_beta1: float = setting(0.9, "Decay of the first moment.", ge=0, lt=1)
     adam_beta2: float = setting(0.999, "Decay of the second moment.", ge=0, lt=1)
     adam_epsilon: float = setting(1e-8, "Added to the denominator.", gt=0)
@@ -227,17 +211,36 @@ class MemorySettings(Section):
         True, "Compute each image and prompt once a group. false is transformers' plain forward pass.", free=True
     )
     gradient_checkpointing: bool = setting(False, "Recompute activations in the backward pass.", free=True)
+    pack_max_length: int | None = setting(None, "Most tokens in one forward pass.", ge=2, free=True)
     vision_cache_mb: int = setting(2048, "Host memory for the features of frozen vision.", ge=0, free=True)
     sampling_batch_size: int = setting(128, "Completions decoded together, in whole groups.", ge=1, free=True)
     logprob_chunk_size: int = setting(512, "Tokens whose logits exist at one time.", ge=1, free=True)
+
+
+class ValidationSettings(Section):
+    """Validation on the held-out rows"""
+
+    eval_strategy: Strategy = setting("steps", "When to validate, besides first and last.", free=True)
+    eval_steps: int | None = setting(None, "Steps between validations.", ge=1, free=True)
+    eval_on_start: bool = setting(True, "Validate before the first step.", free=True)
+    val_only: bool = setting(False, "Validate the model, or the checkpoint to resume, and stop.", free=True)
+    val_num_generations: int = setting(1, "Replies a row. Above 1, pass@k is reported.", ge=1, free=True)
+    val_temperature: float = setting(0.0, "0 is greedy.", ge=0, free=True)
+    val_top_p: float = setting(1.0, "As top_p.", gt=0, le=1, free=True)
+    val_top_k: int = setting(-1, "As top_k.", ge=-1, free=True)
+    val_max_rows: int | None = setting(None, "Validate on this many rows, evenly spread.", ge=1, free=True)
+    val_generations_to_log: int = setting(0, "Replies to print at each validation.", ge=0, free=True)
+    keep_best_checkpoint: bool = setting(
+        False, "Save at the best held-out reward, and never prune that.", free=True
+    )
 
 
 class OutputSettings(Section):
     """Output"""
 
     output_dir: str | None = setting(None, "The run folder. Required.", free=True, min_length=1)
-    run_name: str | None = setting(None, "A label for the progress display.", free=True)
-    resume_from_checkpoint: Annotated[bool | str | None, BeforeValidator(_boolean_word)] = setting(
+    run_name: str | None = setting(None, "A label for the display and the trackers.", free=True)
+    resume_from_checkpoint: Annotated[bool | str | None, BeforeValidator(boolean_word)] = setting(
         None, "true, false or a checkpoint folder. Default: an unfinished run resumes.", free=True
     )
     overwrite_output_dir: bool = setting(False, "Delete the run in output_dir and start again.", free=True)
@@ -246,9 +249,15 @@ class OutputSettings(Section):
     save_total_limit: int | None = setting(None, "Newest checkpoints to keep. Default: all.", ge=1, free=True)
     save_only_model: bool = setting(False, "Leave the optimizer out. Such a run cannot resume.", free=True)
     save_rollouts_steps: int = setting(1, "Rollouts between files in rollouts/. 0 saves none.", ge=0, free=True)
-    eval_strategy: Strategy = setting("steps", "When to score held-out rows, besides first and last.", free=True)
-    eval_steps: int | None = setting(None, "Steps between those evaluations.", ge=1, free=True)
-    eval_on_start: bool = setting(True, "Score the held-out rows before the first step.", free=True)
+    hf_interval: int = setting(
+        -1, "Steps between Hugging Face exports to hf-step-N. -1 is none.", ge=-1, free=True
+    )
+    hf_max_keep: int | None = setting(None, "Newest exports to keep. Default: all.", ge=1, free=True)
+    debug_rollout: bool = setting(False, "Sample, score and save rollouts, without training.")
+    debug_train: bool = setting(False, "Train on saved rollouts, without sampling.")
+    debug_rollout_dir: str | None = setting(None, "Their folder. Default for saving: rollouts/.", free=True)
+    report_to: Trackers = setting([], "Trackers, besides the console and metrics.jsonl.", free=True)
+    project_name: str = setting("vlm-grpo", "The project in those trackers.", free=True)
     logging_steps: int = setting(1, "Steps between printed lines. metrics.jsonl has every step.", ge=1, free=True)
     log_completions: bool = setting(False, "Print one group's replies with each line.", free=True)
 
@@ -261,16 +270,26 @@ SECTIONS: tuple[type[Section], ...] = (
     SamplingSettings,
     BatchSettings,
     ObjectiveSettings,
+    KlSettings,
+    UpdateSettings,
+    FilterSettings,
+    MismatchSettings,
     OptimizerSettings,
     MemorySettings,
+    ValidationSettings,
     OutputSettings,
 )
 
 
 class Settings(
     OutputSettings,
+    ValidationSettings,
     MemorySettings,
     OptimizerSettings,
+    MismatchSettings,
+    FilterSettings,
+    UpdateSettings,
+    KlSettings,
     ObjectiveSettings,
     BatchSettings,
     SamplingSettings,
@@ -301,6 +320,16 @@ class Settings(
             "language": self.freeze_language_model,
         }
         return {part for part, is_frozen in frozen.items() if is_frozen}
+
+    @property
+    def kl_in_reward(self) -> bool:
+        return self.beta > 0 and not self.use_kl_loss
+
+    @property
+    def updates_per_pass(self) -> int:
+        if self.prompts_per_update and self.prompts_per_step:
+            return max(1, self.prompts_per_step // self.prompts_per_update)
+        return self.optimizer_steps or 1
 
     def changed(self, name: str) -> bool:
         """Whether a setting differs from its default."""

@@ -1,4 +1,4 @@
-"""A flat YAML file of settings."""
+"""A YAML file of settings."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,14 +36,33 @@ def read_config(path: Path) -> ConfigFile:
             str(path),
             mark.line + 1 if mark else None,
         ) from error
+    return ConfigFile(str(path), {_name(key): value for key, value in values.items()}, _lines(root, "", path))
+
+
+def parse_yaml_value(text: str, name: str) -> Any:
+    """The right side of `a.b=VALUE`."""
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+        if root:
+            _check_size(root, Path(name))
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        message = f"The value of {name} is not valid YAML: {_problem(error, text)}."
+        raise InputError("bad-value", message, """Quote it for the shell, as in a.b='{"n": 16}'.""") from error
+
+
+def _lines(mapping: yaml.MappingNode, prefix: str, path: Path) -> dict[str, int]:
+    """The line of every key, nested ones under dotted names."""
     lines: dict[str, int] = {}
-    for key, _ in root.value:
-        name, line = _name(key.value), key.start_mark.line + 1
+    for key, value in mapping.value:
+        name, line = prefix + _name(key.value), key.start_mark.line + 1
         if name in lines:
             message = f"{name} is set twice, also on line {lines[name]}."
             raise InputError("bad-config", message, "Keep one of them.", str(path), line)
         lines[name] = line
-    return ConfigFile(str(path), {_name(key): value for key, value in values.items()}, lines)
+        if isinstance(value, yaml.MappingNode):
+            lines |= _lines(value, f"{name}.", path)
+    return lines
 
 
 def _problem(error: Exception, text: str) -> str:

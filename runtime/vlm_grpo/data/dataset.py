@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vlm_grpo.config.recipes import TEMPLATES
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.containers import Container, open_containers, split_name
 from vlm_grpo.data.example import Example
@@ -131,7 +132,9 @@ def _open(settings: Settings, names: list[str], folders: list[str], methods: lis
 
 
 def _shared_options(settings: Settings) -> RowOptions:
-    format_prompt = FormatPrompt(Path(settings.format_prompt).expanduser()) if settings.format_prompt else None
+    format_prompt = None
+    if name := settings.format_prompt:
+        format_prompt = FormatPrompt(TEMPLATES.get(name) or Path(name).expanduser())
     usual = RowOptions()
     return RowOptions(
         method_by_source=settings.reward_by_source,

@@ -16,7 +16,7 @@ MAX_PIXELS = 80_000_000
 
 def load_image(media: Media, origin: Origin) -> Image.Image:
     with _opened(media, origin) as image:
-        return _to_rgb(ImageOps.exif_transpose(image))
+        return to_rgb(image)
 
 
 def verify_image(media: Media, origin: Origin) -> tuple[int, int]:
@@ -51,7 +51,8 @@ def _too_large(media: Media, origin: Origin) -> InputError:
     return origin.error("image-too-large", message, "Scale it down.")
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow would clip these at 255, which turns a 16-bit scan white and a 0-1 float image black.
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))

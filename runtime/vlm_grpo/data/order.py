@@ -1,4 +1,4 @@
-"""Which rows each rollout uses. A pure function of the seed, so that a resumed run needs no saved cursor."""
+"""Which rows each rollout uses. A pure function of the seed, so that resuming needs only a count."""
 
 from functools import lru_cache
 
@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def rows_of_rollout(rollout: int, num_rows: int, prompts: int, seed: int) -> list[int]:
-    """Every epoch is a new shuffle, whose last incomplete batch is dropped."""
+def rows_of_rollout(rollout: int, num_rows: int, prompts: int, seed: int | None) -> list[int]:
+    """Every epoch is a new shuffle, or without a seed the files' order. Its last incomplete batch is dropped."""
     epoch, batch = divmod(rollout, num_rows // prompts)
-    return _shuffle(num_rows, seed, epoch)[batch * prompts : (batch + 1) * prompts].tolist()
+    order = np.arange(num_rows) if seed is None else _shuffle(num_rows, seed, epoch)
+    return order[batch * prompts : (batch + 1) * prompts].tolist()
 
 
 @lru_cache(maxsize=1)

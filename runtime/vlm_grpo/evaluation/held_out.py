@@ -1,36 +1,81 @@
-"""Greedy replies to the held-out rows, scored with the training rewards."""
+"""Replies to the held-out rows, scored with the training rewards."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
 
+from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.rewards.scorer import Scorer
 from vlm_grpo.rollout.drawing import Request
-from vlm_grpo.rollout.group import Group
+from vlm_grpo.rollout.group import Group, completions_of
 from vlm_grpo.rollout.sampler import Sampler
 from vlm_grpo.rollout.scoring import score_groups
 from vlm_grpo.tracking.console import Console
+from vlm_grpo.tracking.metrics import Metrics, reward_metrics
 
 _ROWS_AT_ONCE = 32  # bounds the pixels in memory
+_STREAM = 2**32  # in place of a step's number: every evaluation draws the same random numbers
 
 
-def answer_held_out_rows(
-    rows: Dataset,
-    encoder: Encoder,
-    sampler: Sampler,
-    scorer: Scorer,
-    policy_version: int,
-    end_batch: Callable[[], None],
-    console: Console,
-) -> list[Group]:
-    answered = []
-    with console.counting("Evaluating", len(rows)) as advance:
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            indices = range(start, min(start + _ROWS_AT_ONCE, len(rows)))
-            groups = sampler.sample([Request(encoder.encode(rows[i]), 1, None) for i in indices], policy_version)
-            score_groups(scorer, groups, seed=start)
-            end_batch()
-            answered += [Group(replace(g.prompt, inputs={}, media=()), g.completions) for g in groups]
-            advance(by=len(groups))
-    return answered
+def held_out_sampling(settings: Settings) -> Settings:
+    """The settings for the sampler that answers held-out rows."""
+    own = {
+        "temperature": settings.val_temperature or 1.0,
+        "top_p": settings.val_top_p,
+        "top_k": settings.val_top_k,
+    }
+    return settings.model_copy(update={**own, "min_p": None, "repetition_penalty": 1.0, "routing_replay": False})
+
+
+@dataclass(frozen=True)
+class Validator:
+    settings: Settings
+    rows: Dataset
+    encoder: Encoder
+    sampler: Sampler
+    scorer: Scorer
+    end_batch: Callable[[], None]
+    console: Console
+
+    def evaluate(self, step: int) -> tuple[Metrics, list[Group]]:
+        settings, answered = self.settings, []
+        count = min(len(self.rows), settings.val_max_rows or len(self.rows))
+        indices = [number * len(self.rows) // count for number in range(count)]
+        with self.console.counting("Evaluating", count) as advance:
+            for start in range(0, count, _ROWS_AT_ONCE):
+                groups = self.sampler.sample(
+                    [self._request(i) for i in indices[start : start + _ROWS_AT_ONCE]], step
+                )
+                score_groups(self.scorer, groups, seed=start)
+                self.end_batch()
+                answered += [replace(group, prompt=group.prompt.without_tensors()) for group in groups]
+                advance(by=len(groups))
+        accuracy = fmean(completion.score.correct for completion in completions_of(answered))
+        metrics = {
+            "step": step,
+            "rows": count,
+            "accuracy": accuracy,
+            **_pass_at_k(answered),
+            **reward_metrics(answered),
+        }
+        return metrics, answered
+
+    def _request(self, index: int) -> Request:
+        settings = self.settings
+        seed = (settings.seed, _STREAM, index) if settings.val_temperature else None
+        return Request(self.encoder.encode(self.rows[index]), settings.val_num_generations, seed)
+
+
+def pass_at_k(samples: int, right: int, k: int) -> float:
+    """The chance that k of these samples, drawn without replacement, include a right one."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def _pass_at_k(groups: Sequence[Group]) -> Metrics:
+    size = len(groups[0].completions)
+    rights = [sum(completion.score.correct for completion in group.completions) for group in groups]
+    ks = sorted({size, *(2**power for power in range(size.bit_length()))}) if size > 1 else []
+    return {f"pass@{k}": fmean(pass_at_k(size, right, k) for right in rights) for k in ks}

@@ -2,21 +2,24 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from vlm_grpo.algorithms.losses import clipped_policy_loss, k3_kl
+from vlm_grpo.algorithms.averaging import token_shares
+from vlm_grpo.algorithms.kl import kl_estimate
+from vlm_grpo.algorithms.losses import LossOptions, policy_loss
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.interrupts import StopRequest
-from vlm_grpo.learner.logprobs import completion_logprobs
-from vlm_grpo.learner.micro_batches import MicroBatch, completions_of, plan_micro_batches
+from vlm_grpo.learner.logprobs import completion_logprobs, replayed_routing
+from vlm_grpo.learner.micro_batches import MicroBatch, plan_micro_batches
 from vlm_grpo.learner.optimizer import Optimizer, Update
 from vlm_grpo.learner.vision_gradients import VisionGradients
+from vlm_grpo.learner.weighing import padded
 from vlm_grpo.models.policy import Policy
-from vlm_grpo.rollout.group import Completion, Group
+from vlm_grpo.rollout.group import Completion, Group, completions_of
 
 
 class Learner:
@@ -25,15 +28,35 @@ class Learner:
     ) -> None:
         self.policy = policy
         self.reference = reference
-        self.optimizer = Optimizer(policy.trainable(), settings)
+        self.beta = settings.beta  # it moves under kl_type adaptive
         self._settings = settings
         self._stop = stop or StopRequest()
         self._trains_vision = policy.trains_vision
+        self._has_kl_term = reference is not None and settings.use_kl_loss
+        self._loss_options = LossOptions(
+            settings.loss_type,
+            settings.epsilon,
+            settings.epsilon if settings.epsilon_high is None else settings.epsilon_high,
+            settings.clip_ratio_dual,
+            settings.tau_positive,
+            settings.tau_negative,
+            (settings.log_prob_diff_min, settings.log_prob_diff_max),
+        )
+
+    @cached_property
+    def optimizer(self) -> Optimizer:
+        """Made when first needed: a run that only samples has no use for master weights."""
+        return Optimizer(self.policy.trainable(), self._settings)
 
     def score_with_reference(self, groups: Sequence[Group]) -> None:
         if self.reference is not None:
             for completion, row in zip(completions_of(groups), self.logprobs(self.reference, groups), strict=True):
                 completion.reference_logprobs = row
+
+    def score_with_old_policy(self, groups: Sequence[Group]) -> None:
+        """Call before the rollout's first update."""
+        for completion, row in zip(completions_of(groups), self.logprobs(self.policy, groups), strict=True):
+            completion.old_logprobs = row
 
     @torch.no_grad()
     def logprobs(self, policy: Policy, groups: Sequence[Group]) -> list[list[float]]:
@@ -42,35 +65,43 @@ class Learner:
         with policy.active():
             for batch in self._micro_batches(groups):
                 self._stop.check()
-                rows = completion_logprobs(policy, batch, policy.features.get, self._settings.logprob_chunk_size)
-                found += [
-                    row[: len(c.token_ids)] for c, row in zip(completions_of(batch), rows.tolist(), strict=True)
-                ]
+                with replayed_routing(policy, batch):
+                    rows = completion_logprobs(
+                        policy, batch, policy.features.get, self._settings.logprob_chunk_size
+                    )
+                found += _unpadded(completions_of(batch), rows)
         return found
 
+    def contributing(self, groups: Sequence[Group]) -> list[Group]:
+        """The groups that have a gradient."""
+        return [g for g in groups if self._has_kl_term or any(c.has_signal for c in g.completions)]
+
     def accumulate_gradients(self, groups: Sequence[Group]) -> dict[str, float]:
-        """Backpropagate the loss: the mean over all completions of each one's mean over its tokens."""
-        count = len(completions_of(groups))
-        if self.reference is None:
-            groups = [group for group in groups if any(c.advantage for c in group.completions)]
-        batches = self._micro_batches(groups)
+        """Backpropagate the loss of one update."""
+        self.optimizer.zero_grad()
+        kept = [sum(weight > 0 for weight in completion.weights) for completion in completions_of(groups)]
+        counts = (sum(kept), sum(map(bool, kept)))
+        batches = self._micro_batches(self.contributing(groups))
         vision = VisionGradients(self.policy.features)
         features = vision.features if self._trains_vision else self.policy.features.get
         uses_left = Counter(key for batch in batches for key in _media_keys(batch))
         totals = {"loss": 0.0, "clip_ratio": 0.0}
-        gaps: list[float] = []
         for batch in batches:
             self._stop.check()
-            logprobs = completion_logprobs(self.policy, batch, features, self._settings.logprob_chunk_size)
-            gaps += _adopt_as_old(completions_of(batch), logprobs)
-            terms = self._loss_terms(completions_of(batch), logprobs, count)
-            if terms["loss"].requires_grad:  # not so for text rows when only vision trains
-                terms["loss"].backward()
+            completions = completions_of(batch)
+            with replayed_routing(self.policy, batch):
+                logprobs = completion_logprobs(self.policy, batch, features, self._settings.logprob_chunk_size)
+                # A rollout's first update runs on the weights that sampled it, so it is the old policy's pass too.
+                for completion, row in zip(completions, _unpadded(completions, logprobs), strict=True):
+                    completion.old_logprobs = completion.old_logprobs or row
+                terms = self._loss_terms(completions, logprobs, counts)
+                if terms["loss"].requires_grad:  # not so for text rows when only vision trains
+                    terms["loss"].backward()
             uses_left -= Counter(_media_keys(batch))
             vision.finish(still_needed=uses_left)
             for name, value in terms.items():
                 totals[name] = totals.get(name, 0.0) + value.item()
-        return totals | ({"sampler_gap": sum(gaps) / len(gaps)} if gaps else {})
+        return totals
 
     def apply_gradients(self, learning_rate: float) -> Update:
         update = self.optimizer.step(learning_rate)
@@ -93,43 +124,37 @@ class Learner:
             policy.features.end_batch()
 
     def _micro_batches(self, groups: Sequence[Group]) -> list[MicroBatch]:
-        return plan_micro_batches(
-            groups, self._settings.per_device_train_batch_size or self._settings.num_generations
-        )
+        settings = self._settings
+        size = settings.per_device_train_batch_size or settings.num_generations
+        return plan_micro_batches(groups, size, settings.pack_max_length, self.policy.shares_prompt)
 
-    def _loss_terms(self, completions: list[Completion], logprobs: Tensor, count: int) -> dict[str, Tensor]:
-        def padded(rows: Sequence[Any]) -> Tensor:
-            return pad_sequence([torch.tensor(row, dtype=torch.float32) for row in rows], True).to(logprobs.device)
+    def _loss_terms(
+        self, completions: list[Completion], logprobs: Tensor, counts: tuple[int, int]
+    ) -> dict[str, Tensor]:
+        def tensor(rows: Sequence[Any]) -> Tensor:
+            return padded(rows, torch.float32).to(logprobs.device)
 
         settings = self._settings
-        mask = padded([c.loss_mask for c in completions])
-        weights = mask / mask.sum(dim=1, keepdim=True).clamp(min=1) / count
-        losses, is_clipped = clipped_policy_loss(
-            logprobs,
-            padded([c.old_logprobs for c in completions]),
-            padded([[c.advantage] for c in completions]),
-            settings.epsilon,
-            settings.epsilon if settings.epsilon_high is None else settings.epsilon_high,
+        weights = tensor([c.weights for c in completions])
+        mask = (weights > 0).float()
+        shares = token_shares(mask, settings.loss_avg_mode, *counts)
+        advantages = tensor([c.token_advantages or [c.advantage] * len(c.token_ids) for c in completions])
+        tokens = policy_loss(
+            logprobs, tensor([c.old_logprobs for c in completions]), advantages, mask, self._loss_options
         )
-        terms = {"loss": (losses * weights).sum(), "clip_ratio": (is_clipped * weights).sum()}
-        if self.reference is not None:
-            terms["kl"] = (k3_kl(logprobs, padded([c.reference_logprobs for c in completions])) * weights).sum()
-            terms["loss"] = terms["loss"] + settings.beta * terms["kl"]
+        terms = {
+            "loss": (tokens.losses * weights * shares).sum(),
+            "clip_ratio": ((tokens.clipped | tokens.dual_clipped) * shares).sum(),
+        }
+        if self._has_kl_term:
+            kl = kl_estimate(logprobs, tensor([c.reference_logprobs for c in completions]), settings.kl_penalty)
+            terms["kl"] = (kl * shares).sum()
+            terms["loss"] = terms["loss"] + self.beta * terms["kl"]
         return terms
 
 
-def _adopt_as_old(completions: list[Completion], logprobs: Tensor) -> list[float]:
-    """A rollout's first pass runs on the weights that sampled it, so it is the old policy's pass as well.
-
-    Returns how far each token's value lies from the sampler's.
-    """
-    gaps = []
-    for completion, row in zip(completions, logprobs.tolist(), strict=True):
-        if completion.old_logprobs is None:
-            completion.old_logprobs = row[: len(completion.token_ids)]
-            tokens = zip(completion.old_logprobs, completion.sampler_logprobs, completion.loss_mask, strict=True)
-            gaps += [abs(learner - sampler) for learner, sampler, counts in tokens if counts]
-    return gaps
+def _unpadded(completions: list[Completion], rows: Tensor) -> list[list[float]]:
+    return [row[: len(c.token_ids)] for c, row in zip(completions, rows.tolist(), strict=True)]
 
 
 def _media_keys(batch: MicroBatch) -> list[str]:

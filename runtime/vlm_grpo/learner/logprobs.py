@@ -1,14 +1,16 @@
 """The log-probabilities of the sampled tokens."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from vlm_grpo.learner.micro_batches import MicroBatch, completions_of
+from vlm_grpo.learner.micro_batches import MicroBatch
 from vlm_grpo.models.packing import PackedRow
 from vlm_grpo.models.policy import FeatureSource, Policy
-from vlm_grpo.rollout.group import Group
+from vlm_grpo.rollout.group import Group, completions_of
 
 
 def completion_logprobs(policy: Policy, batch: MicroBatch, features: FeatureSource, chunk_size: int) -> Tensor:
@@ -33,6 +35,23 @@ def completion_logprobs(policy: Policy, batch: MicroBatch, features: FeatureSour
     recompute = torch.is_grad_enabled() and len(tokens) > chunk_size
     scored = [checkpoint(score, *chunk, use_reentrant=False) if recompute else score(*chunk) for chunk in chunks]
     return pad_sequence(list(torch.cat(scored).split([len(reply) for reply in replies])), batch_first=True)
+
+
+def replayed_routing(policy: Policy, batch: MicroBatch) -> AbstractContextManager[None]:
+    """Forces the sampler's experts, laid out as the batch's tokens are."""
+    if policy.routing is None:
+        return nullcontext()
+    pieces: list[Tensor] = []
+    for group in batch:
+        prompt = group.prompt_experts
+        tails = [c.experts for c in group.completions if c.experts is not None]
+        assert prompt is not None and len(tails) == len(group.completions)
+        if policy.shares_prompt:
+            pieces += [prompt, *tails]
+        else:
+            longest = max(map(len, tails))
+            pieces += [p for tail in tails for p in (prompt, tail, prompt[:1].expand(longest - len(tail), -1, -1))]
+    return policy.routing.replaying(torch.cat(pieces).to(policy.device))
 
 
 def _plain_states(policy: Policy, group: Group, features: FeatureSource) -> Tensor:

@@ -1,27 +1,49 @@
-"""Cutting a step's groups into forward passes."""
+"""Cutting a step's groups into updates, and an update's into forward passes."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
+from vlm_grpo.config.schema import Settings
 from vlm_grpo.rollout.group import Completion, Group
 
 # Groups or parts of groups. Each part carries its prompt once.
 MicroBatch = list[Group]
 
 
-def plan_micro_batches(groups: Sequence[Group], max_completions: int) -> list[MicroBatch]:
-    """A group is split only when it is over the limit by itself, since every part repeats the prompt."""
+def plan_updates(groups: Sequence[Group], settings: Settings) -> list[list[Group]]:
+    """One pass over the rollout, in parts that are as equal as can be."""
+    count = min(settings.updates_per_pass, len(groups))
+    return [list(groups[len(groups) * part // count : len(groups) * (part + 1) // count]) for part in range(count)]
+
+
+def plan_micro_batches(
+    groups: Sequence[Group], max_completions: int, max_tokens: int | None, shares_prompt: bool
+) -> list[MicroBatch]:
+    """A group is split only when it is over a limit by itself, since every part repeats the prompt."""
+
+    def fits(parts: MicroBatch) -> bool:
+        completions = sum(len(part.completions) for part in parts)
+        tokens = sum(_tokens(len(part.prompt), part.completions, shares_prompt) for part in parts)
+        return completions <= max_completions and tokens <= (max_tokens or math.inf)
+
     batches: list[MicroBatch] = []
-    room = 0
     for group in groups:
-        for start in range(0, len(group.completions), max_completions):
-            part = Group(group.prompt, group.completions[start : start + max_completions])
-            if len(part.completions) > room:
-                batches.append([])
-                room = max_completions
-            batches[-1].append(part)
-            room -= len(part.completions)
+        parts: list[Group] = []
+        for completion in group.completions:
+            if parts and fits([longer := replace(group, completions=[*parts[-1].completions, completion])]):
+                parts[-1] = longer
+            else:
+                parts.append(replace(group, completions=[completion]))
+        for part in parts:
+            # Only a packed row can hold several prompts.
+            if shares_prompt and batches and fits([*batches[-1], part]):
+                batches[-1].append(part)
+            else:
+                batches.append([part])
     return batches
 
 
-def completions_of(groups: Sequence[Group]) -> list[Completion]:
-    return [completion for group in groups for completion in group.completions]
+def _tokens(prompt: int, completions: Sequence[Completion], shares_prompt: bool) -> int:
+    tails = [len(completion.token_ids) - 1 for completion in completions]
+    return prompt + sum(tails) if shares_prompt else len(tails) * (prompt + max(tails))

@@ -1,15 +1,19 @@
-"""AdamW on fp32 master weights. Applied straight to bfloat16, an update of 1e-6 would round away."""
+"""AdamW on fp32 master weights. Applied plainly to bfloat16, an update of 1e-6 would round away."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.learner.compensated_adamw import CompensatedAdamW
 from vlm_grpo.models.weights_sample import sample_of
+
+_STATE_KEYS = ("step", "exp_avg", "exp_avg_sq", "compensation")
 
 
 @dataclass(frozen=True)
@@ -27,21 +31,22 @@ class Optimizer:
     def __init__(self, weights: Mapping[str, nn.Parameter], settings: Settings) -> None:
         self._weights = dict(weights)
         self._max_grad_norm = settings.max_grad_norm
-        self.masters: dict[str, Tensor] = {}  # an fp32 weight is its own master
+        compensated = settings.optim == "adamw_bf16" and all(w.dtype == torch.bfloat16 for w in weights.values())
+        self.masters: dict[str, Tensor] = {}  # an fp32 or a compensated weight is its own master
         for name, weight in weights.items():
-            self.masters[name] = weight if weight.dtype == torch.float32 else weight.detach().float()
+            self.masters[name] = (
+                weight if compensated or weight.dtype == torch.float32 else weight.detach().float()
+            )
             if self.masters[name] is not weight:
                 weight.register_post_accumulate_grad_hook(partial(_move_gradient, self.masters[name]))
-        groups = [
+        vector_decay = settings.weight_decay if settings.decay_biases_and_norms else 0.0
+        groups: list[dict[str, Any]] = [
             {"params": [m for m in self.masters.values() if m.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [m for m in self.masters.values() if m.ndim <= 1], "weight_decay": 0.0},
+            {"params": [m for m in self.masters.values() if m.ndim <= 1], "weight_decay": vector_decay},
         ]
-        self._adam = torch.optim.AdamW(
-            [group for group in groups if group["params"]],
-            betas=(settings.adam_beta1, settings.adam_beta2),
-            eps=settings.adam_epsilon,
-            fused=True,
-        )
+        kind: Any = CompensatedAdamW if compensated else partial(torch.optim.AdamW, fused=True)
+        betas = (settings.adam_beta1, settings.adam_beta2)
+        self._adam = kind([group for group in groups if group["params"]], betas=betas, eps=settings.adam_epsilon)
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> Update:
@@ -50,22 +55,30 @@ class Optimizer:
         for name, master in self.masters.items():
             # AdamW skips a weight without a gradient, so the update would depend on which work was skipped.
             master.grad = gradients[name] = torch.zeros_like(master) if master.grad is None else master.grad
-        norm = nn.utils.get_total_norm(gradients.values())
+        norm = nn.utils.get_total_norm(gradients.values()).float()
         if not norm.isfinite():
             self.zero_grad()
             return Update(float(norm), 0.0, tuple(name for name, g in gradients.items() if not g.isfinite().all()))
         if self._max_grad_norm and norm > self._max_grad_norm:
             nn.utils.clip_grads_with_norm_(self.masters.values(), self._max_grad_norm, norm)
-        before = self._sample()
+        before = torch.cat(list(self.samples().values()))
         for group in self._adam.param_groups:
             group["lr"] = learning_rate
         self._adam.step()
         self.zero_grad()
         self._publish()
-        return Update(float(norm), float((self._sample() != before).float().mean()))
+        return Update(float(norm), float((torch.cat(list(self.samples().values())) != before).float().mean()))
 
     def zero_grad(self) -> None:
         self._adam.zero_grad()
+
+    def samples(self) -> dict[str, Tensor]:
+        """A few values of each weight, at the precision in which updates add up."""
+        samples = {}
+        for name, master in self.masters.items():
+            carried = self._adam.state.get(master, {}).get("compensation")
+            samples[name] = sample_of(master).float() + (0 if carried is None else sample_of(carried))
+        return samples
 
     def state(self) -> dict[str, Tensor]:
         """By weight name, so that it does not depend on how the weights are ordered or placed."""
@@ -81,8 +94,8 @@ class Optimizer:
         for name, master in self.masters.items():
             if f"master/{name}" in tensors:
                 master.copy_(tensors.pop(f"master/{name}"))
-            if f"step/{name}" in tensors:
-                keys = ("step", "exp_avg", "exp_avg_sq")
+            keys = [key for key in _STATE_KEYS if f"{key}/{name}" in tensors]
+            if keys:
                 self._adam.state[master] = {
                     k: tensors.pop(f"{k}/{name}").to(master.device, copy=True) for k in keys
                 }
@@ -96,9 +109,6 @@ class Optimizer:
         for name, master in self.masters.items():
             if master is not self._weights[name]:
                 self._weights[name].copy_(master)
-
-    def _sample(self) -> Tensor:
-        return torch.cat([sample_of(master) for master in self.masters.values()])
 
 
 def _move_gradient(master: Tensor, weight: Tensor) -> None:

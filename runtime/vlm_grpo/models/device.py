@@ -25,7 +25,8 @@ def choose_placement(settings: Settings, report: Callable[[Finding], None]) -> P
     has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     if settings.bf16 and not has_bf16:
         raise InputError("setting-unsupported", "This GPU has no bfloat16.", "Remove --bf16, to train in fp32.")
-    bf16 = device.type != "cpu" and has_bf16 if settings.bf16 is None else settings.bf16
+    wanted = device.type != "cpu" or settings.optim == "adamw_bf16"
+    bf16 = wanted and has_bf16 if settings.bf16 is None else settings.bf16
     attention = settings.attn_implementation
     if attention == "flash_attention_2" and (obstacle := _flash_attention_obstacle(device, bf16)):
         message = f"flash_attention_2 cannot run ({obstacle}), so PyTorch's sdpa does."

@@ -45,6 +45,10 @@ class Prompt:
     def __len__(self) -> int:
         return len(self.token_ids)
 
+    def without_tensors(self) -> "Prompt":
+        """For a group that is kept only to be counted or logged."""
+        return replace(self, inputs={}, media=())
+
 
 @dataclass(frozen=True)
 class ImageCost:
@@ -66,7 +70,9 @@ class Encoder:
         special = {
             id_: token.content for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special
         }
-        self._hidden_ids = {id_ for id_, text in special.items() if text not in _REPLY_TAGS}
+        self._hidden_ids = {
+            id_ for id_, text in special.items() if text not in _REPLY_TAGS and settings.skip_special_tokens
+        }
         self._cost_by_size: dict[Size, ImageCost] = {}
         self.prefill, self._starts_mid_line = self._inspect_reply_start()
         context = getattr(adapter.config.get_text_config(), "max_position_embeddings", None)
@@ -136,12 +142,16 @@ class Encoder:
         return self._cost_by_size[size]
 
     def check_length(self, example: Example, length: int) -> None:
-        asked = self._settings.max_prompt_length or math.inf
-        limit = min(asked, self._room)
+        settings = self._settings
+        packable = settings.pack_max_length and settings.pack_max_length - settings.max_completion_length + 1
+        limit, cause, first_fix = min(
+            (settings.max_prompt_length or math.inf, "max_prompt_length", "Raise --max_prompt_length"),
+            (self._room, "the model's positions less max_completion_length", "Lower --max_completion_length"),
+            (packable or math.inf, "pack_max_length less max_completion_length", "Raise --pack_max_length"),
+        )
         if length <= limit:
             return
-        cause = "max_prompt_length" if limit == asked else "the model's positions less max_completion_length"
-        fixes = ["Raise --max_prompt_length" if limit == asked else "Lower --max_completion_length"]
+        fixes = [first_fix]
         text_tokens = self._count(self.render(example))
         image_tokens = length - text_tokens
         if example.media and text_tokens < limit:

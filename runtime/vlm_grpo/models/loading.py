@@ -15,7 +15,9 @@ from vlm_grpo.models.device import Placement
 from vlm_grpo.models.distribution import TokenDistribution, end_token_ids
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.features import FeatureStore
+from vlm_grpo.models.fp32_head import Fp32Head
 from vlm_grpo.models.policy import Policy
+from vlm_grpo.models.routing import Routing, routers_of
 from vlm_grpo.models.source import ModelSource, reading_model
 from vlm_grpo.models.weights_sample import sample_of
 
@@ -34,6 +36,8 @@ def load_weights(settings: Settings, source: ModelSource, placement: Placement) 
             raise InputError("weights-missing", message, "Download or export the model again.", source.weights)
         for lora in source.loras:
             model = _merge_lora(model, lora)
+    if settings.fp32_lm_head:
+        model.set_output_embeddings(Fp32Head(model.get_output_embeddings()))
     return model.eval()
 
 
@@ -54,7 +58,7 @@ def make_policy(settings: Settings, model: Any, encoder: Encoder, placement: Pla
         from vlm_grpo.models.lora import add_lora
 
         torch.manual_seed(settings.seed)
-        lora = add_lora(model, adapter, settings, frozen_parts)
+        lora = add_lora(model, adapter, settings)
     else:
         for name, weight in model.named_parameters():
             weight.requires_grad_(adapter.part_of(name) not in frozen_parts)
@@ -72,13 +76,19 @@ def make_policy(settings: Settings, model: Any, encoder: Encoder, placement: Pla
     )
     features = FeatureStore(model, adapter, settings.vision_cache_mb << 20)
     shares_media = settings.share_prompt and adapter.shares_media
-    return Policy(model, adapter, distribution, features, shares_prompt, shares_media, lora)
+    if settings.routing_replay and not routers_of(model):
+        message = f"routing_replay has no router that it knows in this {model.config.model_type} model."
+        raise InputError(
+            "setting-unsupported", message, "Remove it. It is for Qwen3's, Qwen3-VL's and Qwen3.5's MoEs."
+        )
+    routing = Routing(model) if settings.routing_replay else None
+    return Policy(model, adapter, distribution, features, shares_prompt, shares_media, lora, routing)
 
 
 def make_reference(settings: Settings, policy: Policy, start: Any | None) -> Policy:
     """The policy as it was at the start. `start` is a second copy of those weights, which LoRA does not need."""
     if start is None:
-        reference = replace(policy, active=policy.lora.disable_adapter)
+        reference = replace(policy, routing=None, active=policy.lora.disable_adapter)
     else:
         for own, trained in zip(start.parameters(), policy.model.parameters(), strict=True):
             own.requires_grad_(False)
@@ -86,7 +96,7 @@ def make_reference(settings: Settings, policy: Policy, start: Any | None) -> Pol
         start.to(policy.device)
         if policy.shares_prompt:
             use_planned_attention(start)
-        reference = replace(policy, model=start)
+        reference = replace(policy, routing=None, model=start)
     if policy.trains_vision:
         reference.features = FeatureStore(reference.model, policy.adapter, settings.vision_cache_mb << 20)
     return reference

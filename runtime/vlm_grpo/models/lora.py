@@ -1,5 +1,6 @@
 """Which layers get a LoRA adapter."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -11,13 +12,13 @@ from vlm_grpo.findings import InputError, did_you_mean
 from vlm_grpo.models.adapter import Adapter
 
 
-def add_lora(model: Any, adapter: Adapter, settings: Settings, frozen_parts: Collection[str]) -> Any:
+def add_lora(model: Any, adapter: Adapter, settings: Settings) -> Any:
     config = LoraConfig(
         r=settings.lora_r,
         lora_alpha=settings.lora_alpha,
         use_rslora=settings.use_rslora,
         lora_dropout=0.0,
-        target_modules=lora_targets(model, adapter, settings.lora_target_modules, frozen_parts),
+        target_modules=lora_targets(model, adapter, settings),
         task_type="CAUSAL_LM",
     )
     wrapper = get_peft_model(model, config)
@@ -25,7 +26,17 @@ def add_lora(model: Any, adapter: Adapter, settings: Settings, frozen_parts: Col
     return wrapper
 
 
-def lora_targets(model: Any, adapter: Adapter, endings: list[str], frozen_parts: Collection[str]) -> list[str]:
+def lora_targets(model: Any, adapter: Adapter, settings: Settings) -> list[str]:
+    named = _named_layers(model, adapter, settings.lora_target_modules, settings.frozen_parts)
+    targets = [name for name in named if not re.fullmatch(settings.lora_exclude_modules or "", name)]
+    if not targets:
+        raise InputError(
+            "bad-value", "No layer is left for LoRA.", "Loosen lora_exclude_modules or the freeze_* settings."
+        )
+    return targets
+
+
+def _named_layers(model: Any, adapter: Adapter, endings: list[str], frozen_parts: Collection[str]) -> list[str]:
     # The output head is often tied to the embeddings, which merging its adapter would change too.
     head = model.get_output_embeddings()
     layers = [

@@ -14,6 +14,7 @@ from vlm_grpo.models.distribution import TokenDistribution
 from vlm_grpo.models.encoding import EncodedMedia, Prompt
 from vlm_grpo.models.features import FeatureStore
 from vlm_grpo.models.packing import PackedRow, Segment
+from vlm_grpo.models.routing import Routing
 
 FeatureSource = Callable[[EncodedMedia], Features]
 
@@ -27,6 +28,7 @@ class Policy:
     shares_prompt: bool
     shares_media: bool
     lora: Any = None  # peft's wrapper; its layers live inside `model`
+    routing: Routing | None = None
     # Entered around every use. A LoRA reference is the policy's own model with the adapter switched off.
     active: Callable[[], AbstractContextManager[Any]] = nullcontext
 

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
 from transformers.utils import find_adapter_config_file
 
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.files import read_text
 from vlm_grpo.findings import InputError, MissingDependency, describe, did_you_mean
 from vlm_grpo.models.adapter import Adapter
 from vlm_grpo.models.names import require_model_folder
@@ -61,21 +62,23 @@ def locate_model(settings: Settings, name: str) -> ModelSource:
         if settings.model_revision:
             hub_kwargs["revision"] = settings.model_revision
         _refuse_original_internvl(name, hub_kwargs)
-        config = AutoConfig.from_pretrained(name, **hub_kwargs)
+        config = AutoConfig.from_pretrained(name, **settings.model_init_kwargs | hub_kwargs)
     return ModelSource(name, tuple(loras), hub_kwargs, adapter_for(config, settings.model_adapter))
 
 
 def load_processor(settings: Settings, source: ModelSource) -> Any:
     with_processor = [lora for lora in source.loras if Path(lora, "tokenizer_config.json").exists()]
-    name = [source.weights, *with_processor][-1]
+    name = settings.processor_name_or_path or [source.weights, *with_processor][-1]
     with reading_model(name):
         processor = AutoProcessor.from_pretrained(name, **source.hub_kwargs)
         tile_limit = source.adapter.tile_limit
         tiles = {tile_limit: settings.max_anyres_num} if tile_limit and settings.max_anyres_num else {}
         if changes := settings.processor_kwargs | tiles:
             _configure_images(processor, changes)
+    if settings.chat_template:
+        processor.chat_template = read_text(Path(settings.chat_template).expanduser(), "chat template")
     if not processor.chat_template:
-        fix = "Use an instruction-tuned model, or add chat_template.jinja to its folder."
+        fix = "Use an instruction-tuned model, or give --chat_template FILE."
         raise InputError("model-unreadable", "The model has no chat template.", fix, name)
     return processor
 

@@ -16,13 +16,12 @@ from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.example import Example, Media
 from vlm_grpo.findings import describe
 from vlm_grpo.learner.learner import Learner
-from vlm_grpo.learner.micro_batches import completions_of
 from vlm_grpo.models.device import choose_placement
 from vlm_grpo.models.encoding import Prompt, probe
 from vlm_grpo.models.generic import GenericAdapter
 from vlm_grpo.preflight.scan import ImageSizes
 from vlm_grpo.rollout.drawing import Request
-from vlm_grpo.rollout.group import Group
+from vlm_grpo.rollout.group import Group, completions_of
 from vlm_grpo.rollout.sampler import BuiltinSampler
 
 _GROUP = 3
@@ -71,6 +70,7 @@ class _Subject:
             "bf16": False,
             "beta": 0,
             "use_peft": False,
+            "routing_replay": False,
             "num_generations": _GROUP,
             "max_completion_length": 5,
         }

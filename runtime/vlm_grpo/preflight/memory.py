@@ -66,6 +66,10 @@ class Forecaster:
         completions = (settings.prompts_per_step or 1) * group
         batch = min(settings.per_device_train_batch_size or group, completions)
         shared = settings.share_prompt and not adapter.prompt_sharing_obstacle
+        if settings.pack_max_length:
+            cost = reply + (prompt / group if shared else prompt)
+            batch = max(1, min(batch, int(settings.pack_max_length / cost)))
+        batch = batch if shared else min(batch, group)
         prompts_in_batch = max(1, batch // group) if shared else batch
         tokens = prompts_in_batch * prompt + batch * reply
         layers, heads = text.num_hidden_layers, text.num_attention_heads
@@ -88,7 +92,7 @@ class Forecaster:
         return Forecast(
             weights=self._sizes.total() * width + (trained.total() - full) * 4,
             reference=full * width if settings.beta else 0,
-            optimizer=trained.total() * 12 + (full * 4 if bf16 else 0),
+            optimizer=trained.total() * 12 + (full * (-2 if settings.optim == "adamw_bf16" else 4) if bf16 else 0),
             sampling=cached_tokens * layers * keys * (4 + width) + sampled * text.vocab_size * 16,
             activations=width * _over_layers(a_layer, tokens * text.hidden_size, layers, settings)
             + (0 if shares_media else batch * vision),
@@ -103,7 +107,7 @@ class Forecaster:
         if not settings.use_peft:
             return Counter({part: size for part, size in self._sizes.items() if part not in settings.frozen_parts})
         sizes: Counter[str] = Counter()
-        for name in lora_targets(self._model, self._adapter, settings.lora_target_modules, settings.frozen_parts):
+        for name in lora_targets(self._model, self._adapter, settings):
             sizes[self._adapter.part_of(name)] += settings.lora_r * sum(
                 self._model.get_submodule(name).weight.shape
             )

@@ -5,13 +5,15 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any, get_args
 
+from torch import Tensor
+
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.boxes import Frame
 from vlm_grpo.data.example import Example, Media, Message
 from vlm_grpo.data.order import rows_of_rollout
 from vlm_grpo.findings import Finding, excerpt
 from vlm_grpo.learner.learner import Learner
-from vlm_grpo.learner.micro_batches import completions_of
+from vlm_grpo.learner.weighing import gap_metrics
 from vlm_grpo.models.device import peak_memory
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.weights_sample import sample_of
@@ -21,7 +23,7 @@ from vlm_grpo.rewards.catalog import GRADERS
 from vlm_grpo.rewards.reply import Grade
 from vlm_grpo.rewards.scorer import Scorer
 from vlm_grpo.rollout.drawing import Request
-from vlm_grpo.rollout.group import Group
+from vlm_grpo.rollout.group import Group, completions_of
 from vlm_grpo.rollout.sampler import BuiltinSampler
 from vlm_grpo.rollout.scoring import attempts_of, score_groups
 from vlm_grpo.tracking.console import Console
@@ -77,7 +79,7 @@ class Rehearsal:
             )
             fix = "Show the format in the template, or first fine-tune on replies that have it."
             self._warn("low-parse-rate", f"{problem} (parse rate {metrics['parse_rate']:.0%}).", fix)
-        if metrics["frac_reward_zero_std"] == 1:
+        if metrics["frac_reward_zero_std"] == 1 and self._settings.num_generations > 1:
             message = "The replies of each group have equal rewards, so there is nothing to learn from."
             self._warn(
                 "no-signal", message, "The rows are too hard or too easy, or the reward does not fit the replies."
@@ -125,7 +127,7 @@ class Rehearsal:
         for name, policy in (("policy", self._learner.policy), ("reference", self._learner.reference)):
             if policy:
                 real, noise = (
-                    self._learner.logprobs(policy, [Group(p, group.completions)]) for p in (group.prompt, other)
+                    self._learner.logprobs(policy, [replace(group, prompt=p)]) for p in (group.prompt, other)
                 )
                 effects[name] = max(
                     abs(a - b) for x, y in zip(real, noise, strict=True) for a, b in zip(x, y, strict=True)
@@ -143,13 +145,17 @@ class Rehearsal:
         # Made-up advantages: the question is which weights can move, even if these rewards were all equal.
         for index, completion in enumerate(completions_of(groups)):
             completion.advantage = (1.0, -0.5)[index % 2]
-        weights = dict(policy.model.named_parameters()) | learner.optimizer.masters
-        before = {name: sample_of(weight).clone() for name, weight in weights.items()}
+
+        def samples() -> dict[str, Tensor]:
+            plain = {name: sample_of(weight).clone() for name, weight in policy.model.named_parameters()}
+            return plain | learner.optimizer.samples()
+
+        before = samples()
         learner.score_with_reference(groups)
-        losses = learner.accumulate_gradients(groups)
+        learner.accumulate_gradients(groups)
         reached = {name for name, w in learner.optimizer.masters.items() if w.grad is not None and w.grad.any()}
         update = learner.apply_gradients(self._settings.learning_rate or 1e-6)
-        changed = {name for name, weight in weights.items() if not sample_of(weight).equal(before[name])}
+        changed = {name for name, sample in samples().items() if not sample.equal(before[name])}
         part_of, intended = policy.adapter.part_of, learner.optimizer.masters.keys()
         moved = Counter(part_of(name) for name in changed & reached)
         expected = {part_of(name) for name in intended}
@@ -165,7 +171,7 @@ class Rehearsal:
         for problem in problems:
             fix = "Run `vlm-grpo contract` on this model, and check --learning_rate."
             self._console.report(Finding("error", "wrong-weights-move", f"In the trial step, {problem}.", fix))
-        return {"moved": dict(moved), "sampler_gap": losses["sampler_gap"]}
+        return {"moved": dict(moved), **gap_metrics(groups)}
 
     def _warn(self, code: str, message: str, fix: str) -> None:
         self._console.report(Finding("warning", code, message, fix))

@@ -48,7 +48,7 @@ class RunRows:
         if settings.val_split_ratio and len(training):
             training, held_out = training.split(settings.val_split_ratio, settings.order_seed)
         training = training.resampled(settings.order_seed)
-        if len(training) < (settings.prompts_per_step or 1) and not console.errors:
+        if len(training) < (settings.prompts_per_step or 1) and not (console.errors or settings.val_only):
             message = f"{len(training)} training rows are usable, and a step needs {settings.prompts_per_step}."
             console.report(Finding("error", "too-few-rows", message, "Add rows, or lower --prompts_per_step."))
         return replace(self, training=training, held_out=held_out)
@@ -59,15 +59,19 @@ class RunRows:
         )
 
 
+def _is_skipped(finding: Finding, settings: Settings) -> bool:
+    return settings.skip_bad_rows or (settings.skip_overlong_prompts and finding.code == "prompt-too-long")
+
+
 def _report(findings: list[Finding], rejected: int, total: int, settings: Settings, console: Console) -> None:
-    errors = [finding for finding in findings if finding.level == "error"]
+    errors = [finding for finding in findings if finding.level == "error" and not _is_skipped(finding, settings)]
     for finding in findings:
-        if settings.skip_bad_rows and finding.level == "error":
+        if finding.level == "error" and _is_skipped(finding, settings):
             finding = replace(finding, level="warning")
         elif errors and finding is errors[-1]:
             rows = "this row" if rejected == 1 else f"these {rejected:,} rows"
             finding = replace(finding, fix=f"{finding.fix} --skip_bad_rows trains without {rows}.")
         console.report(finding)
-    if rejected and settings.skip_bad_rows:
+    if rejected and not errors:
         message = f"Skipped {rejected:,} of {total:,} rows."
         console.report(Finding("warning", "rows-skipped", message, "Mend the rows above to train on them."))

@@ -10,6 +10,8 @@ from vlm_grpo.rewards import grounding, reasoning, shaping, text
 from vlm_grpo.rewards.extraction import choice_letter, clean
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
 
+# Stands for the file of a reward that was given as a Python function.
+FUNCTION_FILE = "<function>.py"
 TAGGED = "<think>a</think><answer>{}</answer>"
 BOXED = r"<think>a</think> \boxed{{{}}}"
 

@@ -1,13 +1,13 @@
-"""Loading and calling users' reward files. This runs in the worker."""
+"""Loading and calling users' reward files. Files run in the worker."""
 
 import asyncio
 import inspect
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from vlm_grpo.findings import Failure, did_you_mean, excerpt
@@ -89,15 +89,20 @@ def load_plugin(reward: str) -> Plugin:
         defined = [name for name, value in vars(module).items() if inspect.isfunction(value)]
         fix = f"{did_you_mean(named.function, defined)}It defines: {', '.join(defined) or 'no function'}."
         raise Failure("reward-unknown", f"The file has no function {named.function}.", fix, str(named.path))
-    return Plugin(named.path, named.function, function, _convention(module, function, named.path))
+    return Plugin(named.path, named.function, function, _convention(vars(module), function, named.path))
 
 
-def _convention(module: ModuleType, function: Callable[..., Any], path: Path) -> str:
+def function_plugin(name: str, function: Callable[..., Any]) -> Plugin:
+    path = Path(getattr(getattr(function, "__code__", None), "co_filename", name))
+    return Plugin(path, name, function, _convention({}, function, path))
+
+
+def _convention(namespace: dict[str, Any], function: Callable[..., Any], path: Path) -> str:
     parameters = inspect.signature(function).parameters
     named = [name for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD]
     if not named or {"completions", "completion_ids", "prompts", "solution"} & set(named):
         return "columns"
-    convention = getattr(module, "REWARD_TYPE", "sequential" if named[0] == "reward_input" else "batch")
+    convention = namespace.get("REWARD_TYPE", "sequential" if named[0] == "reward_input" else "batch")
     if convention not in ("batch", "sequential"):
         message = f"REWARD_TYPE is {excerpt(convention)}."
         raise Failure("bad-value", message, "Set it to 'batch' or 'sequential'.", str(path))
@@ -105,7 +110,10 @@ def _convention(module: ModuleType, function: Callable[..., Any], path: Path) ->
 
 
 def _awaited(value: Any) -> Any:
-    return asyncio.run(value) if inspect.iscoroutine(value) else value
+    if not inspect.iscoroutine(value):
+        return value
+    with ThreadPoolExecutor(1) as pool:  # in a notebook, this thread has a running loop already
+        return pool.submit(asyncio.run, value).result()
 
 
 def _is_finite_number(value: Any) -> bool:

@@ -4,19 +4,15 @@ import json
 import os
 import select
 import subprocess
-import sys
 import time
 from collections import deque
-from pathlib import Path
 from typing import Any
 
-import vlm_grpo
+from vlm_grpo.children import python_command
 from vlm_grpo.findings import RunError
 from vlm_grpo.interrupts import StopRequest
 
 _POLL_SECONDS = 0.2
-# The package may be on the parent's path only, as when a script of the checkout runs.
-_BOOT = "import sys; sys.path.append(sys.argv[3]); from vlm_grpo.rewards.worker import main; main()"
 
 
 class WorkerDied(Exception):
@@ -28,9 +24,8 @@ class RewardProcess:
         self._stop = stop
         child_reads, parent_writes = os.pipe()
         parent_reads, child_writes = os.pipe()
-        root = str(Path(vlm_grpo.__file__).parent.parent)
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-c", _BOOT, str(child_reads), str(child_writes), root],
+            python_command("vlm_grpo.rewards.worker", child_reads, child_writes),
             pass_fds=(child_reads, child_writes),
             stdin=subprocess.DEVNULL,
             stdout=2,  # what a reward prints must not mix with --json

@@ -50,7 +50,9 @@ def dapo(reply: Reply) -> Grade:
     )
     overlong = max(-1.0, overlong)
     score = (1.0 if right else -1.0) + options.get("overlong_penalty_factor", 1.0) * overlong
-    return Grade(score, bool(lines), {"accuracy": float(right), "overlong": overlong})
+    return Grade(
+        score, bool(lines), {"accuracy": float(right), "accuracy_normalized": float(right), "overlong": overlong}
+    )
 
 
 def gsm8k_number(truth: str) -> Decimal | None:

@@ -1,6 +1,6 @@
 """Scoring a batch of replies with the rewards that the settings name."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
@@ -11,13 +11,14 @@ from vlm_grpo.data.example import Example
 from vlm_grpo.findings import RunError, excerpt, raise_errors
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.rewards.builtin import BuiltinGraders, Unscored
-from vlm_grpo.rewards.catalog import GRADERS, METHODS, check_method, metric_name, plugin_name
+from vlm_grpo.rewards.catalog import GRADERS, METHODS, SHAPES, check_method, metric_name, plugin_name
 from vlm_grpo.rewards.debug_log import append_gradings, debug_log_path
 from vlm_grpo.rewards.extraction import last_answer
 from vlm_grpo.rewards.judge import JudgeFailed, judge_all, judge_url
+from vlm_grpo.rewards.plugins import function_plugin
 from vlm_grpo.rewards.process import RewardProcess, WorkerDied
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
-from vlm_grpo.rewards.shaping import cosine_length
+from vlm_grpo.rewards.shaping import cosine_length, overlong_penalty
 
 _MODULE_GRADERS = {"accuracy": "iou", "format": "rec_format"}
 # None: the reward does not apply to the row.
@@ -42,10 +43,16 @@ class Score:
     timeouts: int = 0
     errors: int = 0
     parsed: bool = True  # whether the built-in accuracy rewards found an answer
+    correct: bool = False  # whether any reward found it right, which is more than scoring above 0
 
 
 class Scorer:
-    def __init__(self, settings: Settings, stop: StopRequest | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        stop: StopRequest | None = None,
+        functions: Mapping[str, Callable[..., Any]] | None = None,
+    ) -> None:
         self._settings = settings
         self._stop = stop or StopRequest()
         self._weights = settings.reward_weights or [1.0] * len(settings.reward_funcs)
@@ -55,6 +62,9 @@ class Scorer:
         # Built-ins have a process of their own: killing it must not reset the state of a user's file.
         self._builtins = BuiltinGraders(settings.reward_timeout, self._stop)
         self._plugins: RewardProcess | None = None
+        self._functions = {
+            name: function_plugin(metric_name(name), one) for name, one in (functions or {}).items()
+        }
         self.column_names: Collection[str] = ()  # over all rows, so that every batch has every column
         # How the model writes boxes. Known once its config is.
         self.family_frame: Frame = "pixels"
@@ -63,7 +73,8 @@ class Scorer:
     def load_plugins(self) -> None:
         try:
             for reward in filter(plugin_name, self._settings.reward_funcs):
-                self._ask_plugin(reward, job="load")
+                if reward not in self._functions:
+                    self._ask_plugin(reward, job="load")
         except RunError as error:
             raise_errors(error.findings)
 
@@ -113,6 +124,10 @@ class Scorer:
                 origin = attempt.example.origin
                 message = "Every reward returned None for a reply to this row."
                 raise RunError("reward-bad-result", message, "Return a number from one.", origin.file, origin.line)
+            if buffer := self._settings.overlong_buffer_length:
+                penalty = overlong_penalty(len(attempt.token_ids), self._settings.max_completion_length, buffer)
+                score.parts["overlong"] = penalty
+                score.total += self._settings.overlong_penalty_factor * penalty
         return scores
 
     def results(
@@ -151,6 +166,7 @@ class Scorer:
             grader = self.grader_name("accuracy" if reward == "length" else reward, attempt.example)
             if isinstance(result, Grade):
                 score.parts |= {f"{metric_name(reward)}/{key}": value for key, value in result.parts.items()}
+                score.correct |= reward not in SHAPES and grader not in SHAPES and _is_right(grader, result)
                 score.parsed &= result.parsed or grader not in METHODS
             score.timeouts += result == "timeout"
             score.errors += result == "error"
@@ -206,6 +222,8 @@ class Scorer:
         names = {*self.column_names, *(name for row in rows for name in row)}
         columns = {name: [row.get(name) for row in rows] for name in names}
         truths = [attempt.example.answer for attempt in attempts]
+        if reward in self._functions:
+            return list(self._functions[reward].call(columns, truths, self._settings.reward_function_kwargs))
         try:
             grades = self._ask_plugin(reward, job="call", columns=columns, truths=truths, seed=seed)
         except RunError as error:
@@ -234,6 +252,10 @@ class Scorer:
             raise RunError(
                 "reward-raised", message, "Look for a crash or a lack of memory in it.", file
             ) from error
+
+
+def _is_right(grader: str, grade: Grade) -> bool:
+    return grade.accuracy > 0.5 if grader in GRADERS and GRADERS[grader].boxes else grade.accuracy >= 1
 
 
 def _plugin_row(attempt: Attempt) -> dict[str, Any]:

@@ -1,39 +1,99 @@
-"""Groups as JSON lines, for rollouts/ and for a checkpoint taken between the steps of one rollout."""
+"""Groups as JSON lines: for reading, for training on later, and for a checkpoint taken within a rollout."""
 
+import base64
+import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+import safetensors.torch
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from vlm_grpo.checkpoints.manifest import FORMAT_VERSION, require_known_version
+from vlm_grpo.data.example import Origin
 from vlm_grpo.files import write_atomically
+from vlm_grpo.findings import describe
 from vlm_grpo.models.encoding import Prompt
 from vlm_grpo.rewards.scorer import Score
 from vlm_grpo.rollout.group import Completion, Group
 
+_SCORE = TypeAdapter(Score)
 
-def write_groups(path: Path, groups: Sequence[Group]) -> None:
+
+def write_groups(path: Path, groups: Sequence[Group], with_experts: bool = False) -> None:
+    """The experts are large, so they are left out of files that are only for reading."""
+
+    def packed(experts: Tensor | None) -> str | None:
+        if experts is None or not with_experts:
+            return None
+        return base64.b64encode(safetensors.torch.save({"experts": experts.contiguous()})).decode()
+
     lines = []
     for group in groups:
         example = group.prompt.example
+        completions = [
+            {**vars(c), "score": asdict(c.score), "experts": packed(c.experts)} for c in group.completions
+        ]
         record = {
+            "format_version": FORMAT_VERSION,
             "file": example.origin.file,
             "line": example.origin.line,
+            "row": group.row,
             "prompt": example.chat(),
+            "prompt_digest": _digest(group.prompt),
             "images": [media.label for media in example.media],
             "answer": example.answer,
-            "completions": [
-                {key: value for key, value in asdict(completion).items() if value is not None}
-                for completion in group.completions
-            ],
+            "greedy_reward": group.greedy_reward,
+            "prompt_experts": packed(group.prompt_experts),
+            "completions": [_without_none(completion) for completion in completions],
         }
-        lines.append(json.dumps(record, ensure_ascii=False) + "\n")
-    path.parent.mkdir(exist_ok=True)
+        lines.append(json.dumps(_without_none(record), ensure_ascii=False) + "\n")
+    path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, "".join(lines))
 
 
-def read_groups(path: Path, prompts: Sequence[Prompt]) -> list[Group]:
-    records = map(json.loads, path.read_bytes().splitlines())
-    return [
-        Group(prompt, [Completion(**{**c, "score": Score(**c["score"])}) for c in record["completions"]])
-        for prompt, record in zip(prompts, records, strict=True)
+def read_groups(path: Path, prompt_of_row: Callable[[int], Prompt]) -> list[Group]:
+    """Prompts are encoded again from the rows, and must come out as they were."""
+    groups = []
+    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
+        try:
+            record = json.loads(line)
+            require_known_version(record["format_version"], path)
+            prompt = prompt_of_row(record["row"])
+            if _digest(prompt) != record["prompt_digest"]:
+                raise ValueError("its row now gives another prompt")
+            completions = [_completion(fields) for fields in record["completions"]]
+            experts = _unpacked(record.get("prompt_experts"))
+            groups.append(Group(prompt, completions, record["row"], record.get("greedy_reward"), experts))
+        except (ValueError, TypeError, LookupError, safetensors.SafetensorError) as error:
+            message = f"This saved group cannot be used ({describe(error, 150)})."
+            fix = "Use the data, template, model and seed of the run that saved it."
+            raise Origin(str(path), number).error("rollout-mismatch", message, fix) from error
+    return groups
+
+
+def _completion(fields: dict[str, Any]) -> Completion:
+    decoded = {"score": _SCORE.validate_python(fields["score"]), "experts": _unpacked(fields.get("experts"))}
+    completion = Completion(**fields | decoded)
+    if not 0 < len(completion.token_ids) == len(completion.loss_mask) == len(completion.sampler_logprobs):
+        raise ValueError("a completion's lists differ in length")
+    return completion
+
+
+def _unpacked(text: str | None) -> Tensor | None:
+    return safetensors.torch.load(base64.b64decode(text))["experts"] if text else None
+
+
+def _digest(prompt: Prompt) -> str | None:
+    if not prompt.inputs:
+        return None
+    return hashlib.sha256(repr((prompt.token_ids.tolist(), [m.key for m in prompt.media])).encode()).hexdigest()[
+        :16
     ]
+
+
+def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}

@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -15,6 +17,7 @@ from vlm_grpo.models.packing import PackedRow, Segment
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.rollout.decode_cache import DecodeCache, PromptRecorder
 from vlm_grpo.rollout.drawing import Draws, Request
+from vlm_grpo.rollout.expert_trail import ExpertTrail
 from vlm_grpo.rollout.group import Group
 
 _PREFILL_TOKENS = 4096  # short prompts are prefilled together, up to this many tokens
@@ -32,6 +35,8 @@ class BuiltinSampler:
         self._encoder = encoder
         self._settings = settings
         self._stop = stop or StopRequest()
+        self._distribution = replace(policy.distribution, temperature=settings.temperature)
+        self._routing = policy.routing if settings.routing_replay else None
 
     @torch.no_grad()
     def sample(self, requests: Sequence[Request], policy_version: int) -> list[Group]:
@@ -39,11 +44,13 @@ class BuiltinSampler:
         groups = []
         for span in _spans([request.count for request in requests], budget):
             batch = requests[span]
-            draws = Draws(batch, self._policy.distribution, self._settings, policy_version)
-            if self._policy.shares_prompt:
-                self._decode_shared(batch, draws)
-            else:
-                self._decode_plain(batch[0], draws)
+            draws = Draws(batch, self._distribution, self._settings, policy_version)
+            trail = ExpertTrail(self._routing)
+            with self._routing.recording() if self._routing else nullcontext():
+                if self._policy.shares_prompt:
+                    self._decode_shared(batch, draws, trail)
+                else:
+                    self._decode_plain(batch[0], draws, trail)
             for completion in draws.completions:
                 body = completion.token_ids[:-1] if completion.finished else completion.token_ids
                 completion.text = self._encoder.reply_text(body)
@@ -51,15 +58,16 @@ class BuiltinSampler:
             groups += [
                 Group(request.prompt, list(itertools.islice(completions, request.count))) for request in batch
             ]
+            trail.attach(groups[-len(batch) :])
         return groups
 
-    def _decode_shared(self, requests: Sequence[Request], draws: Draws) -> None:
+    def _decode_shared(self, requests: Sequence[Request], draws: Draws, trail: ExpertTrail) -> None:
         policy = self._policy
         segments = [policy.segment(request.prompt) for request in requests]
         counts = [request.count for request in requests]
         recorder = PromptRecorder()
         repeats = torch.tensor(counts, device=policy.device)
-        logits = policy.head(self._prefill(requests, segments, recorder)).repeat_interleave(repeats, dim=0)
+        logits = policy.head(self._prefill(requests, segments, recorder, trail)).repeat_interleave(repeats, dim=0)
         positions = repeats.new_tensor([int(s.prompt_positions.max()) for s in segments]).repeat_interleave(
             repeats
         )
@@ -75,9 +83,14 @@ class BuiltinSampler:
             cache.advance()
             step = {"input_ids": tokens[rows, None], "position_ids": positions[:, None].expand(*axes, -1, -1)}
             logits = policy.head(policy.adapter.head_inputs(policy.model, 1, **step, attention_plan=cache)[:, 0])
+            trail.after_step(cache.sequences)
 
     def _prefill(
-        self, requests: Sequence[Request], segments: Sequence[Segment], recorder: PromptRecorder
+        self,
+        requests: Sequence[Request],
+        segments: Sequence[Segment],
+        recorder: PromptRecorder,
+        trail: ExpertTrail,
     ) -> Tensor:
         """Run each prompt once, and return the head's input at its last token."""
         last_states = []
@@ -89,15 +102,20 @@ class BuiltinSampler:
             self._stop.check()
             row = recorder.row = PackedRow(segments[span], self._policy.device)
             states = self._policy.run_packed(row, prompts, self._policy.features.get, recorder)
+            trail.after_prefill([len(prompt) for prompt in prompts])
             last_states.append(states[row.prompt_ends])
         return torch.cat(last_states)
 
-    def _decode_plain(self, request: Request, draws: Draws) -> None:
+    def _decode_plain(self, request: Request, draws: Draws, trail: ExpertTrail) -> None:
         """transformers' generate runs the model, and is handed our own draw as its only choice."""
         policy, end_ids = self._policy, self._policy.distribution.end_ids
 
-        def force_our_draw(_input_ids: Tensor, logits: Tensor) -> Tensor:
+        def force_our_draw(input_ids: Tensor, logits: Tensor) -> Tensor:
             self._stop.check()
+            if input_ids.shape[1] == len(request.prompt):
+                trail.after_prefill([len(request.prompt)])
+            else:
+                trail.after_step(range(request.count))
             live = [sequence for sequence in range(request.count) if not draws.is_done(sequence)]
             tokens = torch.full((request.count,), end_ids[0], device=logits.device)
             if live:

@@ -31,7 +31,7 @@ def reward_metrics(groups: Sequence[Group]) -> Metrics:
 
 def spread_metrics(groups: Sequence[Group]) -> Metrics:
     """Whether the groups hold anything to learn from."""
-    deviations = [stdev(c.score.total for c in group.completions) for group in groups]
+    deviations = [stdev(c.score.total for c in g.completions) if len(g.completions) > 1 else 0.0 for g in groups]
     return {
         "reward_std": fmean(deviations),
         "frac_reward_zero_std": fmean(deviation == 0 for deviation in deviations),
@@ -77,7 +77,7 @@ def step_line(metrics: Metrics, total_steps: int, seconds_a_step: float) -> str:
         rewards_summary(metrics),
         f"std {metrics['reward_std']:.3f}",
         *([f"kl {metrics['kl']:.2g}"] if "kl" in metrics else []),
-        f"grad {metrics['grad_norm']:.3g}",
+        *([f"grad {metrics['grad_norm']:.3g}"] if "grad_norm" in metrics else []),
         f"length {metrics['completion_length']:.0f}",
         f"{metrics['time/step']:.1f} s",
         f"{left} left",

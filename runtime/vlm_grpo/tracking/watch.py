@@ -14,16 +14,26 @@ GAP_LIMIT_BF16 = 0.1
 
 
 class Watch:
-    def __init__(self, report: Callable[[Finding], None], max_skips: int, gap_limit: float) -> None:
+    def __init__(
+        self, report: Callable[[Finding], None], max_skips: int, gap_limit: float, compares_groups: bool
+    ) -> None:
+        self._compares_groups = compares_groups
         self._report = report
         self._max_skips = max_skips
         self._gap_limit = gap_limit
         self._recent: deque[Metrics] = deque(maxlen=_WINDOW)
         self._warned: set[str] = set()
-        self.skips_in_a_row = 0
 
-    def observe(self, metrics: Metrics, update: Update) -> None:
-        self._observe_update(metrics, update)
+    def observe(self, metrics: Metrics, updates: list[Update], skips_in_a_row: int) -> int:
+        """Returns how many updates in a row have now been skipped."""
+        for update in updates:
+            skips_in_a_row = skips_in_a_row + 1 if update.skipped else 0
+            if update.skipped:
+                self._observe_skip(metrics, update, skips_in_a_row)
+        self._observe_metrics(metrics)
+        return skips_in_a_row
+
+    def _observe_metrics(self, metrics: Metrics) -> None:
         self._recent.append(metrics)
         if metrics.get("sampler_gap", 0) > self._gap_limit:
             message = f"Sampler and learner differ by {metrics['sampler_gap']:.2g} in log-probability."
@@ -31,27 +41,33 @@ class Watch:
         if metrics["reward_timeouts"] or metrics["reward_errors"]:
             message = "A reward timed out or failed on a reply. reward_timeouts and reward_errors count these."
             self._warn_once("reward-unscored", message, "If they are many, raise --reward_timeout.")
+        if metrics.get("rollout_is/masked_fraction", 0) > 0.5:
+            message = "Importance sampling rejects most tokens, so little is learned."
+            self._warn_once("sampler-gap", message, "Widen the bounds, or use --rollout_is_level token.")
         if len(self._recent) < _WINDOW:
             return
-        if all(row["frac_reward_zero_std"] == 1 for row in self._recent):
-            message = f"For {_WINDOW} steps the replies of each group had equal rewards, so nothing was learned."
+        if all(self._is_flat(row) for row in self._recent):
+            message = f"For {_WINDOW} steps no reply had an advantage over another, so nothing was learned."
             fix = "Read rollouts/: the task is too hard or too easy, or the reward does not fit the replies."
             self._warn_once("no-signal", message, fix)
 
-    def _observe_update(self, metrics: Metrics, update: Update) -> None:
-        self.skips_in_a_row = self.skips_in_a_row + 1 if update.skipped else 0
-        if not update.skipped:
-            return
+    def _observe_skip(self, metrics: Metrics, update: Update, in_a_row: int) -> None:
         step, cause = int(metrics["step"]), _cause(metrics, update)
-        if self.skips_in_a_row >= self._max_skips:
-            first = step - self.skips_in_a_row + 1
+        if in_a_row >= self._max_skips:
+            first = step - (in_a_row - 1) // int(metrics["updates"])
             raise RunError(
                 "non-finite",
                 f"Every update since step {first} was skipped: {cause}. The replies are in rollouts/.",
                 "Resume from an earlier checkpoint with a lower --learning_rate, or try --bf16 false.",
             )
-        message = f"Step {step} was skipped: {cause}."
+        message = f"An update of step {step} was skipped: {cause}."
         self._report(Finding("warning", "update-skipped", message, "If it repeats, lower --learning_rate."))
+
+    def _is_flat(self, metrics: Metrics) -> bool:
+        """A group of one has no spread to show, so there the advantages tell."""
+        return metrics.get("advantage_abs") == 0 or (
+            metrics["frac_reward_zero_std"] == 1 and self._compares_groups
+        )
 
     def _warn_once(self, code: str, message: str, fix: str) -> None:
         if code not in self._warned:

@@ -1,0 +1,55 @@
+"""The kinds of value that settings have, and how one is declared."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _split_on_colons(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.split(":") if value else []
+    return value
+
+
+def _split_words(value: Any) -> Any:
+    if isinstance(value, (int, float)):
+        return [value]
+    return value.split() if isinstance(value, str) else value
+
+
+def parse_json(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"""expected a JSON object in single quotes, as in '{{"a": 1}}' ({error})""") from error
+
+
+def boolean_word(value: Any) -> Any:
+    words = {"true": True, "t": True, "yes": True, "y": True, "1": True}
+    words |= {"false": False, "f": False, "no": False, "n": False, "0": False}
+    return words.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def _no_for_false(value: Any) -> Any:
+    return "no" if value is False else value  # YAML reads a bare `no` as false
+
+
+ColonList = Annotated[list[str], BeforeValidator(_split_on_colons)]
+Words = Annotated[list[str], BeforeValidator(_split_words)]
+Numbers = Annotated[list[float], BeforeValidator(_split_words)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(parse_json)]
+Strategy = Annotated[Literal["steps", "epoch", "no"], BeforeValidator(_no_for_false)]
+
+
+def setting(default: Any, description: str, *, free: bool = False, **limits: Any) -> Any:
+    """`free` marks a setting that may change when a run resumes."""
+    return Field(default, description=description, json_schema_extra={"free": free}, **limits)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
+    )

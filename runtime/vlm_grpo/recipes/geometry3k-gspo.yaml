@@ -1,0 +1,4 @@
+# geometry3k-grpo with GSPO.
+recipe: geometry3k-grpo
+algorithm: gspo
+kl_penalty: null

@@ -1,0 +1,56 @@
+"""Everything that a run records as it goes: logs, replies, printed lines and trackers."""
+
+from collections import deque
+from pathlib import Path
+from statistics import fmean
+
+from vlm_grpo.checkpoints.run_folder import RunFolder, rollout_name
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.findings import excerpt
+from vlm_grpo.rollout.group import Group
+from vlm_grpo.rollout.records import write_groups
+from vlm_grpo.tracking import metrics as log
+from vlm_grpo.tracking.console import Console
+from vlm_grpo.tracking.trackers import Trackers
+
+
+class Journal:
+    def __init__(self, settings: Settings, folder: RunFolder, total_steps: int, console: Console) -> None:
+        self._settings, self._folder, self._total_steps, self._console = settings, folder, total_steps, console
+        self._recent_seconds: deque[float] = deque(maxlen=20)
+        name = settings.run_name or folder.path.resolve().name
+        self._trackers = Trackers(
+            settings.report_to, folder.path, settings.project_name, name, settings.model_dump(), console.report
+        )
+        self.validation: list[log.Metrics] = []
+
+    def step(self, metrics: log.Metrics, groups: list[Group]) -> None:
+        settings, step = self._settings, int(metrics["step"])
+        log.append_metrics(self._folder.metrics, metrics)
+        self._trackers.log(metrics, step)
+        every = settings.save_rollouts_steps * settings.num_iterations
+        if settings.debug_rollout:
+            folder = Path(settings.debug_rollout_dir or self._folder.path / "rollouts").expanduser()
+            write_groups(folder / rollout_name(step), groups, with_experts=True)
+        elif metrics.get("update_skipped") or (every and (step - 1) % every == 0):
+            write_groups(self._folder.rollout_file(step), groups)
+        self._recent_seconds.append(metrics["time/step"])
+        if step % settings.logging_steps == 0:
+            self._console.say(log.step_line(metrics, self._total_steps, fmean(self._recent_seconds)))
+            for completion in groups[0].completions if settings.log_completions else ():
+                self._console.say(f"  {completion.score.total:.3f}  {completion.text!r}")
+
+    def held_out(self, metrics: log.Metrics, groups: list[Group]) -> None:
+        step = int(metrics["step"])
+        self.validation.append(metrics)
+        log.append_metrics(self._folder.validation, metrics)
+        self._trackers.log({f"val/{name}": value for name, value in metrics.items() if name != "step"}, step)
+        if self._settings.save_rollouts_steps:
+            write_groups(self._folder.rollout_file(step, held_out=True), groups)
+        self._console.say(f"Held out, after {step} steps: {log.rewards_summary(metrics)}")
+        for group in groups[: self._settings.val_generations_to_log]:
+            reply, answer = group.completions[0], group.prompt.example.answer
+            self._console.say(f"  {reply.score.total:.3f}  {excerpt(reply.text, 400)} for {excerpt(answer)}")
+
+    def close(self) -> None:
+        self._trackers.close()

@@ -1,0 +1,35 @@
+import re
+
+import pytest
+from vlm_grpo.api import Failure, train
+
+from tests.support.rows import read_jsonl
+from tests.support.running import ROOT
+
+
+def test_the_manuals_example_trains(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = re.search(r"```python\n(.*?)```", (ROOT / "sub-skills/core-apis/SKILL.md").read_text(), re.S)[1]
+    assert len([line for line in code.splitlines() if line.strip()]) <= 10
+    namespace = {}
+    exec(code.replace("HuggingFaceTB/SmolVLM-256M-Instruct", str(tiny("idefics3"))), namespace)
+    result = namespace["result"]
+    assert (
+        result.step == 2
+        and "rewards/names_colour" in read_jsonl(tmp_path / result.output_dir / "metrics.jsonl")[0]
+    )
+
+
+def test_closures_and_built_in_names_mix(run):
+    seen = []
+    rewards = [lambda completions, **_: seen.extend(completions) or [1.0] * len(completions), "format"]
+    train(**run | {"reward_funcs": rewards})
+    assert len(seen) == 16 and read_jsonl(run["output_dir"] / "metrics.jsonl")[0]["rewards/lambda"] == 1
+
+
+def test_failures_carry_their_findings(run):
+    with pytest.raises(Failure, match="learning_rate"):
+        train(**run, learning_rat=1)
+    with pytest.raises(Failure, match="ZeroDivisionError") as caught:
+        train(**run | {"reward_funcs": lambda completions: 1 / 0})
+    assert caught.value.findings[0].file == __file__
