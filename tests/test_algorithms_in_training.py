@@ -15,7 +15,7 @@ from tests.support.running import REWARDS, assert_same_weights, command, metrics
 VARIANTS = {
     **{name: {"algorithm": name} for name in PRESETS},
     "dr_grpo": {"adv_estimator": "dr_grpo"},
-    "grpo_passk": {"adv_estimator": "grpo_passk", "num_generations": 3, "prompts_per_step": 32},
+    "grpo_passk": {"adv_estimator": "grpo_passk", "num_generations": 2, "prompts_per_step": 64},
     "gspo by sequence": {"algorithm": "gspo", "loss_type": "gspo"},
     "adamw_bf16": {"optim": "adamw_bf16"},
 }
@@ -25,10 +25,10 @@ VARIANTS = {
 def test_each_algorithm_learns_a_task_that_needs_the_image(run, tmp_path, variant):
     for answer, colour in enumerate(("red", "blue")):
         Image.new("RGB", (32, 32), colour).save(tmp_path / f"{answer}.png")
-    rows = write_jsonl(tmp_path / "colours.jsonl", [row("?", n % 2, image=f"{n % 2}.png") for n in range(32)])
+    rows = write_jsonl(tmp_path / "colours.jsonl", [row("?", n % 2, image=f"{n % 2}.png") for n in range(64)])
     run |= {"data_file_paths": rows, "reward_funcs": f"{REWARDS}:parity", "freeze_vision_modules": True}
-    run |= {"prompts_per_step": 8, "num_generations": 16, "per_device_train_batch_size": 64, "optimizer_steps": 2}
-    run |= {"max_completion_length": 1, "max_steps": 20, "learning_rate": 1e-3, "save_strategy": "no"}
+    run |= {"prompts_per_step": 4, "num_generations": 32, "per_device_train_batch_size": 64, "optimizer_steps": 2}
+    run |= {"max_completion_length": 1, "max_steps": 40, "learning_rate": 3e-3, "save_strategy": "no"}
     succeed("train", **run | VARIANTS[variant])
     rewards = [metrics["reward"] for metrics in metrics_of(run)]
     assert rewards[0] < 0.65 and fmean(rewards[-3:]) > 0.8  # ignoring the image gives 0.5

@@ -1,17 +1,16 @@
 """Loading the parts of a trainer, afresh or from a checkpoint."""
 
-import itertools
+import hashlib
 import math
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 import transformers
 
 from vlm_grpo.checkpoints.manifest import Checkpoint, Progress
 from vlm_grpo.checkpoints.resuming import require_same_rows, require_same_start
-from vlm_grpo.checkpoints.run_folder import RunFolder, rollout_name
+from vlm_grpo.checkpoints.run_folder import RunFolder, saved_rollout_files
 from vlm_grpo.checkpoints.saver import Saver
 from vlm_grpo.checkpoints.weights import UNFINISHED_ROLLOUT, restore_lora, restore_training_state
 from vlm_grpo.config.schema import Settings
@@ -20,7 +19,7 @@ from vlm_grpo.findings import Finding, InputError, raise_errors
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.learner.learner import Learner
 from vlm_grpo.learner.schedule import learning_rate_schedule
-from vlm_grpo.models.device import Placement, choose_placement
+from vlm_grpo.models.device import Placement, choose_placement, naming_out_of_memory
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.loading import fingerprint, load_weights, make_policy, make_reference
 from vlm_grpo.models.policy import Policy
@@ -33,7 +32,7 @@ from vlm_grpo.rollout.sources import RolloutSource, SampledRollouts, SavedRollou
 from vlm_grpo.session import RunInputs
 from vlm_grpo.tracking.console import Console
 from vlm_grpo.tracking.journal import Journal
-from vlm_grpo.tracking.watch import GAP_LIMIT_BF16, GAP_LIMIT_FP32, Watch
+from vlm_grpo.tracking.watch import Watch
 from vlm_grpo.trainer import Trainer
 
 
@@ -58,17 +57,43 @@ def _steps_an_epoch(settings: Settings, num_rows: int) -> int:
 
 def _saved_steps(settings: Settings) -> int:
     """The steps that the saved rollouts can serve."""
-    folder = Path(str(settings.debug_rollout_dir)).expanduser()
-    steps = next(
-        step
-        for step in itertools.count(0, settings.num_iterations)
-        if not (folder / rollout_name(step + 1)).exists()
-    )
-    if not steps:
-        raise InputError(
-            "file-missing", f"The folder has no {rollout_name(1)}.", "Save some with --debug_rollout.", str(folder)
+    if not (files := saved_rollout_files(settings)):
+        fix = "Save some with --debug_rollout."
+        raise InputError("file-missing", "The folder has no step-N.jsonl.", fix, settings.debug_rollout_dir)
+    return len(files) * settings.num_iterations
+
+
+def _confirm_starting_model(
+    settings: Settings, checkpoint: Checkpoint, placement: Placement, console: Console
+) -> None:
+    """With no reference, a full checkpoint never opens model_name_or_path, so a change would go unnoticed."""
+    name = str(settings.model_name_or_path)
+    if settings.beta or settings.use_peft or name == checkpoint.manifest.settings["model_name_or_path"]:
+        return
+    try:
+        model = load_weights(settings, locate_model(settings, name), placement)
+    except InputError:
+        message = "model_name_or_path has changed and cannot be opened. The checkpoint's own model trains on."
+        console.report(
+            Finding("warning", "resume-mismatch", message, "For another model, use a new --output_dir.")
         )
-    return steps
+    else:
+        require_same_start(checkpoint, fingerprint(model))
+
+
+def _resumed_progress(checkpoint: Checkpoint, settings: Settings, total_steps: int) -> Progress:
+    progress = replace(checkpoint.manifest.progress, total_steps=total_steps)
+    measures = (
+        "val_file_paths",
+        "val_num_generations",
+        "val_temperature",
+        "val_top_p",
+        "val_top_k",
+        "val_max_rows",
+    )
+    if any(checkpoint.manifest.settings[name] != getattr(settings, name) for name in measures):
+        progress.best_reward = None  # the old best stays until a score of the new kind replaces it
+    return progress
 
 
 def load_learner(
@@ -108,8 +133,11 @@ def assemble_trainer(inputs: RunInputs, console: Console) -> Trainer | None:
     source, encoder = open_model(settings, checkpoint)
     rows = measure_rows(inputs.rows, encoder, inputs.scorer, settings, console).rows
     raise_errors(console.errors)
+    prompts_fingerprint = hashlib.sha256(
+        f"{rows.fingerprint}{encoder.processor.chat_template}".encode()
+    ).hexdigest()
     if checkpoint:
-        require_same_rows(checkpoint, rows.fingerprint)
+        require_same_rows(checkpoint, prompts_fingerprint)
     total_steps = count_steps(settings, len(rows.training))
     if settings.debug_train:
         total_steps = min(total_steps, _saved_steps(settings))
@@ -119,26 +147,19 @@ def assemble_trainer(inputs: RunInputs, console: Console) -> Trainer | None:
     placement = choose_placement(settings, console.report)
     samples_only = settings.val_only or settings.debug_rollout
     loaded = settings.model_copy(update={"beta": 0}) if samples_only else settings
-    learner, began_with = load_learner(loaded, source, encoder, placement, checkpoint, stop)
+    if checkpoint:
+        _confirm_starting_model(loaded, checkpoint, placement, console)
+    with naming_out_of_memory(lambda: "loading"):
+        learner, began_with = load_learner(loaded, source, encoder, placement, checkpoint, stop)
     policy = learner.policy
     describe_policy(policy, placement, console)
     _describe_run(settings, policy, rows, total_steps, console)
-    progress = (
-        replace(checkpoint.manifest.progress, total_steps=total_steps) if checkpoint else Progress(total_steps)
-    )
+    progress = _resumed_progress(checkpoint, settings, total_steps) if checkpoint else Progress(total_steps)
     rollouts: RolloutSource = SavedRollouts(settings, rows.training, encoder)
     if not settings.debug_train:
         sampler = BuiltinSampler(policy, encoder, settings, stop)
         rollouts = SampledRollouts(settings, rows.training, encoder, sampler, inputs.scorer, console)
     held_out_sampler = BuiltinSampler(policy, encoder, held_out_sampling(settings), stop)
-    # Saved rollouts come from other weights, so there a gap is to be expected.
-    gap_limit = (
-        math.inf
-        if settings.debug_train
-        else GAP_LIMIT_FP32
-        if placement.dtype == torch.float32
-        else GAP_LIMIT_BF16
-    )
     trainer = Trainer(
         settings,
         progress,
@@ -149,9 +170,11 @@ def assemble_trainer(inputs: RunInputs, console: Console) -> Trainer | None:
         Validator(
             settings, rows.held_out, encoder, held_out_sampler, inputs.scorer, policy.features.end_batch, console
         ),
-        Saver(settings, folder, learner, encoder.processor, console, rows.fingerprint, began_with, progress.step),
+        Saver(
+            settings, folder, learner, encoder.processor, console, prompts_fingerprint, began_with, progress.step
+        ),
         Journal(settings, folder, total_steps, console),
-        Watch(console.report, settings.max_nonfinite_steps, gap_limit, settings.num_generations > 1),
+        Watch(console.report, settings, exact=placement.dtype == torch.float32),
         console,
         stop,
     )

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 
-import torch
-
 from vlm_grpo.algorithms.kl import adapted_coefficient
 from vlm_grpo.checkpoints.manifest import Progress
 from vlm_grpo.checkpoints.saver import Saver
@@ -17,7 +15,7 @@ from vlm_grpo.learner.learner import Learner
 from vlm_grpo.learner.optimizer import Update
 from vlm_grpo.learner.stepping import update_on_rollout, weigh_rollout
 from vlm_grpo.learner.weighing import gap_metrics
-from vlm_grpo.models.device import out_of_memory, peak_memory, synchronize
+from vlm_grpo.models.device import naming_out_of_memory, peak_memory, synchronize
 from vlm_grpo.rollout.group import Group, completions_of
 from vlm_grpo.rollout.sources import RolloutSource
 from vlm_grpo.tracking.console import Console
@@ -51,15 +49,15 @@ class Trainer:
     def train(self) -> None:
         settings, folder = self.settings, self.saver.folder
         if not (settings.val_only and folder.status()):
-            folder.begin(settings, self.progress.step)
+            folder.begin(settings, self.progress.step, self.progress.validated_step == self.progress.step)
         with closing(self.journal):
             if settings.val_only:
                 self._evaluate()
                 return
             try:
                 self._loop()
-            except (Interrupted, Failure) as cause:
-                harmless = isinstance(cause, Interrupted) or cause.findings[0].code not in _DO_NOT_SAVE_AFTER
+            except (Interrupted, Exception) as cause:
+                harmless = not isinstance(cause, Failure) or cause.findings[0].code not in _DO_NOT_SAVE_AFTER
                 if harmless and not self.stop.is_held:  # it is held while a step is half applied
                     self._save()
                 raise
@@ -70,6 +68,8 @@ class Trainer:
         settings, progress = self.settings, self.progress
         if progress.step == 0 and settings.eval_on_start:
             self._evaluate()
+        elif progress.step:
+            self._after_step()  # the run may have been stopped in the middle of it
         with self.console.counting(
             settings.run_name or "Training", progress.total_steps, progress.step
         ) as advance:
@@ -79,18 +79,23 @@ class Trainer:
                 self.journal.step(metrics, self.groups)
                 advance(rewards_summary(metrics))
                 progress.skips_in_a_row = self.watch.observe(metrics, updates, progress.skips_in_a_row)
-                is_last = progress.step == progress.total_steps
-                if is_last or self._is_due(settings.eval_strategy, settings.eval_steps):
-                    self._evaluate()
-                is_best = settings.keep_best_checkpoint and progress.best_step == progress.step
-                # Saving suspect weights could prune the last good checkpoint.
-                is_due = self._is_due(settings.save_strategy, settings.save_steps) and not progress.skips_in_a_row
-                if is_best or is_due or (is_last and settings.save_strategy != "no"):
-                    self._save()
-                if settings.hf_interval > 0 and (is_last or progress.step % settings.hf_interval == 0):
-                    self.saver.export(progress.step)
-        if not self.journal.validation or self.journal.validation[-1]["step"] != progress.step:
-            self._evaluate()  # the run was stopped during its last evaluation
+                self._after_step()
+
+    def _after_step(self) -> None:
+        """Validate, save and export as due. Whatever is done already is not done again."""
+        settings, progress = self.settings, self.progress
+        is_last = progress.step == progress.total_steps
+        if progress.validated_step != progress.step and (
+            is_last or self._is_due(settings.eval_strategy, settings.eval_steps)
+        ):
+            self._evaluate()
+        is_best = settings.keep_best_checkpoint and progress.best_step == progress.step
+        # Saving suspect weights could prune the last good checkpoint.
+        is_due = self._is_due(settings.save_strategy, settings.save_steps) and not progress.skips_in_a_row
+        if is_best or is_due or (is_last and settings.save_strategy != "no"):
+            self._save()
+        if settings.hf_interval > 0 and (is_last or progress.step % settings.hf_interval == 0):
+            self.saver.export(progress.step)
 
     def _take_step(self) -> tuple[Metrics, list[Update]]:
         settings, progress, learner = self.settings, self.progress, self.learner
@@ -98,7 +103,7 @@ class Trainer:
         metrics: Metrics = {}
         updates: list[Update] = []
         rounds = 0
-        try:
+        with naming_out_of_memory(lambda: clock.current):
             if not self._is_mid_rollout():
                 rollout = self.source.collect(progress.step, progress.rounds, clock)
                 self.groups, progress.rollout_metrics, rounds = rollout.groups, rollout.metrics, rollout.rounds
@@ -109,8 +114,6 @@ class Trainer:
                 with clock.phase("update"):
                     metrics, updates = update_on_rollout(learner, self.groups, settings, rate, self.stop)
                 metrics |= {"learning_rate": rate, **gap_metrics(self.groups)}
-        except torch.OutOfMemoryError as error:
-            raise out_of_memory(clock.current, error) from error
         progress.step, progress.rounds = progress.step + 1, progress.rounds + rounds
         metrics = {
             "step": progress.step,
@@ -130,7 +133,8 @@ class Trainer:
             return
         if settings.kl_type == "adaptive":
             metrics["beta"] = learner.beta
-            if not metrics["update_skipped"]:
+            # KL in the reward is measured once a rollout.
+            if not metrics["update_skipped"] and not (settings.kl_in_reward and self._is_mid_rollout()):
                 count = len(completions_of(self.groups))
                 learner.beta = adapted_coefficient(
                     learner.beta, metrics["kl"], settings.kl_target, count, settings.kl_horizon
@@ -142,7 +146,9 @@ class Trainer:
     def _evaluate(self) -> None:
         progress = self.progress
         if len(self.validator.rows):
-            metrics, groups = self.validator.evaluate(progress.step)
+            with naming_out_of_memory(lambda: "validation"):
+                metrics, groups = self.validator.evaluate(progress.step)
+            progress.validated_step = progress.step
             self.journal.held_out(metrics, groups)
             if progress.step and (progress.best_reward is None or metrics["reward"] > progress.best_reward):
                 progress.best_step, progress.best_reward = progress.step, metrics["reward"]

@@ -7,7 +7,6 @@ Run it on an idle machine. references/performance.md has the method and the figu
 
 import argparse
 import json
-import os
 import resource
 import subprocess
 import sys
@@ -25,8 +24,6 @@ QUESTION = (
     "Please provide the bounding box coordinate of the region this sentence describes: the white blood cell."
 )
 GROUP, BETA, LEARNING_RATE = 8, 0.04, 1e-6
-# The vlm-grpo command sets this for itself. It helps any torch program, so TRL gets it too.
-HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 WORKLOADS = {
     "A": {"frozen": True, "tokens": 32},
     "B": {"frozen": False, "tokens": 32},
@@ -155,7 +152,7 @@ def compare(workload, steps):
                 f"--side={side}",
                 f"--folder={name}",
             ]
-            subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | HUGE_PAGES)
+            subprocess.run(command, check=True, stdout=sys.stderr)
             result = results[side] = json.loads(Path(name, f"{side}.json").read_text())
             # Both must have done the work that the comparison assumes.
             assert set(result.pop("lengths")) == {WORKLOADS[workload]["tokens"]}

@@ -261,3 +261,20 @@ def test_parquet_jinja_and_a_reward_file_train_end_to_end(tiny, tmp_path, monkey
     )
     assert [m["step"] for m in result.json["validation"] if "pass@2" in m] == [0, 2]
     assert "already-finished" in succeed("train", *words).codes()
+
+
+def test_overrides_never_bring_easyr1s_defaults_into_a_recipe():
+    assert "--lora_alpha" in command("config", "worker.actor.model.lora.alpha=256", recipe="rec-lora").error["fix"]
+    result = command(
+        "config", "worker.reward.reward_function_kwargs.overlong_buffer_length=9", recipe="qwen3.5-35b-mixed"
+    )
+    assert result.json["settings"]["reward_function_kwargs"]["max_response_length"] == 8192
+
+
+def test_mixes_that_would_surprise_are_reported():
+    assert command("config", recipe="geometry3k-gspo", algorithm="grpo").error["code"] == "settings-conflict"
+    assert "dialects-mixed" in succeed("config", "trainer.max_steps=3", num_generations=4).codes("warning")
+
+
+def test_flags_reach_the_values_that_are_worked_out(config):
+    has(config("--max_completion_length", "4096", "--overwrite_output_dir"), pack_max_length=4 * (512 + 4096))

@@ -1,3 +1,4 @@
+import base64
 import json
 from collections import Counter
 from contextlib import closing
@@ -290,3 +291,27 @@ def test_a_bad_meta_file(meta, old, new, code):
 def test_a_misspelt_meta_key_is_not_ignored_in_silence(meta):
     meta.write_text(meta.read_text().replace("sample_ratio", "sample_rate"))
     assert "Did you mean sample_ratio" in succeed("check", "--data_only", data_file_paths=meta).stderr
+
+
+def test_rows_as_other_tools_write_them(tmp_path):
+    bare = base64.b64encode(picture(tmp_path / "a.png").read_bytes()).decode()
+    rows = [
+        {"problem": "?", "solution": "<think>2 and 1.</think>\n<answer>3</answer>", "image": float("nan")},
+        {"problem": "?", "answer": 3.0, "images": [bare], "extra_info": {"annotation": "mine"}},
+        {"prompt": json.dumps([{"role": "user", "content": "?"}]), "answer": "3"},
+    ]
+    for number, record in enumerate(rows):
+        (example,) = examples(write_jsonl(tmp_path / "r.jsonl", [record]))
+        assert (example.question, example.answer, len(example.media)) == ("?", "3", number % 2)
+
+
+def test_a_folder_gives_each_side_its_own_files_and_says_what_it_left_out(tmp_path):
+    (tmp_path / "train.json").write_text(json.dumps(ROWS[:3]))
+    write_jsonl(tmp_path / "train_more.jsonl", ROWS[3:5])
+    write_jsonl(tmp_path / "validation.jsonl", ROWS[5:6])
+    result = succeed(
+        "check", "--data_only", data_file_paths=tmp_path, val_file_paths=tmp_path, reward_funcs="accuracy"
+    )
+    assert (result.json["rows"], result.json["held_out_rows"], set(result.codes())) == (5, 1, {"files-left-out"})
+    same = {"data_file_paths": tmp_path, "val_file_paths": tmp_path / "train.json"}
+    assert "held-out-overlap" in succeed("check", "--data_only", **same).codes("warning")

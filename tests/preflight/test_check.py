@@ -187,6 +187,15 @@ def test_row_38_the_forecast_counts_logits_and_names_what_to_change(check):
         ([boxed([1, 2, 30, 40])], {}, "reward-mismatch"),
         ([row("<image>Where is it?")], {}, "media-count"),
         ([row()], {"reward_funcs": f"{REWARDS}:constant"}, "reward-flat"),
+        ([row(file_name="a.png")], {}, "media-count"),
+        ([row()], {"image_key": "imgs"}, "media-count"),
+        ([row(answer=["cat", "kitten"])], {}, "reward-mismatch"),
+        (
+            [row(data_source="openai/gsm8k")],
+            {"reward_by_source": {"gsm8k": "math"}, "reward_method": "default"},
+            "setting-no-effect",
+        ),
+        ([boxed([10, 10, 300, 300])] * 10, {"box_frame": "norm1000", **REC}, "box-frame"),
         ([row()], {"box_frame": "unit"}, "setting-no-effect"),
         ([row()], {"reward_function_kwargs": {"format_weight": 0.3}}, "setting-no-effect"),
     ],
@@ -212,6 +221,14 @@ def test_a_reward_file_is_tried_before_launch(check, tmp_path):
     (tmp_path / "mine.py").write_text("def main(completions, missing_column): return []")
     result = check([row()], reward_funcs=tmp_path / "mine.py")
     assert (result.status, result.error["code"]) == (2, "reward-raised") and "missing_column" in result.stderr
+
+
+@pytest.mark.parametrize("family", [None, "qwen2_5_vl"])
+def test_a_reward_file_that_reads_the_grid_as_a_tensor(check, tmp_path, family):
+    (tmp_path / "mine.py").write_text(
+        "def main(completions, **k): return [g[1].item() for g in k['image_grid_thw']]"
+    )
+    assert check([row(image="a.png")], family=family, reward_funcs=tmp_path / "mine.py").status == 0
 
 
 def test_the_contact_sheet_draws_boxes_in_the_declared_frame(check, tmp_path):

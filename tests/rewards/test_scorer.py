@@ -49,7 +49,8 @@ def test_a_reward_file_is_called_as_vlm_r1_calls_it(run, tmp_path, mixed):
 
         def reward(completions, solution, **columns):
             print("this must not reach stdout")
-            json.dump([completions, solution, columns], open({str(tmp_path / "seen.json")!r}, "w"))
+            seen = [completions, solution, columns]
+            json.dump(seen, open({str(tmp_path / "seen.json")!r}, "w"), default=lambda a: a.tolist())
             return [True] * len(completions)
         """,
     )

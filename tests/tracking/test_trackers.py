@@ -30,10 +30,10 @@ def rewards(run):
     return [(metrics["step"], pytest.approx(metrics["reward"])) for metrics in metrics_of(run)]
 
 
-def test_tensorboards_own_reader_reads_the_events(run, mixed):
+def test_tensorboards_own_reader_reads_the_events(run):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    assert succeed("train", **run, report_to="tensorboard", val_file_paths=mixed).codes() == []
+    assert succeed("train", **run, report_to="tensorboard", val_split_ratio=0.3).codes() == []
     events = EventAccumulator(str(run["output_dir"] / "tensorboard")).Reload()
     assert [(event.step, event.value) for event in events.Scalars("reward")] == rewards(run)
     assert [event.step for event in events.Scalars("val/reward")] == [0, 2]
@@ -67,8 +67,8 @@ def leveldb_records(data, offset):
             record = b""
 
 
-def test_mlflows_client_reads_the_run(run, mixed):
-    values = {"val_file_paths": mixed, "val_num_generations": 2, "val_temperature": 1}
+def test_mlflows_client_reads_the_run(run):
+    values = {"val_split_ratio": 0.3, "val_num_generations": 2, "val_temperature": 1}
     assert succeed("train", **run, **values, report_to="mlflow", project_name="mine").codes() == []
     code = (
         "import json, mlflow, sys; client = mlflow.MlflowClient(sys.argv[1]); "

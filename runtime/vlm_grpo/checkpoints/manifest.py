@@ -21,6 +21,7 @@ class Progress:
     rounds: int = 0  # batches of rows used up; more than the rollouts when groups are filtered
     skips_in_a_row: int = 0
     beta: float | None = None  # when it adapts
+    validated_step: int | None = None
     best_step: int | None = None
     best_reward: float | None = None
     rollout_metrics: dict[str, float] = field(default_factory=dict)

@@ -28,7 +28,9 @@ def require_same_settings(checkpoint: Checkpoint, settings: Settings, report: Ca
 
 def require_same_rows(checkpoint: Checkpoint, fingerprint: str) -> None:
     if fingerprint != checkpoint.manifest.data_fingerprint:
-        raise _mismatch(checkpoint, "the training rows differ", "Restore the data; its folder may move.")
+        raise _mismatch(
+            checkpoint, "the training rows differ, or their templates do", "Restore the data; its folder may move."
+        )
 
 
 def require_same_start(checkpoint: Checkpoint, fingerprint: str) -> None:

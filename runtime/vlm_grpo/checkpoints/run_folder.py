@@ -17,19 +17,32 @@ from vlm_grpo.checkpoints.manifest import (
     require_known_version,
     step_of,
 )
-from vlm_grpo.config.resolve import settings_yaml
+from vlm_grpo.config.resolve import saved_settings_yaml
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.files import flush_to_disk, write_atomically
 from vlm_grpo.findings import Finding, InputError, RunError, describe
 
 _LOGS = ("metrics.jsonl", "validation.jsonl")
-_OURS = (*_LOGS, "config.yaml", "rollouts", "validation/step-*.jsonl", "superseded", "checkpoint-*", "hf-step-*")
+_OURS = (
+    *_LOGS,
+    "config.yaml",
+    "rollouts",
+    "validation/step-*.jsonl",
+    "superseded",
+    "val_only-*.jsonl",
+    "checkpoint-*",
+    "hf-step-*",
+)
 _A_MODEL = ("config.json", "adapter_config.json", "*.safetensors", "model.safetensors.index.json", "adapter")
 _PARTIAL = ".partial"
 
 
 def rollout_name(step: int) -> str:
     return f"step-{step:06d}.jsonl"
+
+
+def saved_rollout_files(settings: Settings) -> list[Path]:
+    return sorted(Path(str(settings.debug_rollout_dir)).expanduser().glob("step-[0-9]*.jsonl"))
 
 
 class RunFolder:
@@ -104,9 +117,19 @@ class RunFolder:
         if resume is False and self.checkpoints():
             advice = "Pass --resume_from_checkpoint true, --overwrite_output_dir to delete them, or"
             raise self._in_use("The folder holds checkpoints of an unfinished run.", advice)
+        newest = step_of(self.checkpoints()[-1]) if self.checkpoints() else None
+        if status.get("finished") and newest != status["step"]:
+            message = f"The run finished at step {status['step']}, and its last checkpoint is of step {newest}."
+            raise self._in_use(
+                message, "Name that checkpoint to go back to it, or pass the folder as the model and"
+            )
         return self._newest_whole_checkpoint(report)
 
-    def begin(self, settings: Settings, step: int) -> None:
+    def val_only_file(self) -> Path:
+        """A new name each time, so that no run's own record of its validation is touched."""
+        return self.path / f"val_only-{len(self._entries('val_only-*.jsonl')) + 1}.jsonl"
+
+    def begin(self, settings: Settings, step: int, validated: bool = True) -> None:
         """Make the folder that of a run which has taken `step` steps. Later work is set aside, not deleted."""
         status = self.status()
         model = [self.path / name for name in status.get("model_files", []) if (self.path / name).exists()]
@@ -115,11 +138,14 @@ class RunFolder:
         if settings.overwrite_output_dir:
             for path in filter(Path.exists, model):
                 _remove(path)
+            if settings.debug_rollout and settings.debug_rollout_dir:
+                for path in saved_rollout_files(settings):
+                    path.unlink()
         else:
-            self._set_aside(step, model)
+            self._set_aside(step, validated, model)
         (self.path / "rollouts").mkdir(exist_ok=True)
         self._write_status(finished=False)
-        write_atomically(self.path / "config.yaml", settings_yaml(settings))
+        write_atomically(self.path / "config.yaml", saved_settings_yaml(settings))
 
     @contextmanager
     def new_folder(self, name: str) -> Iterator[Path]:
@@ -183,11 +209,12 @@ class RunFolder:
             raise problems[0]
         return None
 
-    def _set_aside(self, step: int, model: list[Path]) -> None:
+    def _set_aside(self, step: int, validated: bool, model: list[Path]) -> None:
         later = [path for path in self.checkpoints() + self.checkpoints("hf-step") if (step_of(path) or 0) > step]
         replies = self._entries("rollouts/step-*.jsonl", "validation/step-*.jsonl")
         later += [path for path in replies if not step or path.name > self.rollout_file(step).name]
-        logs = {path: _split_log(path, step) for path in (self.metrics, self.validation) if path.exists()}
+        last_kept = {self.metrics: step, self.validation: step if validated or not step else step - 0.5}
+        logs = {path: _split_log(path, last) for path, last in last_kept.items() if path.exists()}
         logs = {path: parts for path, parts in logs.items() if parts[1]}
         if not (later or model or logs):
             return
@@ -232,7 +259,7 @@ class RunFolder:
         return InputError("output-dir-in-use", message, f"{advice} choose another --output_dir.", str(self.path))
 
 
-def _split_log(path: Path, step: int) -> tuple[str, str]:
+def _split_log(path: Path, step: float) -> tuple[str, str]:
     """The lines up to that step, and the rest, which includes a line that a kill cut short."""
     lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
     kept = 0

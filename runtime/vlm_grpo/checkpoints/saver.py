@@ -6,7 +6,7 @@ from typing import Any
 from vlm_grpo.checkpoints import weights
 from vlm_grpo.checkpoints.manifest import Manifest, Progress, seal
 from vlm_grpo.checkpoints.run_folder import RunFolder
-from vlm_grpo.config.resolve import settings_yaml
+from vlm_grpo.config.resolve import saved_settings_yaml
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.learner.learner import Learner
 from vlm_grpo.rollout.group import Group
@@ -36,7 +36,7 @@ class Saver:
         )
         with self.folder.new_folder(f"checkpoint-{step}") as staging:
             weights.save_policy(self.learner.policy, self.processor, staging)
-            (staging / "config.yaml").write_text(settings_yaml(settings), encoding="utf-8")
+            (staging / "config.yaml").write_text(saved_settings_yaml(settings), encoding="utf-8")
             if resumable:
                 weights.save_training_state(self.learner, staging, settings.sync_ref_model)
                 if unfinished:

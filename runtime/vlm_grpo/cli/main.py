@@ -3,7 +3,6 @@
 import importlib
 import io
 import json
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -27,6 +26,7 @@ COMMANDS = {
     "contract": "check the adapter of a model family",
     "env": "say what is installed, what works and what to install",
 }
+_HOW_TO_GO_ON = "Run the command again, without --overwrite_output_dir and with no checkpoint path."
 _USAGE = """\
 usage: vlm-grpo COMMAND [--json] [ARGUMENTS]
 
@@ -39,9 +39,6 @@ Exit status: 0 fine, 1 the run failed, 2 bad input, 3 a missing dependency, 130 
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # under an ASCII locale
-    if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
-        # torch maps each large CPU tensor afresh; with huge pages that costs far fewer page faults.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     sys.exit(main(sys.argv[1:] if arguments is None else arguments))
 
 
@@ -82,7 +79,7 @@ def _run_command(name: str, arguments: list[str], console: Console) -> tuple[int
         message = f"Stopped by {signal.Signals(number).name}."
         status, findings = (
             128 + number,
-            [Finding("error", "interrupted", message, "Run the same command to go on.")],
+            [Finding("error", "interrupted", message, _HOW_TO_GO_ON)],
         )
     except ModuleNotFoundError as error:
         message = f"The package {error.name} is not installed."

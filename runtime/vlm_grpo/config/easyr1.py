@@ -1,6 +1,6 @@
 """EasyR1's settings, translated into ours."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +17,42 @@ from vlm_grpo.findings import Finding, InputError, excerpt
 _FIXED = {"advantage_epsilon": 1e-6, "decay_biases_and_norms": True, "keep_best_checkpoint": True}
 _EXAMPLE_REWARDS = {"math": "easyr1_math", "r1v": "r1v", "dapo": "dapo", "android_gui": "android_gui"}
 _IS_BF16 = {"bf16": True, "bfloat16": True, "fp32": False, "float32": False, "32": False}
+_SELF_CONTAINED = {
+    *("data.train_files", "data.val_files", "data.format_prompt", "worker.reward.reward_function"),
+    *("worker.actor.optim.betas", "worker.actor.ulysses_size", "trainer.val_freq", "trainer.save_freq"),
+    *("trainer.save_limit", "trainer.save_checkpoint_path", "trainer.load_checkpoint_path"),
+}
 _AT_THE_END_ONLY = 10**9
 
 
 def add_easyr1(
-    layers: Layers, config: ConfigFile | None, overrides: Sequence[str], has_base: bool
+    layers: Layers, config: ConfigFile | None, overrides: Sequence[str], flags: Mapping[str, Any], has_base: bool
 ) -> dict[str, Any]:
     """Add the translation, and return the part of it that the overrides set.
 
     On top of a recipe or a flat file (`has_base`), only that part is added, and none of EasyR1's defaults.
     """
     given = read_given(config, overrides)
-    translation = _Translation(given, layers.findings)
-    values = translation.values()
+    if has_base:
+        _require_self_contained(given)
+    elif flags and not config:
+        message = f"{overrides[0].partition('=')[0]} is EasyR1's key, so EasyR1's defaults apply to the whole run."
+        layers.findings.append(
+            Finding("warning", "dialects-mixed", message, "If that is not meant, use flags only.")
+        )
+    for key in ("data.max_prompt_length", "data.max_response_length"):  # other values are worked out from these
+        if flags.get(name := DIRECT[key][0]):
+            given.values[key], given.places[key] = flags[name], Place(name)
+    values = _Translation(given, layers.findings).values()
+    if "overwrite_output_dir" in flags and values["resume_from_checkpoint"] is True:
+        values["resume_from_checkpoint"] = None
     places = {name: given.places.get(key, Place(key)) for key in DEFAULTS for name in _settings_of(key)}
     places |= {name: place for key, place in given.places.items() for name in _settings_of(key)}
     named = {name for key, place in given.places.items() if place.file is None for name in _settings_of(key)}
     overridden = {name: values.get(name) for name in named}
+    for name, value in overridden.items():
+        if has_base and isinstance(value, dict) and isinstance(layers.values.get(name), dict):
+            overridden[name] = layers.values[name] | value
     layers.add(overridden if has_base else values, places)
     layers.defaults = set() if has_base else values.keys() - {n for key in given.values for n in _settings_of(key)}
     for reason, keys in WITHOUT_EFFECT.items():
@@ -41,6 +60,12 @@ def add_easyr1(
             message = f"These have no effect, because {reason}: {', '.join(unused)}."
             layers.findings.append(Finding("note", "setting-no-effect", message, "None needed."))
     return overridden
+
+
+def _require_self_contained(given: Given) -> None:
+    for key in given.values.keys() & DERIVED.keys() - _SELF_CONTAINED:
+        message = f"{key} depends on EasyR1's other keys, which a recipe or a flat file does not have."
+        raise InputError("settings-conflict", message, f"Use --{' or --'.join(_settings_of(key))}.")
 
 
 def _settings_of(key: str) -> list[str]:

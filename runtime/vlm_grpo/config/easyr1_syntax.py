@@ -25,7 +25,8 @@ class Given:
 
 def split_overrides(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """The dotted overrides, and the flags that may stand among them."""
-    overrides, flags = [], list[str]()
+    overrides: list[str] = []
+    flags: list[str] = []
     for argument in arguments:
         is_override = _OVERRIDE.match(argument) or (not flags and re.match(r"[\w.]+=", argument))
         (overrides if is_override else flags).append(argument)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vlm_grpo.config.algorithm_settings import PRESETS
-from vlm_grpo.findings import Finding
+from vlm_grpo.findings import Finding, InputError
 
 _ALIASES = {
     "evaluation_strategy": "eval_strategy",
@@ -34,6 +34,12 @@ class Layers:
 
     def add(self, values: Mapping[str, Any], places: Mapping[str, Place] | None = None) -> None:
         """An algorithm's values go just beneath the layer that names it, and so above the earlier layers."""
+        earlier, later = self.values.get("algorithm"), values.get("algorithm")
+        if later and earlier not in (None, "grpo", later):
+            message = (
+                f"The algorithm {later} would be laid over the values of {earlier}, and give a mix of the two."
+            )
+            raise InputError("settings-conflict", message, "Start from a recipe or file that names no algorithm.")
         preset = PRESETS.get(str(values.get("algorithm")), {})
         for name, value in {**preset, **values}.items():
             self.values[_ALIASES.get(name, name)] = value

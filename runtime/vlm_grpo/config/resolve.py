@@ -66,7 +66,7 @@ def resolve_values(given: Mapping[str, Any], overrides: Sequence[str] = ()) -> R
     for file in flat:
         layers.add(file.values, {name: Place(name, file.path, line) for name, line in file.lines.items()})
     layers.values.pop("recipe", None)
-    overridden = add_easyr1(layers, nested, overrides, has_base=bool(flat)) if nested or overrides else {}
+    overridden = add_easyr1(layers, nested, overrides, flags, has_base=bool(flat)) if nested or overrides else {}
     # A flag's algorithm lies beneath whatever else the command line sets.
     kept = {
         name: value for name, value in overridden.items() if name in PRESETS.get(str(flags.get("algorithm")), {})
@@ -78,6 +78,12 @@ def resolve_values(given: Mapping[str, Any], overrides: Sequence[str] = ()) -> R
 def settings_yaml(settings: Settings) -> str:
     """The settings in the form that `--config` reads."""
     return yaml.safe_dump(settings.model_dump(), sort_keys=False, allow_unicode=True)
+
+
+def saved_settings_yaml(settings: Settings) -> str:
+    """Without what was asked of one launch only, which would delete or rewind the run if it were repeated."""
+    once = {"overwrite_output_dir": False, "resume_from_checkpoint": None, "val_only": False}
+    return settings_yaml(settings.model_copy(update=once))
 
 
 def _config_file(names: list[Any]) -> ConfigFile | None:

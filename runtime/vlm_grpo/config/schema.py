@@ -54,7 +54,7 @@ class ModelSettings(Section):
     """Model"""
 
     model_name_or_path: str | None = setting(None, "Hub name or folder of the model. Required.", free=True)
-    processor_name_or_path: str | None = setting(None, "Take the processor from elsewhere.", free=True)
+    processor_name_or_path: str | None = setting(None, "Take the processor from elsewhere.")
     chat_template: str | None = setting(None, "A Jinja file to use as the chat template.", free=True)
     model_revision: str | None = setting(None, "Hub branch, tag or commit.", free=True)
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.", free=True)

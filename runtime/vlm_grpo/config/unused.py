@@ -62,8 +62,8 @@ def unused_settings(settings: Settings) -> dict[str, str]:
         ),
         (
             s.debug_train,
-            "online_filtering reward_funcs reward_weights",
-            "saved rollouts keep their rows and scores",
+            "reward_funcs reward_weights",
+            "saved rollouts keep their scores",
         ),
         (not s.share_prompt, "vision_cache_mb sampling_batch_size", "share_prompt is off"),
     )

@@ -9,11 +9,12 @@ from vlm_grpo.data.example import Origin
 from vlm_grpo.data.json_values import as_json_lines
 from vlm_grpo.data.jsonl import JsonLines, open_as_utf8
 from vlm_grpo.data.tables import DatasetRows, ParquetRows, is_saved_dataset
-from vlm_grpo.findings import InputError
+from vlm_grpo.findings import Finding, InputError
 
 _DATA_SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json")
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json")
 _SPLIT = re.compile(r"(?<![a-z])(train|val|valid|validation|test|dev|eval)(?![a-z])")
+_HELD_OUT_SPLITS = ["validation", "val", "valid", "dev", "eval", "test"]
 _HEAD_BYTES = 2**16
 
 
@@ -37,12 +38,12 @@ def split_name(name: str) -> tuple[Path, str | None]:
     return Path(source).expanduser(), split
 
 
-def open_containers(name: str) -> list[Container]:
+def open_containers(name: str, findings: list[Finding], held_out: bool = False) -> list[Container]:
     path, split = split_name(name)
     if is_saved_dataset(path) or _is_hub_name(path):
         return [DatasetRows(str(path), split or "train")]
     if path.is_dir():
-        return [open_file(file) for file in _files_of_split(path, split or "train")]
+        return [open_file(file) for file in _files_of_split(path, split, held_out, findings)]
     if split not in (None, "train") and path.exists():
         raise InputError("bad-value", f"A single file has no split {split!r}.", f"Remove @{split}.", str(path))
     return [open_file(path)]
@@ -95,21 +96,37 @@ def _is_hub_name(path: Path) -> bool:
     return bool(looks_like_one) and not path.parent.exists()
 
 
-def _files_of_split(folder: Path, split: str) -> list[Path]:
-    """The files named for the split, at most one folder down; for `train`, else those named for no split."""
+def _files_of_split(folder: Path, split: str | None, held_out: bool, findings: list[Finding]) -> list[Path]:
+    """The files named for the split, at most one folder down; by default, else those named for no split."""
     found = [
         path
         for path in sorted([*folder.glob("*"), *folder.glob("*/*")])
         if path.suffix.lower() in _DATA_SUFFIXES and path.name not in _NOT_ROWS
         if not any(part.startswith(".") for part in path.relative_to(folder).parts)
     ]
-    named = re.compile(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])")
-    chosen = [path for path in found if named.search(str(path.relative_to(folder)).lower())]
-    if not chosen and split == "train":
-        chosen = [path for path in found if not _SPLIT.search(str(path.relative_to(folder)).lower())]
+    names = {path: str(path.relative_to(folder)) for path in found}
+    wanted = [split] if split else _HELD_OUT_SPLITS if held_out else ["train"]
+    matches = (
+        [path for path in found if re.search(rf"(?<![a-z]){re.escape(one.lower())}(?![a-z])", names[path].lower())]
+        for one in wanted
+    )
+    chosen = next(filter(None, matches), [])
+    if not chosen and split in (None, "train"):
+        chosen = [path for path in found if not _SPLIT.search(names[path].lower())]
     if not chosen:
-        message = f"The folder has no JSONL, JSON or Parquet file for the split {split!r}."
-        fix = f"Name a file or a @split. It has: {', '.join(path.name for path in found[:8]) or 'none'}."
+        message = f"The folder has no JSONL, JSON or Parquet file for the split {wanted[0]!r}."
+        fix = f"Name a file or a @split. It has: {', '.join(list(names.values())[:8]) or 'none'}."
         raise InputError("no-rows", message, fix, str(folder))
-    # A .json beside files of rows is a stray one, such as statistics.
-    return [path for path in chosen if path.suffix.lower() != ".json"] or chosen
+    # A .json beside other files of rows is a stray one, such as statistics, unless it is an array.
+    chosen = [path for path in chosen if path.suffix.lower() != ".json" or _is_array(path)] or chosen
+    if left_out := [name for path, name in names.items() if path not in chosen]:
+        message = f"Read {len(chosen)} of the folder's files, and not: {', '.join(left_out[:8])}."
+        findings.append(
+            Finding("note", "files-left-out", message, "Name any that belong by their paths.", str(folder))
+        )
+    return chosen
+
+
+def _is_array(path: Path) -> bool:
+    with open_as_utf8(path) as stream:
+        return stream.read(256).removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"[")

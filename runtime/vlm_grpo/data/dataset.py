@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -79,6 +80,10 @@ class Dataset:
 
         return replace(self, sources=tuple(replace(s, options=plain(s.options)) for s in self.sources))
 
+    @property
+    def files(self) -> set[str]:
+        return {os.path.realpath(source.container.name) for source in self.sources}
+
     def close(self) -> None:
         for source in self.sources:
             source.container.close()
@@ -99,10 +104,12 @@ def open_held_out_rows(settings: Settings) -> Dataset:
             "held-out files.",
             "Give one held-out file for each training file, in the same order.",
         )
-    return _open(settings, files, settings.val_image_folders, methods)
+    return _open(settings, files, settings.val_image_folders, methods, held_out=True)
 
 
-def _open(settings: Settings, names: list[str], folders: list[str], methods: list[str]) -> Dataset:
+def _open(
+    settings: Settings, names: list[str], folders: list[str], methods: list[str], held_out: bool = False
+) -> Dataset:
     shared = _shared_options(settings)
     sources: list[Source] = []
     findings: list[Finding] = []
@@ -111,7 +118,7 @@ def _open(settings: Settings, names: list[str], folders: list[str], methods: lis
         folder = Path(folders[number]).expanduser() if folders else None
         root = folder or (path if path.is_dir() else path.parent)
         options = replace(shared, media_root=str(root), method=methods[number] if methods else None)
-        for container in open_containers(name):
+        for container in open_containers(name, findings, held_out):
             if not is_meta(container):
                 sources.append(Source(container, options))
                 continue
@@ -122,12 +129,18 @@ def _open(settings: Settings, names: list[str], folders: list[str], methods: lis
                     findings.append(Finding("note", "setting-no-effect", message, "None needed.", container.name))
                 root = entry.media_root or folder or entry.annotation.parent
                 own = replace(options, media_root=str(root), system_message=entry.system_message)
-                sources += [Source(one, own, entry.sample_ratio) for one in open_containers(str(entry.annotation))]
+                sources += [
+                    Source(one, own, entry.sample_ratio)
+                    for one in open_containers(str(entry.annotation), findings)
+                ]
     for source in sources:
         if not len(source.container):
             raise InputError(
                 "no-rows", "The file has no rows.", "Check that it was written in full.", source.container.name
             )
+        if 0 < source.sample_ratio * len(source.container) < 1 and not held_out:
+            message = f"With sample_ratio {source.sample_ratio}, none of this file's rows is used."
+            findings.append(Finding("warning", "no-rows", message, "Raise the ratio.", source.container.name))
     return Dataset.of(sources, findings)
 
 

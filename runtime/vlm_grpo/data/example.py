@@ -12,7 +12,14 @@ class Origin:
     line: int
 
     def error(self, code: str, message: str, fix: str) -> InputError:
-        return InputError(code, message, fix, self.file, self.line)
+        # A message may quote a path or a value of any length.
+        return InputError(
+            code,
+            message if len(message) < 700 else f"{message[:400]} ... {message[-200:]}",
+            fix,
+            self.file,
+            self.line,
+        )
 
     def warning(self, code: str, message: str, fix: str) -> Finding:
         return Finding("warning", code, message, fix, self.file, self.line)

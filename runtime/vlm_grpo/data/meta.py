@@ -11,6 +11,8 @@ from vlm_grpo.data.containers import Container
 from vlm_grpo.files import read_text
 from vlm_grpo.findings import Finding, InputError, did_you_mean, excerpt
 
+_ROW_KEYS = ("conversations", "prompt", "problem")
+
 
 class _Entry(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
@@ -36,7 +38,9 @@ def is_meta(container: Container) -> bool:
         record = container.record(0)
     except InputError:
         return False  # the scan reports it as a bad row
-    return isinstance(record, dict) and any(isinstance(v, dict) and "annotation" in v for v in record.values())
+    if not isinstance(record, dict) or any(isinstance(record.get(key), (str, list)) for key in _ROW_KEYS):
+        return False
+    return any(isinstance(value, dict) and "annotation" in value for value in record.values())
 
 
 def read_meta(path: Path, findings: list[Finding]) -> list[MetaEntry]:

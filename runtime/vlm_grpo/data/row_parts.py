@@ -21,7 +21,11 @@ def answer_text(value: Any, origin: Origin) -> str:
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         raise origin.error("bad-row", f"The answer is {json.dumps(value)}.", "Give the row an answer.")
     if isinstance(value, str):
+        if "</answer>" in value:  # R1-style labels carry their reasoning before the block
+            value = value.rpartition("</answer>")[0].rpartition("<answer>")[2]
         return value.replace("<answer>", "").replace("</answer>", "").strip()
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return str(int(value))  # pandas turns a column of integers with a gap into floats
     if isinstance(value, (bool, int, float, list, dict)):
         return json.dumps(value, ensure_ascii=False, default=str)
     return str(value)  # such as Parquet's decimals and dates
@@ -29,7 +33,7 @@ def answer_text(value: Any, origin: Origin) -> str:
 
 def media_list(value: Any, kind: Literal["image", "video"], root: str, origin: Origin) -> list[Media]:
     """A field that is one item in some rows, a list in others, and empty in the rest."""
-    if value is None or value == "":
+    if value is None or value == "" or (isinstance(value, float) and math.isnan(value)):
         return []
     return [media_item(item, kind, root, origin) for item in (value if isinstance(value, list) else [value])]
 
@@ -41,6 +45,8 @@ def media_item(item: Any, kind: Literal["image", "video"], root: str, origin: Or
     if not isinstance(source, str) or not source:
         message = f"The {kind} is neither a path nor a file's bytes: {excerpt(item)}."
         raise origin.error("bad-row", message, "Give a path, a data: URL or bytes.")
+    if source.startswith(("/9j/4", "iVBORw0KGgo")):  # a JPEG or a PNG in bare base64
+        source = f"data:;base64,{source}"
     if source.startswith("data:"):
         try:
             return Media(base64.b64decode(source.partition(";base64,")[2]), kind)

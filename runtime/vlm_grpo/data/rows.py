@@ -1,9 +1,11 @@
 """From a record in any of the four row forms to an Example."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vlm_grpo.data.example import Example, Media, Message, Origin, Part
+from vlm_grpo.data.jsonl import parse_json
 from vlm_grpo.data.row_parts import (
     answer_text,
     apply_templates,
@@ -19,6 +21,8 @@ from vlm_grpo.findings import Finding, excerpt
 
 _VLM_R1_SHAPE = 'Write "conversations": [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": ANSWER}].'
 _CHAT_SHAPE = 'Write messages as {"role": "user", "content": TEXT or [{"type": "text", "text": TEXT}, ...]}.'
+_CHAT_AS_TEXT = re.compile(r'\[\s*\{\s*"(?:role|content)"\s*:')
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
 _METHOD_BY_SOURCE_NAME = {"gsm8k": "gsm8k", "geo3k": "geo3k", "geometry3k": "geo3k", "dapo": "xtuner_dapo"}
 
 
@@ -40,6 +44,10 @@ class RowOptions:
 def read_row(record: Any, origin: Origin, options: RowOptions) -> Example:
     if not isinstance(record, dict):
         raise origin.error("bad-row", f"The row is not an object: {excerpt(record)}.", "Write one {...} a row.")
+    if len(record) > 1 and all(isinstance(column, dict) and "0" in column for column in record.values()):
+        raise origin.error(
+            "bad-row", "The file holds columns, not rows.", 'Save it with to_json(orient="records").'
+        )
     return _Row(dict(record), origin, options).example()
 
 
@@ -59,6 +67,8 @@ class _Row:
             messages, answer = self._conversation(self.fields.pop("conversations"), media)
         else:
             prompt = self._take(options.prompt_keys)
+            if isinstance(prompt, str) and _CHAT_AS_TEXT.match(prompt):
+                prompt = parse_json(prompt.encode(), origin)
             if isinstance(prompt, dict):
                 tools = prompt.get("tools")
                 prompt = prompt.get("messages")
@@ -82,6 +92,8 @@ class _Row:
         )
         if options.system_message:
             messages = [Message("system", (options.system_message,)), *(m for m in messages if m.role != "system")]
+        if not any(isinstance(part, Media) for message in messages for part in message.parts):
+            self._warn_of_unread_images()
         method = self._method()
         return Example(
             tuple(messages),
@@ -93,6 +105,14 @@ class _Row:
             tools,
             tuple(self.warnings),
         )
+
+    def _warn_of_unread_images(self) -> None:
+        for name, value in self.fields.items():
+            first = value[0] if isinstance(value, list) and value else value
+            is_path = isinstance(first, str) and first.lower().endswith(_IMAGE_SUFFIXES)
+            if is_path or isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first):
+                message = f"The field {excerpt(name)} looks like an image, but the row is trained as text."
+                self.warnings.append(self.origin.warning("media-count", message, f"Pass --image_key {name}."))
 
     def _take(self, keys: tuple[str, ...]) -> Any:
         return next((self.fields.pop(key) for key in keys if self.fields.get(key) is not None), None)
@@ -109,6 +129,8 @@ class _Row:
             raise self.origin.error(
                 "bad-row", "`conversations` needs a question as text, and an answer.", _VLM_R1_SHAPE
             )
+        if turns[0].get("from") in ("gpt", "assistant") and turns[1].get("from") in ("human", "user"):
+            raise self.origin.error("bad-row", "The answer comes before the question.", _VLM_R1_SHAPE)
         question = turns[0]["value"]
         if not media and has_markers(question):
             message = "The question marks an image, but the row has none, so it is trained as text."

@@ -2,7 +2,8 @@
 
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -25,7 +26,7 @@ def choose_placement(settings: Settings, report: Callable[[Finding], None]) -> P
     has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     if settings.bf16 and not has_bf16:
         raise InputError("setting-unsupported", "This GPU has no bfloat16.", "Remove --bf16, to train in fp32.")
-    wanted = device.type != "cpu" or settings.optim == "adamw_bf16"
+    wanted = device.type != "cpu" or (settings.optim == "adamw_bf16" and not settings.use_peft)
     bf16 = wanted and has_bf16 if settings.bf16 is None else settings.bf16
     attention = settings.attn_implementation
     if attention == "flash_attention_2" and (obstacle := _flash_attention_obstacle(device, bf16)):
@@ -57,15 +58,19 @@ def device_memory_gb(device: torch.device) -> float | None:
     )
 
 
-def out_of_memory(phase: str, error: Exception) -> RunError:
-    fix = (
-        "Lower --sampling_batch_size or --max_pixels."
-        if phase == "sample"
-        else "Pass --gradient_checkpointing, or lower --per_device_train_batch_size or --logprob_chunk_size."
-    )
-    return RunError(
-        "out-of-memory", f"The device ran out of memory in the {phase} phase ({describe(error, 200)}).", fix
-    )
+@contextmanager
+def naming_out_of_memory(phase: Callable[[], str]) -> Iterator[None]:
+    fixes = {
+        "loading": "Use --use_peft, --freeze_vision_modules, --optim adamw_bf16 or --beta 0.",
+        "sample": "Lower --sampling_batch_size or --max_pixels.",
+        "validation": "Lower --sampling_batch_size, --val_num_generations or --max_pixels.",
+    }
+    otherwise = "Pass --gradient_checkpointing, or lower --per_device_train_batch_size or --logprob_chunk_size."
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        message = f"The device ran out of memory in the {phase()} phase ({describe(error, 200)})."
+        raise RunError("out-of-memory", message, fixes.get(phase(), otherwise)) from error
 
 
 def _flash_attention_obstacle(device: torch.device, bf16: bool) -> str | None:

@@ -47,9 +47,8 @@ def run_check(resolved: Resolved, options: CheckOptions, console: Console, repor
         report |= _counts(rows)
         if options.data_only:
             report |= _counts(rows.for_training(settings, console))
-            # A file that needs the model's columns, such as image_grid_thw, cannot be judged without it.
             for finding in ideal.probe_outside_rewards():
-                console.report(_softened(finding) if "image_grid_thw" in finding.message else finding)
+                console.report(finding)
         else:
             _check_with_model(settings, options, rows, scorer, console, report)
 
@@ -66,7 +65,7 @@ def _check_with_model(
 
     from vlm_grpo.assembly import count_steps, describe_policy, load_learner, open_model
     from vlm_grpo.learner.schedule import learning_rate_schedule
-    from vlm_grpo.models.device import choose_placement, device_memory_gb, out_of_memory
+    from vlm_grpo.models.device import choose_placement, device_memory_gb, naming_out_of_memory
     from vlm_grpo.preflight.memory import Forecaster, forecast_memory
     from vlm_grpo.preflight.prompts import measure_rows
     from vlm_grpo.preflight.rehearsal import Rehearsal
@@ -88,12 +87,10 @@ def _check_with_model(
     for finding in findings:
         console.report(finding)
     if options.rehearse and not console.errors:
-        try:
+        with naming_out_of_memory(lambda: "rehearsal"):
             learner, _ = load_learner(settings, source, encoder, placement)
             describe_policy(learner.policy, placement, console)
             report["rehearsal"] = Rehearsal(settings, encoder, learner, scorer, console).run(measured)
-        except torch.OutOfMemoryError as error:
-            raise out_of_memory("rehearsal", error) from error
 
 
 def _check_output_dir(settings: Settings, console: Console) -> None:

@@ -104,9 +104,7 @@ class IdealCheck(RowCheck):
         return TAGGED.format(text.removeprefix("<think>a</think> ")) if in_tags and main.ideal != TAGGED else text
 
     def _asks_for_tags(self, row: Row) -> bool:
-        # After a pre-filled <think>, only tags set the answer apart.
-        prefilled = self._encoder and self._encoder.prefill
-        return bool(prefilled) or any("<answer>" in message.text for message in row.example.messages)
+        return any("<answer>" in message.text for message in row.example.messages)
 
     def _in_reply_frame(self, answer: str, many: bool, view: View) -> str:
         if not many:
@@ -134,7 +132,13 @@ class IdealCheck(RowCheck):
     def _attempt(self, row: Row, text: str) -> Attempt:
         attempt = Attempt(row.example, text, view=self._view(row))
         if not self._encoder:
-            return attempt
+            # Without the model, reward files get the grid that Qwen's 14-pixel patches would give.
+            guess = (
+                {"image_grid_thw": [1, *(max(1, side // 14) for side in row.sizes[0][::-1])]} if row.sizes else {}
+            )
+            return replace(attempt, model_columns=guess) if guess else attempt
+        if self._encoder.prefill and not text.startswith("<think>"):
+            text = f"<think>a</think>{text}"
         tokens = self._encoder.reply_tokens(text)
         grid = self._encoder.image_cost(row.sizes[0]).grid if row.sizes else None
         columns = {"image_grid_thw": grid} if grid else {}

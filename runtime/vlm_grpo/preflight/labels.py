@@ -12,8 +12,8 @@ from vlm_grpo.rewards.scorer import Scorer
 
 _LABEL_FRAMES: tuple[Frame, ...] = ("unit", "pixels", "norm1000")
 _OVERHANG = 0.01  # of a side: annotators' boxes often pass the edge by a pixel or two
-_LARGE_SIDE = 1250
-_ENOUGH_LARGE_IMAGES = 10
+_LARGE_SIDE, _SMALL_SIDE = 1250, 700
+_ENOUGH_IMAGES = 10
 
 
 def label_boxes(example: Example) -> list[Box]:
@@ -27,6 +27,7 @@ class LabelCheck(RowCheck):
         self._counts: Counter[str] = Counter()
         self._first: dict[str, Origin] = {}
         self._graders: set[str] = set()
+        self._unrouted = set(settings.reward_by_source)
 
     @property
     def has_boxes(self) -> bool:
@@ -38,6 +39,11 @@ class LabelCheck(RowCheck):
         self._scorer.check_label(example)
         names = self._scorer.graders_of(example)
         self._graders.update(names)
+        self._counts["with images"] += bool(row.sizes)
+        if (source := example.columns.get("data_source")) is not None:
+            self._unrouted.discard(str(source))
+        if example.answer.startswith('["') and {"default", "all_match"} & set(names):
+            self._count("listed answers", example)
         for name in names:
             if GRADERS[name].needs and not _is_asked_for(GRADERS[name].needs, example):
                 self._count(f"unasked {name}", example)
@@ -58,6 +64,17 @@ class LabelCheck(RowCheck):
             message = f"{count:,} answers look like boxes but are graded as text, so a near miss earns nothing."
             fix = "Use --reward_method iou for one box, or odLength for a list."
             findings.append(self._first["boxes as text"].warning("reward-mismatch", message, fix))
+        if count := self._counts["listed answers"]:
+            message = f"{count:,} answers are lists, which a reply must repeat whole, as JSON."
+            fix = "If any one of them is right, keep one, or grade with a reward file."
+            findings.append(self._first["listed answers"].warning("reward-mismatch", message, fix))
+        # EasyR1's files name `images` even for text.
+        if self._settings.image_key not in (None, "images") and not self._counts["with images"]:
+            message = f"No usable row has an image in the field {self._settings.image_key!r}."
+            findings.append(Finding("error", "media-count", message, "Correct or remove --image_key."))
+        for source in sorted(self._unrouted):
+            message = f"No row has the data_source {source!r} of reward_by_source."
+            findings.append(Finding("warning", "setting-no-effect", message, "Spell it in full, as the rows do."))
         return findings + self._frame_conclusions() + self._unused_settings()
 
     def _check_boxes(self, row: Row) -> None:
@@ -76,6 +93,8 @@ class LabelCheck(RowCheck):
         )
         if frame not in fitting:
             outside = next(box for box in boxes if not _is_inside(box, view.extent(frame)))
+            if all(_is_inside((y1, x1, y2, x2), view.extent(frame)) for x1, y1, x2, y2 in boxes):
+                advice += " It also fits with x and y swapped; boxes are [x1, y1, x2, y2]."
             fits = f" It would fit the frame {fitting[0]}." if fitting else ""
             message = (
                 f"Read as {frame}, the box {_shown(outside)} leaves the {view.size[0]}x{view.size[1]} image.{fits}"
@@ -89,11 +108,20 @@ class LabelCheck(RowCheck):
                 "box-frame", message, "If the labels run from 0 to 1, pass --box_frame unit."
             )
         self._counts["fits norm1000"] += "norm1000" in fitting
+        if "pixels" in fitting and min(view.size) <= _SMALL_SIDE:
+            self._count("small, fits pixels", example)
         if max(view.size) >= _LARGE_SIDE:
             self._count("large", example)
 
     def _frame_conclusions(self) -> list[Finding]:
         counts = self._counts
+        if (
+            self._settings.box_frame == "norm1000"
+            and counts["small, fits pixels"] == counts["with boxes"] >= _ENOUGH_IMAGES
+        ):
+            message = "The frame is declared as norm1000, but every box also fits its small image as pixels."
+            fix = "Look at `check --contact_sheet FILE.png`."
+            return [self._first["with boxes"].warning("box-frame", message, fix)]
         if self._settings.box_frame or not self.has_boxes or counts["fits norm1000"] < counts["with boxes"]:
             return []
         fix = "Declare --box_frame norm1000 or --box_frame pixels; `check --contact_sheet FILE.png` shows which."
@@ -103,7 +131,7 @@ class LabelCheck(RowCheck):
                 f"{counts['outside']:,} of {counts['with boxes']:,} rows do not fit as pixels, and all fit 0-1000."
             )
             return [Finding("error", "box-frame", message, fix, *vars(self._first["outside"]).values())]
-        if counts["large"] >= min(_ENOUGH_LARGE_IMAGES, counts["with boxes"]):
+        if counts["large"] >= min(_ENOUGH_IMAGES, counts["with boxes"]):
             message = f"No coordinate is above 1000, though {counts['large']:,} images are much larger than that."
             return [self._first["large"].warning("box-frame", message, fix)]
         return []
@@ -132,7 +160,8 @@ class LabelCheck(RowCheck):
 
 def _is_asked_for(needs: tuple[str, ...], example: Example) -> bool:
     text = "".join(message.text for message in example.messages)
-    return all(need in text for need in needs)
+    # DAPO's grader takes a boxed answer too.
+    return all(need in text or (need == "Answer:" and "\\boxed" in text) for need in needs)
 
 
 def _looks_like_boxes(answer: str) -> bool:

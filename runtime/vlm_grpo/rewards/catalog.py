@@ -46,6 +46,7 @@ _WEIGHT = ("format_weight",)
 _DAPO = Grader(
     reasoning.dapo,
     ideal="Answer: {}",
+    needs=("Answer:",),
     options=("max_response_length", "overlong_buffer_length", "overlong_penalty_factor"),
 )
 # Each is a reward_method of `accuracy`.

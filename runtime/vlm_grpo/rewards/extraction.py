@@ -12,6 +12,10 @@ _AFTER_CUE = re.compile(
 _ALTERNATIVE = re.compile(r"(?i:[\s,/&()（）*、或和]|or\b|and\b|maybe\b|possibly\b|perhaps\b){1,12}" + _LETTER)
 # "A dog ..." and "I think ..." are words, not choices.
 _WORD = re.compile(r"(?:(?:^|(?<=[.!?] ))A|\bI) (?!is\b|or\b|and\b)(?=[a-z])")
+_OR = re.compile(r"(?i)\bor\b")
+_OR_LETTER = re.compile(r"\bor (?:maybe |perhaps |possibly )?\(?" + _LETTER)
+_REJECTED = re.compile(rf"(?:\bnot|n't) \(?{_LETTER}\)?|{_LETTER}\)? is (?:wrong|incorrect|not\b)")
+_WITH_REASON = re.compile(r"\s*([A-Z]),? (?:since|because)\b")
 
 
 def answer_blocks(text: str) -> list[str]:
@@ -22,13 +26,32 @@ def answer_blocks(text: str) -> list[str]:
     return blocks
 
 
+def after_reasoning(text: str) -> str:
+    """What follows the <think> block. Reasoning that never ends holds no answer, unless it has an answer block."""
+    _, closed, rest = text.rpartition("</think>")
+    if closed and rest.strip():
+        return rest
+    return text if "</answer>" in text or not (closed or text.lstrip().startswith("<think>")) else ""
+
+
+def given_answers(text: str) -> list[str]:
+    """The answer blocks after the reasoning, which often quotes the tags. Blocks joined by `or` are no answer."""
+    text = after_reasoning(text)
+    return [""] if re.search(r"</answer>\W{0,9}or\W{0,9}<answer>", text) else answer_blocks(text)
+
+
 def last_answer(text: str) -> str:
-    """The last answer block, else the whole text."""
-    return (answer_blocks(text) or [text.strip()])[-1]
+    """The last answer block, else all that follows the reasoning."""
+    return (given_answers(text) or [after_reasoning(text).strip()])[-1]
 
 
 def first_answer(text: str) -> str:
-    return (answer_blocks(text) or [text.strip()])[0]
+    return (given_answers(text) or [after_reasoning(text).strip()])[0]
+
+
+def offers_alternatives(answer: str, truth: str = "") -> bool:
+    """For short answers only: in prose, `or` need not be a hedge."""
+    return bool(_OR.search(answer)) and not _OR.search(truth)
 
 
 def clean(text: str) -> str:
@@ -58,13 +81,14 @@ def labelled_choice(text: str) -> str | None:
     if len(bare) == 1 and bare.isascii() and bare.isalpha():
         return bare.upper()
     options = list(_LABELLED_OPTION.finditer(text))
-    if len(options) == 1 and not text[: options[0].start()].strip(_DECORATION):
-        return (
-            None
-            if _ALTERNATIVE.match(text, options[0].end()) and options[0].group().endswith(")")
-            else options[0][1]
-        )
-    return None
+    if not options or text[: options[0].start()].strip(_DECORATION) or _OR_LETTER.search(text):
+        return None
+    # "B. John F. Kennedy" and "(B) Figure A." are one choice; "A. cat B. dog" is a list of them.
+    lists_more = any(
+        abs(ord(other[1]) - ord(options[0][1])) <= 3 and text[other.end() :].strip() for other in options[1:]
+    )
+    runs_on = _ALTERNATIVE.match(text, options[0].end()) and not re.match(r" [A-Z] \w", text[options[0].end() :])
+    return None if lists_more or runs_on else options[0][1]
 
 
 def choice_letter(text: str) -> str | None:
@@ -72,8 +96,11 @@ def choice_letter(text: str) -> str | None:
     if boxes := boxed_contents(text):
         letters = {labelled_choice(re.sub(r"\\[a-z]+", "", box)) for box in boxes}
         return letters.pop() if len(letters) == 1 else None
+    text = _REJECTED.sub("", text)
     if letter := labelled_choice(text):
         return letter
+    if reasoned := _WITH_REASON.match(text):
+        return reasoned[1]
     for cue in reversed(list(_CUE.finditer(text))):
         if match := _AFTER_CUE.match(text, cue.end()):
             following = text[match.end() : match.end() + 2]

@@ -17,7 +17,7 @@ from vlm_grpo.data.boxes import (
     has_area,
     iou,
 )
-from vlm_grpo.rewards.extraction import answer_blocks, last_answer
+from vlm_grpo.rewards.extraction import after_reasoning, given_answers, last_answer, offers_alternatives
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
 
 _MATCH_IOU = 0.5
@@ -34,11 +34,12 @@ def is_detection_list(truth: str) -> bool:
 
 
 def box_iou(reply: Reply) -> Grade:
-    blocks, outside = answer_blocks(reply.text), reply.text.rpartition("</think>")[2]
+    blocks, outside = given_answers(reply.text), after_reasoning(reply.text)
     # Qwen2-VL writes its corner pairs without tags, whatever it is asked.
     may_skip_tags = not reply.tags_asked or (reply.box_syntax == "corners" and CORNER_BOX.search(outside))
-    boxes = boxes_in(blocks[0] if blocks else outside if may_skip_tags else "")
-    if not boxes:
+    answer = blocks[0] if blocks else outside if may_skip_tags else ""
+    boxes = boxes_in(answer)
+    if not boxes or (len(set(boxes)) > 1 and offers_alternatives(answer)):
         return UNPARSED
     view = reply.view
     return Grade(
@@ -109,9 +110,9 @@ def weighted_sum(reply: Reply) -> Grade:
 
 
 def _answered(reply: Reply) -> list[Detection] | None:
-    if blocks := answer_blocks(reply.text):
+    if blocks := given_answers(reply.text):
         return detections_in(blocks[-1])
-    return None if reply.tags_asked else detections_in(reply.text.rpartition("</think>")[2])
+    return None if reply.tags_asked else detections_in(after_reasoning(reply.text))
 
 
 def _truths(reply: Reply) -> list[Detection]:
@@ -159,7 +160,7 @@ def _coco_ap(predicted: list[Detection], truths: list[Detection], at_50: bool) -
 
     with contextlib.redirect_stdout(io.StringIO()):  # it narrates every call
         evaluation = COCOeval(coco(truths), coco(predicted), "bbox")
-        evaluation.params.areaRng, evaluation.params.maxDets = [[0, float("inf")]], [100]
+        evaluation.params.areaRng, evaluation.params.maxDets = [[0, float("inf")]], [max(100, len(truths))]
         evaluation.evaluate()
         evaluation.accumulate()
     precision = evaluation.eval["precision"]

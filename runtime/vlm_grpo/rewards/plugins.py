@@ -10,6 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from vlm_grpo.findings import Failure, did_you_mean, excerpt
 from vlm_grpo.rewards.catalog import plugin_name
 from vlm_grpo.rewards.reply import Grade
@@ -48,6 +50,8 @@ class Plugin:
 
     def _invoke(self, columns: dict[str, list[Any]], truths: list[str], keywords: dict[str, Any]) -> Any:
         if self.convention == "columns":
+            if grids := columns.get("image_grid_thw"):  # VLM-R1 passes tensors, so files call .item() on them
+                columns = columns | {"image_grid_thw": [grid and np.array(grid) for grid in grids]}
             offered, parameters = columns | keywords, inspect.signature(self.function).parameters
             if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
                 offered = {name: value for name, value in offered.items() if name in parameters}
@@ -102,6 +106,9 @@ def _convention(namespace: dict[str, Any], function: Callable[..., Any], path: P
     named = [name for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD]
     if not named or {"completions", "completion_ids", "prompts", "solution"} & set(named):
         return "columns"
+    if "solution_str" in named:
+        fix = "Call it from a `def main(reward_input)`, which gets `response` and `ground_truth`."
+        raise Failure("reward-unknown", "This is verl's convention, which is not supported.", fix, str(path))
     convention = namespace.get("REWARD_TYPE", "sequential" if named[0] == "reward_input" else "batch")
     if convention not in ("batch", "sequential"):
         message = f"REWARD_TYPE is {excerpt(convention)}."

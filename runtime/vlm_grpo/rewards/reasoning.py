@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from vlm_grpo.rewards.extraction import boxed_contents, first_answer
+from vlm_grpo.rewards.extraction import after_reasoning, boxed_contents, first_answer
 from vlm_grpo.rewards.maths import normalised, same_answer, single_claim
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
 from vlm_grpo.rewards.shaping import overlong_penalty
@@ -16,7 +16,8 @@ _GSM8K_NUMBER = r"-?[0-9][0-9,]*(?:\.[0-9]+)?"
 def geo3k(reply: Reply) -> Grade:
     boxes = boxed_contents(reply.text)
     well_formed = reply.text.startswith("<think>") and bool(boxed_contents(reply.text.partition("</think>")[2]))
-    right = bool(boxes) and same_answer(boxes[-1], reply.truth)
+    hedged = re.search(r"\}\W{0,9}or\W{0,9}boxed", after_reasoning(reply.text)) and len(set(boxes[-2:])) > 1
+    right = bool(boxes) and not hedged and same_answer(boxes[-1], reply.truth)
     return _blend(right, well_formed, reply.options.get("format_weight", 0.1), parsed=bool(boxes))
 
 
@@ -35,8 +36,8 @@ def r1v(reply: Reply) -> Grade:
 
 
 def android_gui(reply: Reply) -> Grade:
-    choice = re.search("[012]", reply.text)
-    return Grade(float(choice[0] == reply.truth)) if choice else UNPARSED
+    choice = re.search(r"([012])(\W{0,3}or\W{0,3}[012])?", after_reasoning(reply.text))
+    return Grade(float(choice[1] == reply.truth)) if choice and not choice[2] else UNPARSED
 
 
 def dapo(reply: Reply) -> Grade:
@@ -62,10 +63,10 @@ def gsm8k_number(truth: str) -> Decimal | None:
 
 
 def gsm8k(reply: Reply) -> Grade:
-    numbers = re.findall(f"#### ({_GSM8K_NUMBER})", reply.text[-_TAIL:])
-    if not numbers:
+    numbers = re.findall(f"#### ({_GSM8K_NUMBER})( or )?", reply.text[-_TAIL:])
+    if not numbers or numbers[-1][1]:
         return Grade(0.0, False, {"accuracy": 0.0})
-    right = gsm8k_number(numbers[-1]) == gsm8k_number(reply.truth)
+    right = gsm8k_number(numbers[-1][0]) == gsm8k_number(reply.truth)
     return Grade(1.0 if right else reply.options.get("format_score", 0.0), parts={"accuracy": float(right)})
 
 

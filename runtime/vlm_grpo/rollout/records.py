@@ -76,7 +76,10 @@ def read_groups(path: Path, prompt_of_row: Callable[[int], Prompt]) -> list[Grou
 
 
 def _completion(fields: dict[str, Any]) -> Completion:
-    decoded = {"score": _SCORE.validate_python(fields["score"]), "experts": _unpacked(fields.get("experts"))}
+    decoded: dict[str, Any] = {
+        "score": _SCORE.validate_python(fields["score"]),
+        "experts": _unpacked(fields.get("experts")),
+    }
     completion = Completion(**fields | decoded)
     if not 0 < len(completion.token_ids) == len(completion.loss_mask) == len(completion.sampler_logprobs):
         raise ValueError("a completion's lists differ in length")

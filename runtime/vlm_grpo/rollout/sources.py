@@ -1,11 +1,10 @@
 """Where a step's scored groups come from: the sampler, or the files of an earlier run."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from statistics import fmean
 from typing import Protocol
 
-from vlm_grpo.checkpoints.run_folder import rollout_name
+from vlm_grpo.checkpoints.run_folder import saved_rollout_files
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.data.order import rows_of_rollout
@@ -119,10 +118,12 @@ class SavedRollouts:
 
     def collect(self, step: int, rounds_so_far: int, clock: Stopwatch) -> Rollout:
         settings = self.settings
-        path = Path(str(settings.debug_rollout_dir)).expanduser() / rollout_name(step + 1)
+        path = saved_rollout_files(settings)[rounds_so_far]
         with clock.phase("data"):
             groups = read_groups(path, lambda row: self.encoder.encode(self.rows[row]))
         needs = {
+            f"{settings.prompts_per_step} prompts": len(groups) == settings.prompts_per_step
+            or settings.online_filtering,
             f"groups of {settings.num_generations}": {len(g.completions) for g in groups}
             == {settings.num_generations},
             "a greedy baseline": settings.adv_estimator != "remax"

@@ -43,9 +43,13 @@ class Journal:
     def held_out(self, metrics: log.Metrics, groups: list[Group]) -> None:
         step = int(metrics["step"])
         self.validation.append(metrics)
-        log.append_metrics(self._folder.validation, metrics)
+        # A trained run's log stays as that run wrote it.
+        if not (self._settings.val_only and self._folder.metrics.exists()):
+            log.append_metrics(self._folder.validation, metrics)
         self._trackers.log({f"val/{name}": value for name, value in metrics.items() if name != "step"}, step)
-        if self._settings.save_rollouts_steps:
+        if self._settings.val_only:
+            write_groups(self._folder.val_only_file(), groups)
+        elif self._settings.save_rollouts_steps:
             write_groups(self._folder.rollout_file(step, held_out=True), groups)
         self._console.say(f"Held out, after {step} steps: {log.rewards_summary(metrics)}")
         for group in groups[: self._settings.val_generations_to_log]:

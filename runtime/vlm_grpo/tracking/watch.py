@@ -3,24 +3,26 @@
 from collections import deque
 from collections.abc import Callable
 
+from vlm_grpo.config.schema import Settings
 from vlm_grpo.findings import Finding, RunError
 from vlm_grpo.learner.optimizer import Update
 from vlm_grpo.tracking.metrics import Metrics
 
 _WINDOW = 10
 # Mean gaps between the sampler's and the learner's log-probs that rounding does not explain.
-GAP_LIMIT_FP32 = 1e-3
-GAP_LIMIT_BF16 = 0.1
+_GAP_LIMIT_FP32 = 1e-3
+_GAP_LIMIT_BF16 = 0.1
+_GAP_FIX = "Compare with --share_prompt false and --bf16 false."
+_SAVED_GAP_FIX = "Use the model and temperature that saved the rollouts, or set --rollout_is_threshold."
 
 
 class Watch:
-    def __init__(
-        self, report: Callable[[Finding], None], max_skips: int, gap_limit: float, compares_groups: bool
-    ) -> None:
-        self._compares_groups = compares_groups
+    def __init__(self, report: Callable[[Finding], None], settings: Settings, exact: bool) -> None:
         self._report = report
-        self._max_skips = max_skips
-        self._gap_limit = gap_limit
+        self._max_skips = settings.max_nonfinite_steps
+        self._compares_groups = settings.num_generations > 1
+        self._replays = settings.debug_train
+        self._gap_limit = _GAP_LIMIT_FP32 if exact else _GAP_LIMIT_BF16
         self._recent: deque[Metrics] = deque(maxlen=_WINDOW)
         self._warned: set[str] = set()
 
@@ -35,9 +37,10 @@ class Watch:
 
     def _observe_metrics(self, metrics: Metrics) -> None:
         self._recent.append(metrics)
-        if metrics.get("sampler_gap", 0) > self._gap_limit:
+        # After its first step, a run on saved rollouts has left the weights that sampled them.
+        if metrics.get("sampler_gap", 0) > self._gap_limit and not (self._replays and metrics["step"] > 1):
             message = f"Sampler and learner differ by {metrics['sampler_gap']:.2g} in log-probability."
-            self._warn_once("sampler-gap", message, "Compare with --share_prompt false and --bf16 false.")
+            self._warn_once("sampler-gap", message, _SAVED_GAP_FIX if self._replays else _GAP_FIX)
         if metrics["reward_timeouts"] or metrics["reward_errors"]:
             message = "A reward timed out or failed on a reply. reward_timeouts and reward_errors count these."
             self._warn_once("reward-unscored", message, "If they are many, raise --reward_timeout.")
