@@ -14,6 +14,8 @@ from tests.support.running import REWARDS, assert_same_weights, command, metrics
 
 VARIANTS = {
     **{name: {"algorithm": name} for name in PRESETS},
+    # By step 40 it gets every reply right, which leaves its filter nothing to keep.
+    "dapo": {"algorithm": "dapo", "max_steps": 20},
     "dr_grpo": {"adv_estimator": "dr_grpo"},
     "grpo_passk": {"adv_estimator": "grpo_passk", "num_generations": 2, "prompts_per_step": 64},
     "gspo by sequence": {"algorithm": "gspo", "loss_type": "gspo"},
