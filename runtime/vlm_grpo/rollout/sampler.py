@@ -19,6 +19,7 @@ from vlm_grpo.rollout.decode_cache import DecodeCache, PromptRecorder
 from vlm_grpo.rollout.drawing import Draws, Request
 from vlm_grpo.rollout.expert_trail import ExpertTrail
 from vlm_grpo.rollout.group import Group
+from vlm_grpo.rollout.thin_products import ThinProducts
 
 _PREFILL_TOKENS = 4096  # short prompts are prefilled together, up to this many tokens
 
@@ -73,6 +74,7 @@ class BuiltinSampler:
         )
         axes = segments[0].prompt_positions.shape[:-1]
         cache = DecodeCache(recorder, counts, self._settings.max_completion_length)
+        is_fp32_on_cpu = policy.device.type == "cpu" and policy.model.dtype == torch.float32
         while True:
             self._stop.check()
             tokens = draws.draw(logits, cache.sequences)
@@ -82,7 +84,9 @@ class BuiltinSampler:
             positions = positions[rows] + 1
             cache.advance()
             step = {"input_ids": tokens[rows, None], "position_ids": positions[:, None].expand(*axes, -1, -1)}
-            logits = policy.head(policy.adapter.head_inputs(policy.model, 1, **step, attention_plan=cache)[:, 0])
+            with ThinProducts() if is_fp32_on_cpu else nullcontext():
+                states = policy.adapter.head_inputs(policy.model, 1, **step, attention_plan=cache)
+                logits = policy.head(states[:, 0])
             trail.after_step(cache.sequences)
 
     def _prefill(
