@@ -17,6 +17,6 @@ class ThinProducts(TorchFunctionMode):
     ) -> Any:
         if func is not torch.nn.functional.linear or kwargs or args[0].shape[:-1].numel() > _MAX_ROWS:
             return func(*args, **(kwargs or {}))
-        inputs, weight, bias = (*args, None)[:3]
+        inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         outputs = (weight @ inputs.reshape(-1, inputs.shape[-1]).T).T.contiguous().view(*inputs.shape[:-1], -1)
         return outputs if bias is None else outputs + bias
