@@ -21,5 +21,5 @@ def test_every_finding_code_has_an_entry():
     source = "".join(path.read_text() for path in (ROOT / "runtime").rglob("*.py"))
     start = r'(?:Error|Failure|Dependency|\.error|\.failure|_warn_once|Finding)\(\s*(?:(?:"\w+"|[\w.]*level),\s*)?'
     codes = set(re.findall(start + r'"([a-z]+(?:-[a-z]+)+)"', source))
-    page = (TRAINING / "troubleshooting.md").read_text()
+    page = "".join(line for path in PAGES for line in path.read_text().splitlines() if line.startswith("| `"))
     assert len(codes) > 40 and {code for code in codes if f"`{code}`" not in page} == set()

@@ -3,6 +3,8 @@
 import hashlib
 import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
@@ -14,6 +16,8 @@ from vlm_grpo.checkpoints.run_folder import RunFolder, saved_rollout_files
 from vlm_grpo.checkpoints.saver import Saver
 from vlm_grpo.checkpoints.weights import UNFINISHED_ROLLOUT, restore_lora, restore_training_state
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.data.dataset import Dataset
+from vlm_grpo.engines.base import Engine
 from vlm_grpo.evaluation.held_out import Validator, held_out_sampling
 from vlm_grpo.findings import Finding, InputError, raise_errors
 from vlm_grpo.interrupts import StopRequest
@@ -26,8 +30,11 @@ from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.source import ModelSource, load_processor, locate_model
 from vlm_grpo.preflight.prompts import measure_rows
 from vlm_grpo.preflight.rows import RunRows
+from vlm_grpo.ranks.world import World
+from vlm_grpo.rewards.scorer import Scorer
+from vlm_grpo.rollout.answering import Answerer, LocalAnswerer
+from vlm_grpo.rollout.choice import choose_rollout, opened_samplers
 from vlm_grpo.rollout.records import read_groups
-from vlm_grpo.rollout.sampler import BuiltinSampler
 from vlm_grpo.rollout.sources import RolloutSource, SampledRollouts, SavedRollouts
 from vlm_grpo.session import RunInputs
 from vlm_grpo.tracking.console import Console
@@ -127,9 +134,10 @@ def load_learner(
     return learner, began_with
 
 
-def assemble_trainer(inputs: RunInputs, console: Console) -> Trainer | None:
+def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) -> Trainer | None:
     """None when the folder's run has taken all its steps already."""
     settings, folder, checkpoint, stop = inputs.settings, inputs.folder, inputs.checkpoint, inputs.stop
+    settings = choose_rollout(settings, console)
     source, encoder = open_model(settings, checkpoint)
     rows = measure_rows(inputs.rows, encoder, inputs.scorer, settings, console).rows
     raise_errors(console.errors)
@@ -156,10 +164,13 @@ def assemble_trainer(inputs: RunInputs, console: Console) -> Trainer | None:
     _describe_run(settings, policy, rows, total_steps, console)
     progress = _resumed_progress(checkpoint, settings, total_steps) if checkpoint else Progress(total_steps)
     rollouts: RolloutSource = SavedRollouts(settings, rows.training, encoder)
+    samplers = resources.enter_context(
+        opened_samplers(settings, source, encoder, Engine(policy), World(), stop, console)
+    )
     if not settings.debug_train:
-        sampler = BuiltinSampler(policy, encoder, settings, stop)
-        rollouts = SampledRollouts(settings, rows.training, encoder, sampler, inputs.scorer, console)
-    held_out_sampler = BuiltinSampler(policy, encoder, held_out_sampling(settings), stop)
+        answerer = LocalAnswerer(rows.training, encoder, samplers.make(settings), inputs.scorer)
+        rollouts = SampledRollouts(settings, rows.training, answerer, console)
+    held_out = LocalAnswerer(rows.held_out, encoder, samplers.make(held_out_sampling(settings)), inputs.scorer)
     trainer = Trainer(
         settings,
         progress,
@@ -167,9 +178,8 @@ def assemble_trainer(inputs: RunInputs, console: Console) -> Trainer | None:
         schedule,
         rollouts,
         learner,
-        Validator(
-            settings, rows.held_out, encoder, held_out_sampler, inputs.scorer, policy.features.end_batch, console
-        ),
+        Validator(settings, rows.held_out, held_out, policy.features.end_batch, console),
+        samplers,
         Saver(
             settings, folder, learner, encoder.processor, console, prompts_fingerprint, began_with, progress.step
         ),
@@ -182,8 +192,30 @@ def assemble_trainer(inputs: RunInputs, console: Console) -> Trainer | None:
         console.say(f"Resuming from {checkpoint.path}")
         if not samples_only and progress.step % settings.num_iterations:
             unfinished = checkpoint.path / UNFINISHED_ROLLOUT
-            trainer.groups = read_groups(unfinished, lambda row: encoder.encode(rows.training[row]))
+            trainer.groups = read_groups(unfinished, rows.training, encoder)
     return trainer
+
+
+@contextmanager
+def opened_answerer(
+    settings: Settings,
+    source: ModelSource,
+    encoder: Encoder,
+    rows: Dataset,
+    scorer: Scorer,
+    world: World,
+    stop: StopRequest,
+    console: Console,
+) -> Iterator[Answerer]:
+    """A model that only answers rows, at policy version 0. Every rank gets all the groups."""
+    settings = choose_rollout(settings.model_copy(update={"beta": 0}), console)
+    with naming_out_of_memory(lambda: "loading"):
+        learner, _ = load_learner(settings, source, encoder, choose_placement(settings, console.report), stop=stop)
+    with (
+        opened_samplers(settings, source, encoder, Engine(learner.policy), world, stop, console) as samplers,
+        samplers.ready(0),
+    ):
+        yield LocalAnswerer(rows, encoder, samplers.make(settings), scorer)
 
 
 def _is_complete(checkpoint: Checkpoint, total_steps: int, folder: RunFolder, console: Console) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -40,10 +40,10 @@ class RunResult:
 
 
 def run_training(resolved: Resolved, console: Console) -> RunResult:
-    with checked_inputs(resolved, console) as inputs:
+    with checked_inputs(resolved, console) as inputs, ExitStack() as resources:
         from vlm_grpo.assembly import assemble_trainer
 
-        trainer = assemble_trainer(inputs, console)
+        trainer = assemble_trainer(inputs, resources, console)
         if trainer is None:
             return RunResult(str(inputs.folder.path), inputs.folder.status()["step"])
         with inputs.stop.listening():

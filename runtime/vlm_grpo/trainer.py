@@ -16,6 +16,7 @@ from vlm_grpo.learner.optimizer import Update
 from vlm_grpo.learner.stepping import update_on_rollout, weigh_rollout
 from vlm_grpo.learner.weighing import gap_metrics
 from vlm_grpo.models.device import naming_out_of_memory, peak_memory, synchronize
+from vlm_grpo.rollout.choice import Samplers
 from vlm_grpo.rollout.group import Group, completions_of
 from vlm_grpo.rollout.sources import RolloutSource
 from vlm_grpo.tracking.console import Console
@@ -39,6 +40,7 @@ class Trainer:
     source: RolloutSource
     learner: Learner
     validator: Validator
+    samplers: Samplers
     saver: Saver
     journal: Journal
     watch: Watch
@@ -105,7 +107,8 @@ class Trainer:
         rounds = 0
         with naming_out_of_memory(lambda: clock.current):
             if not self._is_mid_rollout():
-                rollout = self.source.collect(progress.step, progress.rounds, clock)
+                with self.samplers.ready(progress.step):
+                    rollout = self.source.collect(progress.step, progress.rounds, clock)
                 self.groups, progress.rollout_metrics, rounds = rollout.groups, rollout.metrics, rollout.rounds
                 if not settings.debug_rollout:
                     progress.rollout_metrics |= weigh_rollout(learner, self.groups, settings, clock)
@@ -146,7 +149,7 @@ class Trainer:
     def _evaluate(self) -> None:
         progress = self.progress
         if len(self.validator.rows):
-            with naming_out_of_memory(lambda: "validation"):
+            with naming_out_of_memory(lambda: "validation"), self.samplers.ready(progress.step):
                 metrics, groups = self.validator.evaluate(progress.step)
             progress.validated_step = progress.step
             self.journal.held_out(metrics, groups)

@@ -22,6 +22,14 @@ COMMANDS = {
     "config": "resolve the settings and print them, for any machine",
     "recipes": "list the recipes that --recipe takes",
     "launch": "check settings and data, and print the training command; --execute runs it",
+    "diagnose": "say whether a run is learning, or why it failed",
+    "report": "write one HTML page about a run",
+    "compare": "hold a run against a baseline",
+    "eval": "evaluate a model, or saved predictions",
+    "checkpoint": "inspect a checkpoint, or export it as a Hugging Face model",
+    "serve": "print a checked server command for a model; --execute runs it",
+    "ask": "send an image and a question to a server or a model folder",
+    "multinode": "check a host map, and print the command of each node",
     "score": "try rewards on a file of replies",
     "contract": "check the adapter of a model family",
     "env": "say what is installed, what works and what to install",
@@ -46,7 +54,7 @@ def main(arguments: Sequence[str]) -> int:
     as_json = "--json" in arguments
     name, *rest = [argument for argument in arguments if argument != "--json"] or ["--help"]
     if name in ("-h", "--help", "help"):
-        print(_USAGE.format(commands="\n".join(f"  {command:<10}{job}" for command, job in COMMANDS.items())))
+        print(_USAGE.format(commands="\n".join(f"  {command:<12}{job}" for command, job in COMMANDS.items())))
         return 0
     if name == "--version":
         print(f"vlm-grpo {__version__}")

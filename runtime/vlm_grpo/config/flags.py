@@ -5,14 +5,13 @@ import typing
 from collections.abc import Sequence
 from typing import Any
 
+from vlm_grpo.config.fields import ColonList
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.findings import InputError, excerpt
 
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
-_LISTS = (
-    *("reward_funcs", "reward_weights", "lora_target_modules", "report_to", "lora_modules_to_save"),
-    *("rollout_is_threshold", "rollout_is_mask_threshold", "rollout_is_veto_threshold"),
-)
+_FOREIGN_LISTS = ("lora_modules_to_save",)
+_COLON_LIST = typing.get_args(ColonList)[1]
 
 
 def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
@@ -41,7 +40,8 @@ def _value(name: str, words: list[str]) -> Any:
         if field and bool not in types:
             raise InputError("bad-argument", f"--{name} needs a value.", f"{field.description}")
         return True
-    if name in _LISTS:
+    is_list = any(typing.get_origin(kind) is list for kind in types)
+    if name in _FOREIGN_LISTS or (field and is_list and _COLON_LIST not in field.metadata):
         return words
     if len(words) > 1:
         raise InputError(

@@ -31,6 +31,7 @@ class Layers:
     places: dict[str, Place] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     defaults: set[str] = field(default_factory=set)  # values that are a dialect's own, not a user's
+    variables: dict[Any, Any] = field(default_factory=dict)  # environment variables
 
     def add(self, values: Mapping[str, Any], places: Mapping[str, Place] | None = None) -> None:
         """An algorithm's values go just beneath the layer that names it, and so above the earlier layers."""
@@ -42,6 +43,10 @@ class Layers:
             raise InputError("settings-conflict", message, "Start from a recipe or file that names no algorithm.")
         preset = PRESETS.get(str(values.get("algorithm")), {})
         for name, value in {**preset, **values}.items():
+            # In VLM-R1's files `env` maps variables to values. As a word, it names a multi-turn environment.
+            if name == "env" and isinstance(value, dict):
+                self.variables |= value
+                continue
             self.values[_ALIASES.get(name, name)] = value
             self.defaults.discard(name)
             self.places[_ALIASES.get(name, name)] = (places or {}).get(name) or Place(name)

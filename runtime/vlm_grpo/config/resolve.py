@@ -94,7 +94,7 @@ def _config_file(names: list[Any]) -> ConfigFile | None:
 
 def _validated(layers: Layers) -> Resolved:
     values = {name: value for name, value in layers.values.items() if value is not None}
-    environment = _environment(values.pop("env", {}))
+    environment = _environment(layers.variables)
     findings = layers.findings + [layers.place("torch_dtype").finding(f) for f in _translate_dtype(values)]
     for name in [name for name in values if name not in Settings.model_fields]:
         value = values.pop(name)
@@ -132,9 +132,7 @@ def is_under_torchrun() -> bool:
     return "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ
 
 
-def _environment(mapping: Any) -> dict[str, str]:
-    if not isinstance(mapping, dict):
-        raise InputError("bad-value", "env is not a mapping.", "In a config file, env maps variables to values.")
+def _environment(mapping: Mapping[Any, Any]) -> dict[str, str]:
     return {str(k): str(v).lower() if isinstance(v, bool) else str(v) for k, v in mapping.items()}
 
 

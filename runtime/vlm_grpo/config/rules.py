@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from vlm_grpo.config import engine_settings, episode_settings, launch_settings, vllm_settings
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.templates import QUESTION, TASK_TEMPLATES
 from vlm_grpo.findings import Finding, did_you_mean
@@ -26,6 +27,8 @@ def check_settings(settings: Settings) -> Iterator[Finding]:
     yield from _reward_keywords(settings)
     yield from _algorithm_conflicts(settings)
     yield from _risks(settings)
+    for section in (episode_settings, vllm_settings, launch_settings, engine_settings):
+        yield from section.check(settings)
 
 
 def _list_lengths(settings: Settings) -> Iterator[Finding]:

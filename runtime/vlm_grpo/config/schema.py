@@ -12,6 +12,8 @@ from vlm_grpo.config.algorithm_settings import (
     ObjectiveSettings,
     UpdateSettings,
 )
+from vlm_grpo.config.engine_settings import EngineSettings
+from vlm_grpo.config.episode_settings import EpisodeSettings
 from vlm_grpo.config.fields import (
     ColonList,
     JsonObject,
@@ -23,6 +25,8 @@ from vlm_grpo.config.fields import (
     parse_json,
     setting,
 )
+from vlm_grpo.config.launch_settings import LaunchSettings
+from vlm_grpo.config.vllm_settings import VllmSettings
 
 Schedule = Literal[
     "linear",
@@ -177,8 +181,6 @@ class BatchSettings(Section):
     gradient_accumulation_steps: int = setting(
         1, "Micro-batches a step, without prompts_per_step.", ge=1, free=True
     )
-    nproc_per_node: int = setting(1, "Ranks a node, for the batch. One process trains.", ge=1, free=True)
-    nnodes: int = setting(1, "Nodes, likewise.", ge=1, free=True)
 
 
 class OptimizerSettings(Section):
@@ -268,7 +270,11 @@ SECTIONS: tuple[type[Section], ...] = (
     DataSettings,
     RewardSettings,
     SamplingSettings,
+    EpisodeSettings,
+    VllmSettings,
     BatchSettings,
+    LaunchSettings,
+    EngineSettings,
     ObjectiveSettings,
     KlSettings,
     UpdateSettings,
@@ -291,7 +297,11 @@ class Settings(
     UpdateSettings,
     KlSettings,
     ObjectiveSettings,
+    EngineSettings,
+    LaunchSettings,
     BatchSettings,
+    VllmSettings,
+    EpisodeSettings,
     SamplingSettings,
     RewardSettings,
     DataSettings,

@@ -1,5 +1,6 @@
 """Settings that were changed but cannot matter, given the others."""
 
+from vlm_grpo.config import engine_settings, episode_settings, launch_settings, vllm_settings
 from vlm_grpo.config.algorithm_settings import KlSettings
 from vlm_grpo.config.schema import LoraSettings, Settings
 
@@ -66,6 +67,10 @@ def unused_settings(settings: Settings) -> dict[str, str]:
             "saved rollouts keep their scores",
         ),
         (not s.share_prompt, "vision_cache_mb sampling_batch_size", "share_prompt is off"),
+        *episode_settings.unused(s),
+        *vllm_settings.unused(s),
+        *launch_settings.unused(s),
+        *engine_settings.unused(s),
     )
     return {
         name: why for applies, names, why in situations if applies for name in names.split() if s.changed(name)

@@ -7,14 +7,10 @@ from statistics import fmean
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset
-from vlm_grpo.models.encoding import Encoder
-from vlm_grpo.rewards.scorer import Scorer
-from vlm_grpo.rollout.drawing import Request
+from vlm_grpo.rollout.answering import Answerer, Task
 from vlm_grpo.rollout.group import Group, completions_of
-from vlm_grpo.rollout.sampler import Sampler
-from vlm_grpo.rollout.scoring import score_groups
 from vlm_grpo.tracking.console import Console
-from vlm_grpo.tracking.metrics import Metrics, reward_metrics
+from vlm_grpo.tracking.metrics import Metrics, Stopwatch, reward_metrics
 
 _ROWS_AT_ONCE = 32  # bounds the pixels in memory
 _STREAM = 2**32  # in place of a step's number: every evaluation draws the same random numbers
@@ -34,9 +30,7 @@ def held_out_sampling(settings: Settings) -> Settings:
 class Validator:
     settings: Settings
     rows: Dataset
-    encoder: Encoder
-    sampler: Sampler
-    scorer: Scorer
+    answerer: Answerer
     end_batch: Callable[[], None]
     console: Console
 
@@ -46,10 +40,8 @@ class Validator:
         indices = [number * len(self.rows) // count for number in range(count)]
         with self.console.counting("Evaluating", count) as advance:
             for start in range(0, count, _ROWS_AT_ONCE):
-                groups = self.sampler.sample(
-                    [self._request(i) for i in indices[start : start + _ROWS_AT_ONCE]], step
-                )
-                score_groups(self.scorer, groups, seed=start)
+                tasks = [held_out_task(settings, index) for index in indices[start : start + _ROWS_AT_ONCE]]
+                groups = self.answerer.answer(tasks, step, start, Stopwatch())
                 self.end_batch()
                 answered += [replace(group, prompt=group.prompt.without_tensors()) for group in groups]
                 advance(by=len(groups))
@@ -63,10 +55,10 @@ class Validator:
         }
         return metrics, answered
 
-    def _request(self, index: int) -> Request:
-        settings = self.settings
-        seed = (settings.seed, _STREAM, index) if settings.val_temperature else None
-        return Request(self.encoder.encode(self.rows[index]), settings.val_num_generations, seed)
+
+def held_out_task(settings: Settings, row: int) -> Task:
+    seed = (settings.seed, _STREAM, row) if settings.val_temperature else None
+    return Task(row, settings.val_num_generations, seed)
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:

@@ -158,4 +158,4 @@ def _unpadded(completions: list[Completion], rows: Tensor) -> list[list[float]]:
 
 
 def _media_keys(batch: MicroBatch) -> list[str]:
-    return [media.key for group in batch for media in group.prompt.media]
+    return [media.key for group in batch for media in group.media]

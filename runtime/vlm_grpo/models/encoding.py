@@ -82,14 +82,10 @@ class Encoder:
             raise InputError("settings-conflict", message, "Lower --max_completion_length.")
 
     def encode(self, example: Example) -> Prompt:
-        settings, origin, text = self._settings, example.origin, self.render(example)
+        origin, text = example.origin, self.render(example)
         originals = [load_image(media, origin) for media in example.media if media.kind == "image"]
         images = [self._fit(image) for image in originals]
-        videos = [
-            load_video(media, origin, settings.video_fps, settings.video_max_frames, settings.max_pixels)
-            for media in example.media
-            if media.kind == "video"
-        ]
+        videos = self.videos_of(example)
         inputs = self._process(text, images, videos, origin)
         self.check_length(example, inputs["input_ids"].shape[1])
         media = []
@@ -105,6 +101,18 @@ class Encoder:
             media += [EncodedMedia("video", *pair) for pair in zip(keys, pixels, strict=True)]
         sizes = (originals[0].size, self.adapter.resized_size(self.processor, inputs)) if images else (None, None)
         return Prompt(example, inputs, tuple(media), sizes)
+
+    def images_of(self, example: Example) -> list[Image.Image]:
+        """As the processor gets them."""
+        return [self._fit(load_image(media, example.origin)) for media in example.media if media.kind == "image"]
+
+    def videos_of(self, example: Example) -> list[Video]:
+        settings = self._settings
+        return [
+            load_video(media, example.origin, settings.video_fps, settings.video_max_frames, settings.max_pixels)
+            for media in example.media
+            if media.kind == "video"
+        ]
 
     def render(self, example: Example, *, open_reply: bool = True) -> str:
         self._require_usable(example)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from vlm_grpo.models.encoding import Prompt
+from vlm_grpo.models.encoding import EncodedMedia, Prompt
 from vlm_grpo.rewards.scorer import Score
 
 
@@ -45,6 +45,11 @@ class Group:
     row: int | None = None  # its place among the run's rows
     greedy_reward: float | None = None  # ReMax's baseline
     prompt_experts: Tensor | None = None
+
+    @property
+    def media(self) -> tuple[EncodedMedia, ...]:
+        """All that a pass over the group hands to the vision modules."""
+        return self.prompt.media
 
 
 def completions_of(groups: Sequence[Group]) -> list[Completion]:

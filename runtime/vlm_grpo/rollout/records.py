@@ -3,8 +3,8 @@
 import base64
 import hashlib
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ from pydantic import TypeAdapter
 from torch import Tensor
 
 from vlm_grpo.checkpoints.manifest import FORMAT_VERSION, require_known_version
+from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.data.example import Origin
 from vlm_grpo.files import write_atomically
 from vlm_grpo.findings import describe
-from vlm_grpo.models.encoding import Prompt
+from vlm_grpo.models.encoding import Encoder, Prompt
 from vlm_grpo.rewards.scorer import Score
 from vlm_grpo.rollout.group import Completion, Group
 
@@ -25,54 +26,63 @@ _SCORE = TypeAdapter(Score)
 
 def write_groups(path: Path, groups: Sequence[Group], with_experts: bool = False) -> None:
     """The experts are large, so they are left out of files that are only for reading."""
-
-    def packed(experts: Tensor | None) -> str | None:
-        if experts is None or not with_experts:
-            return None
-        return base64.b64encode(safetensors.torch.save({"experts": experts.contiguous()})).decode()
-
-    lines = []
-    for group in groups:
-        example = group.prompt.example
-        completions = [
-            {**vars(c), "score": asdict(c.score), "experts": packed(c.experts)} for c in group.completions
-        ]
-        record = {
-            "format_version": FORMAT_VERSION,
-            "file": example.origin.file,
-            "line": example.origin.line,
-            "row": group.row,
-            "prompt": example.chat(),
-            "prompt_digest": _digest(group.prompt),
-            "images": [media.label for media in example.media],
-            "answer": example.answer,
-            "greedy_reward": group.greedy_reward,
-            "prompt_experts": packed(group.prompt_experts),
-            "completions": [_without_none(completion) for completion in completions],
-        }
-        lines.append(json.dumps(_without_none(record), ensure_ascii=False) + "\n")
+    lines = [json.dumps(group_record(group, with_experts), ensure_ascii=False) + "\n" for group in groups]
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, "".join(lines))
 
 
-def read_groups(path: Path, prompt_of_row: Callable[[int], Prompt]) -> list[Group]:
+def read_groups(path: Path, rows: Dataset, encoder: Encoder) -> list[Group]:
     """Prompts are encoded again from the rows, and must come out as they were."""
     groups = []
     for number, line in enumerate(path.read_bytes().splitlines(), start=1):
         try:
             record = json.loads(line)
             require_known_version(record["format_version"], path)
-            prompt = prompt_of_row(record["row"])
-            if _digest(prompt) != record["prompt_digest"]:
+            group = encoded(group_from_record(record, Prompt(rows[record["row"]], {}, ())), encoder)
+            if _digest(group.prompt) != record["prompt_digest"]:
                 raise ValueError("its row now gives another prompt")
-            completions = [_completion(fields) for fields in record["completions"]]
-            experts = _unpacked(record.get("prompt_experts"))
-            groups.append(Group(prompt, completions, record["row"], record.get("greedy_reward"), experts))
+            groups.append(group)
         except (ValueError, TypeError, LookupError, safetensors.SafetensorError) as error:
             message = f"This saved group cannot be used ({describe(error, 150)})."
             fix = "Use the data, template, model and seed of the run that saved it."
             raise Origin(str(path), number).error("rollout-mismatch", message, fix) from error
     return groups
+
+
+def group_record(group: Group, with_experts: bool) -> dict[str, Any]:
+    def packed(experts: Tensor | None) -> str | None:
+        if experts is None or not with_experts:
+            return None
+        return base64.b64encode(safetensors.torch.save({"experts": experts.contiguous()})).decode()
+
+    example = group.prompt.example
+    completions = [{**vars(c), "score": asdict(c.score), "experts": packed(c.experts)} for c in group.completions]
+    record = {
+        "format_version": FORMAT_VERSION,
+        "file": example.origin.file,
+        "line": example.origin.line,
+        "row": group.row,
+        "prompt": example.chat(),
+        "prompt_digest": _digest(group.prompt),
+        "images": [media.label for media in example.media],
+        "answer": example.answer,
+        "greedy_reward": group.greedy_reward,
+        "prompt_experts": packed(group.prompt_experts),
+        "completions": [_without_none(completion) for completion in completions],
+    }
+    return _without_none(record)
+
+
+def group_from_record(record: dict[str, Any], prompt: Prompt) -> Group:
+    """Cheap: no image is decoded. The group can be counted and written; `encoded` readies it for the learner."""
+    completions = [_completion(fields) for fields in record["completions"]]
+    experts = _unpacked(record.get("prompt_experts"))
+    return Group(prompt, completions, record.get("row"), record.get("greedy_reward"), experts)
+
+
+def encoded(group: Group, encoder: Encoder) -> Group:
+    """The group with all its tensors. Its completions are the same objects."""
+    return replace(group, prompt=encoder.encode(group.prompt.example))
 
 
 def _completion(fields: dict[str, Any]) -> Completion:

@@ -10,12 +10,10 @@ from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.data.order import rows_of_rollout
 from vlm_grpo.findings import Finding, InputError, RunError
 from vlm_grpo.models.encoding import Encoder
-from vlm_grpo.rewards.scorer import Score, Scorer
-from vlm_grpo.rollout.drawing import Request
+from vlm_grpo.rewards.scorer import Score
+from vlm_grpo.rollout.answering import Answerer, Task
 from vlm_grpo.rollout.group import Group, completions_of
 from vlm_grpo.rollout.records import read_groups
-from vlm_grpo.rollout.sampler import Sampler
-from vlm_grpo.rollout.scoring import score_groups
 from vlm_grpo.tracking.console import Console
 from vlm_grpo.tracking.metrics import Metrics, Stopwatch, reward_metrics, spread_metrics
 
@@ -35,9 +33,7 @@ class RolloutSource(Protocol):
 class SampledRollouts:
     settings: Settings
     rows: Dataset
-    encoder: Encoder
-    sampler: Sampler
-    scorer: Scorer
+    answerer: Answerer
     console: Console
 
     def collect(self, step: int, rounds_so_far: int, clock: Stopwatch) -> Rollout:
@@ -63,24 +59,11 @@ class SampledRollouts:
         if settings.online_filtering:
             size = min(settings.prompts_per_round or size, len(self.rows))
         indices = rows_of_rollout(number, len(self.rows), size, settings.order_seed if settings.shuffle else None)
-        with clock.phase("data"):
-            requests = [
-                Request(
-                    self.encoder.encode(self.rows[index]), settings.num_generations, (settings.seed, step, slot)
-                )
-                for slot, index in enumerate(indices, start=first_slot)
-            ]
-            if settings.adv_estimator == "remax":
-                requests += [Request(request.prompt, 1, None) for request in requests]
-        with clock.phase("sample"):
-            groups = self.sampler.sample(requests, policy_version=step)
-        with clock.phase("reward"):
-            score_groups(self.scorer, groups, seed=(settings.seed * 1_000_003 + number) % 2**32)
-        for group, index in zip(groups, indices, strict=False):
-            group.row = index
-        for group, greedy in zip(groups, groups[size:], strict=False):
-            group.greedy_reward = greedy.completions[0].score.total
-        return groups[:size]
+        tasks = [
+            Task(index, settings.num_generations, (settings.seed, step, slot), settings.adv_estimator == "remax")
+            for slot, index in enumerate(indices, start=first_slot)
+        ]
+        return self.answerer.answer(tasks, step, (settings.seed * 1_000_003 + number) % 2**32, clock)
 
     def _is_informative(self, group: Group) -> bool:
         low, high = self.settings.filter_low, self.settings.filter_high
@@ -120,7 +103,7 @@ class SavedRollouts:
         settings = self.settings
         path = saved_rollout_files(settings)[rounds_so_far]
         with clock.phase("data"):
-            groups = read_groups(path, lambda row: self.encoder.encode(self.rows[row]))
+            groups = read_groups(path, self.rows, self.encoder)
         needs = {
             f"{settings.prompts_per_step} prompts": len(groups) == settings.prompts_per_step
             or settings.online_filtering,

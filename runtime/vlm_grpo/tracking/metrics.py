@@ -40,7 +40,7 @@ def spread_metrics(groups: Sequence[Group]) -> Metrics:
 
 
 class Stopwatch:
-    def __init__(self, synchronize: Callable[[], None], phases: Sequence[str]) -> None:
+    def __init__(self, synchronize: Callable[[], None] = lambda: None, phases: Sequence[str] = ()) -> None:
         self._synchronize = synchronize
         self._start = time.perf_counter()
         self._seconds = dict.fromkeys(phases, 0.0)
@@ -51,7 +51,7 @@ class Stopwatch:
         self.current, start = name, time.perf_counter()
         yield
         self._synchronize()
-        self._seconds[name] += time.perf_counter() - start
+        self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - start
 
     def metrics(self) -> Metrics:
         seconds = {"step": time.perf_counter() - self._start, **self._seconds}

@@ -1,0 +1,1 @@
+"""How the weights, gradients and optimizer state are spread over the ranks."""
