@@ -1,0 +1,91 @@
+"""How a model was shown its images and questions in training: what must travel with its weights. No torch."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from vlm_grpo.checkpoints.manifest import require_known_version
+from vlm_grpo.config.yaml_file import read_config
+from vlm_grpo.data.boxes import Frame
+from vlm_grpo.export.stored_json import broken_file, optional_object, read_object
+
+USAGE_FILE = "vlm_grpo.json"
+FORMAT_PROMPT_FILE = "format_prompt.jinja"
+
+
+class Usage(BaseModel):
+    """None means unknown, or the family's default."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+    # These have the names and meanings of the trainer's settings.
+    min_pixels: PositiveInt | None = None
+    max_pixels: PositiveInt | None = None
+    max_anyres_num: PositiveInt | None = None
+    processor_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = {}
+    question_template: str | None = None
+    format_prompt: str | None = None
+    task_type: str | None = None
+    reply_box_frame: Frame | None = None
+    max_completion_length: PositiveInt | None = None
+    skip_special_tokens: bool | None = None
+    # The processor cannot hold the pixel limits, so a server's clients must resize the images themselves.
+    resize_first: bool | None = None
+    # The start of each reply, such as <think>, that the chat template writes and a server does not return.
+    reply_prefill: str = ""
+
+    def settings(self) -> dict[str, Any]:
+        """What is known, as values of the trainer's settings."""
+        values = self.model_dump(exclude={"resize_first", "reply_prefill"})
+        return {name: value for name, value in values.items() if value not in (None, {})}
+
+    def overridden(self, given: Mapping[str, Any]) -> "Usage":
+        """With the values that are not None. One kind of template replaces the others."""
+        changes = {name: value for name, value in given.items() if value is not None}
+        templates = ("question_template", "format_prompt", "task_type")
+        cleared = dict.fromkeys(templates) if changes.keys() & templates else {}
+        return self.model_copy(update=cleared | changes)
+
+    def fit(self, image: Image.Image) -> Image.Image:
+        """The image as a server must get it."""
+        if not self.resize_first:
+            return image
+        area = image.width * image.height
+        scale = math.sqrt(min(max(area, self.min_pixels or 0), self.max_pixels or math.inf) / area)
+        return image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
+
+
+def read_usage(model: str | Path) -> Usage:
+    """From the export's own file, else from the settings of the run. A Hub name gives an empty one."""
+    folder = Path(model).expanduser()
+    if not (path := folder / USAGE_FILE).is_file():
+        return usage_from(run_settings(folder), folder / "config.yaml")
+    stored = read_object(path)
+    if not isinstance(version := stored.get("format_version"), int):
+        raise broken_file(path, "it has no format_version")
+    require_known_version(version, path)
+    template = str(folder / FORMAT_PROMPT_FILE) if stored.get("format_prompt") else None
+    return usage_from(stored | {"format_prompt": template}, path)
+
+
+def usage_from(values: Mapping[str, Any], file: Path) -> Usage:
+    try:
+        return Usage.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise broken_file(file, f"{problem['loc'][0]}: {problem['msg']}") from error
+
+
+def run_settings(folder: Path) -> dict[str, Any]:
+    """The settings of our run that wrote this folder, or that it lies in; otherwise nothing."""
+    if isinstance(settings := optional_object(folder / "checkpoint.json").get("settings"), dict):
+        return settings
+    in_a_run = folder.resolve().name == "adapter" or folder.resolve().name.startswith("hf-step-")
+    run = folder.resolve().parent if in_a_run else folder
+    is_ours = (run / "run.json").is_file() and (run / "config.yaml").is_file()
+    return read_config(run / "config.yaml").values if is_ours else {}
