@@ -2,6 +2,8 @@ from dataclasses import asdict
 
 from vlm_grpo.cli.command import Outcome, resolve_and_report
 from vlm_grpo.config.reference import settings_help
+from vlm_grpo.launch.dispatch import run_on_ranks
+from vlm_grpo.launch.variables import adopt_scheduler
 from vlm_grpo.tracking.console import Console
 
 _HELP = """\
@@ -14,6 +16,7 @@ The second form is EasyR1's.
   vlm-grpo train --model_name_or_path Qwen/Qwen2.5-VL-3B-Instruct --output_dir runs/first \\
     --data_file_paths train.jsonl --image_folders images --prompts_per_step 8 --freeze_vision_modules
 
+--nproc_per_node N trains on N devices of this machine; `vlm-grpo multinode` prints the commands for several.
 Ctrl-C and SIGTERM save and exit; the same command then continues. Defaults follow each name."""
 
 
@@ -22,7 +25,11 @@ def help_text() -> str:
 
 
 def run(arguments: list[str], console: Console) -> Outcome:
+    adopt_scheduler()
     resolved = resolve_and_report(arguments, console)
+    resolved.require("model_name_or_path", "data_file_paths", "output_dir")
+    if outcome := run_on_ranks("train", [], resolved, console):  # every argument is a setting
+        return outcome
     from vlm_grpo.session import run_training
 
     result = run_training(resolved, console)

@@ -1,0 +1,1 @@
+"""Placing and starting ranks: torchrun, Slurm and Ray."""

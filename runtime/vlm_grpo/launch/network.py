@@ -1,0 +1,61 @@
+"""Addresses and interfaces. It runs on a bare Python 3.8, and sends nothing."""
+
+from __future__ import annotations
+
+import fcntl
+import ipaddress
+import re
+import socket
+import struct
+import sys
+from contextlib import suppress
+
+DEFAULT_PORT = 29500
+_GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
+
+
+def ip_of(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(text)
+    except ValueError:
+        return None
+
+
+def is_address(text: str) -> bool:
+    """An IP address or a host name, with no port."""
+    labels = text.rstrip(".").split(".")
+    is_name = all(re.fullmatch(r"\w[\w-]{0,62}", label, re.ASCII) for label in labels) and not labels[-1].isdigit()
+    return ip_of(text) is not None or (is_name and len(text) <= 253)
+
+
+def is_only_local(address: str) -> bool:
+    """Whether the address means, to each machine, that machine itself."""
+    ip = ip_of(address)
+    ip = getattr(ip, "ipv4_mapped", None) or ip
+    return ip.is_loopback or ip.is_unspecified if ip else address.lower().split(".")[0] == "localhost"
+
+
+def bracketed(address: str) -> str:
+    """As it must be written before `:PORT`."""
+    return f"[{address}]" if ":" in address else address
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def interface_towards(master: str) -> str | None:
+    """The interface on which this machine reaches the master, where Linux and IPv4 can tell."""
+    if sys.platform != "linux":
+        return None
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((master, DEFAULT_PORT))  # of a datagram socket, this only looks up the route
+        except (OSError, UnicodeError):
+            return None
+        own = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):  # an interface with no address
+                if fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))[20:24] == own:
+                    return name
+    return None

@@ -1,0 +1,107 @@
+"""The ranks of one machine, as their launcher sees them. No torch."""
+
+import fcntl
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any
+
+import yaml
+
+from vlm_grpo.children import python_command
+from vlm_grpo.findings import Finding
+from vlm_grpo.launch.job import Job, NodeState, RankState, Seat
+
+JOB_FILE, SETTINGS_FILE, AGENT_FILE = "job.json", "settings.yaml", "agent.json"
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def report_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}.jsonl"
+
+
+class Node:
+    """Starts torchrun. All that the ranks print goes to `output`, so that stdout is left to the result."""
+
+    def __init__(self, job: Job, seat: Seat, output: IO[bytes] | int = 2) -> None:
+        self._ranks = range(seat.node_rank * seat.ranks, (seat.node_rank + 1) * seat.ranks)
+        self._folder = folder = Path(tempfile.mkdtemp(prefix="vlm-grpo-ranks-"))
+        shown = [finding.to_json() for finding in job.shown]
+        described = {"command": job.command, "flags": job.flags, "shown": shown, "seat": asdict(seat)}
+        (folder / JOB_FILE).write_text(json.dumps(described))
+        (folder / SETTINGS_FILE).write_text(yaml.safe_dump(job.settings))
+        self._agent = subprocess.Popen(
+            python_command("vlm_grpo.launch.agent", folder),
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=_defaults(job, seat) | os.environ | job.environment,
+            start_new_session=True,  # Ctrl-C is the launcher's to pass on
+        )
+
+    def state(self) -> NodeState:
+        is_running = self._agent.poll() is None
+        path = self._folder / AGENT_FILE
+        ending = json.loads(path.read_bytes()) if path.exists() else {}
+        ranks = []
+        for rank in self._ranks:
+            is_alive, entries = self._report_of(rank)
+            exit_code = ending.get("exit_codes", {}).get(str(rank), -ending.get("signal", 0) or None)
+            if entries or exit_code:
+                findings = [Finding(**entry["finding"]) for entry in entries if "finding" in entry]
+                result = entries[-1].get("result") if entries else None
+                ranks.append(RankState(rank, is_alive, findings, result, exit_code))
+        # On several nodes torchrun outlives its ranks, to wait for the others'.
+        is_done = not is_running or sum(rank.result is not None for rank in ranks) == len(self._ranks)
+        failure = None
+        if not is_running and (problem := ending.get("error") or self._agent.returncode):
+            problem = ending.get("error") or f"exit status {problem}"
+            fix = "Check the node's memory and network with `vlm-grpo env`, then run the command again."
+            failure = Finding("error", "launch-failed", f"torchrun failed ({problem}).", fix)
+        return NodeState(ranks, is_done and not any(rank.is_alive for rank in ranks), failure)
+
+    def stop(self) -> None:
+        """Each rank takes this for SIGTERM, now or when it starts. torchrun would give it 30 s to save."""
+        assert self._agent.stdin
+        self._agent.stdin.close()
+
+    def kill(self) -> None:
+        self._agent.kill()
+        for is_alive, entries in map(self._report_of, self._ranks):
+            if is_alive and entries:
+                with suppress(ProcessLookupError):
+                    os.killpg(entries[0]["pid"], signal.SIGKILL)
+
+    def close(self) -> None:
+        self.stop()
+        self.kill()
+        self._agent.wait()
+        shutil.rmtree(self._folder)
+
+    def _report_of(self, rank: int) -> tuple[bool, list[dict[str, Any]]]:
+        """Whether the rank lives, and the whole lines that it has written."""
+        path = report_file(self._folder, rank)
+        if not path.exists():
+            return False, []
+        with path.open("rb") as report:
+            try:
+                fcntl.flock(report, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                is_alive = False
+            except BlockingIOError:
+                is_alive = True
+            return is_alive, [json.loads(line) for line in report.read().split(b"\n")[:-1]]
+
+
+def _defaults(job: Job, seat: Seat) -> dict[str, str]:
+    variables = {"OMP_NUM_THREADS": str(seat.threads), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "3600"}
+    # Weights may travel to a vLLM server on another machine.
+    if seat.nodes == 1 and job.settings.get("rollout") != "vllm_server":
+        variables |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+    return variables
