@@ -1,0 +1,54 @@
+"""The real vLLM on the CPU, in the environment that tests/vllm_cpu/make_env.sh makes."""
+
+import os
+import socket
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.network import isolated
+from tests.support.running import ROOT
+
+
+def vllm_bin():
+    """The folder of that environment's `python` and `vllm`."""
+    folder = Path(os.environ.get("VLM_GRPO_VLLM_ENV") or ROOT / ".venv-vllm").absolute()
+    if not (folder / ".installed").exists():
+        pytest.skip("needs the vLLM environment: run tests/vllm_cpu/make_env.sh .venv/bin/python")
+    return folder / "bin"
+
+
+def with_vllm(*command):
+    """The command, with that environment first on PATH and loopback alone.
+
+    Nothing outside can reach into its network, so a server and its clients must start from one command.
+    """
+    variables = {
+        "PATH": f"{vllm_bin()}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": os.pathsep.join(map(str, (ROOT / "runtime", ROOT, ROOT / "tests/vllm_cpu/src"))),
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a server then needs two processes, not three
+        "TORCH_COMPILE_DISABLE": "1",  # compiling the sampler's helpers takes half a minute
+        "VLLM_CACHE_ROOT": vllm_bin().parent / "cache",
+    }
+    return isolated([*(f"{name}={value}" for name, value in variables.items()), *command])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until_healthy(url, is_running, seconds=600):
+    deadline = time.monotonic() + seconds
+    while is_running() and time.monotonic() < deadline:
+        try:
+            httpx.get(f"{url}/health", trust_env=False).raise_for_status()
+        except httpx.HTTPError:
+            time.sleep(0.3)
+        else:
+            return
+    raise AssertionError(f"The server at {url} did not come up.")
