@@ -21,6 +21,7 @@ _SELF_CONTAINED = {
     *("data.train_files", "data.val_files", "data.format_prompt", "worker.reward.reward_function"),
     *("worker.actor.optim.betas", "worker.actor.ulysses_size", "trainer.val_freq", "trainer.save_freq"),
     *("trainer.save_limit", "trainer.save_checkpoint_path", "trainer.load_checkpoint_path"),
+    *("worker.actor.fsdp.fsdp_size", "worker.actor.fsdp.mp_reduce_dtype"),
 }
 _AT_THE_END_ONLY = 10**9
 
@@ -156,6 +157,8 @@ class _Translation:
                 ],
                 "lora_exclude_modules": self._get("worker.actor.model.lora.exclude_modules"),
             }
+        values["fsdp_size"] = max(0, self._get("worker.actor.fsdp.fsdp_size")) or None
+        values["fsdp_reduce_dtype"] = "bf16" if self._is_bf16("worker.actor.fsdp.mp_reduce_dtype") else "fp32"
         stored, computed = (self._is_bf16(f"worker.actor.fsdp.{key}") for key in ("torch_dtype", "mp_param_dtype"))
         # Left open, it is bf16 on an accelerator, as in EasyR1, and fp32 on the CPU.
         return values | {"bf16": False if not computed else stored or None}

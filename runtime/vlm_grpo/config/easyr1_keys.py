@@ -51,6 +51,11 @@ DIRECT: dict[str, tuple[str, Any]] = {
     "worker.actor.optim.lr": ("learning_rate", 1e-6),
     "worker.actor.optim.weight_decay": ("weight_decay", 0.01),
     "worker.actor.optim.strategy": ("optim", "adamw"),
+    "worker.actor.strategy": ("engine", "fsdp"),
+    "worker.actor.fsdp.enable_full_shard": ("fsdp_full_shard", True),
+    "worker.actor.fsdp.enable_cpu_offload": ("fsdp_cpu_offload", False),
+    "worker.actor.offload.offload_optimizer": ("offload_optimizer", False),
+    "worker.ref.fsdp.enable_cpu_offload": ("fsdp_reference_offload", False),
     "worker.rollout.n": ("num_generations", 1),
     "worker.rollout.temperature": ("temperature", 1.0),
     "worker.rollout.top_p": ("top_p", 1.0),
@@ -93,6 +98,8 @@ DERIVED: dict[str, tuple[str, Any, Any]] = {
     "worker.actor.optim.lr_scheduler_type": ("lr_scheduler_type", str, "constant"),
     "worker.actor.fsdp.torch_dtype": ("bf16", str | None, None),
     "worker.actor.fsdp.mp_param_dtype": ("bf16", str, "bf16"),
+    "worker.actor.fsdp.mp_reduce_dtype": ("fsdp_reduce_dtype", str, "fp32"),
+    "worker.actor.fsdp.fsdp_size": ("fsdp_size", int, -1),
     "worker.rollout.ignore_eos": ("min_completion_length", bool, False),
     "worker.rollout.val_override_config": (
         "val_num_generations val_temperature val_top_p val_top_k",
@@ -122,6 +129,7 @@ _SHARDING = (
     "strategy fsdp.enable_full_shard fsdp.enable_cpu_offload fsdp.enable_rank0_init fsdp.use_orig_params "
     "fsdp.fsdp_size fsdp.mp_reduce_dtype fsdp.mp_buffer_dtype offload.offload_params offload.offload_optimizer"
 )
+_FSDP1 = "enable_rank0_init use_orig_params mp_buffer_dtype"
 _VLLM = (
     "name limit_images dtype gpu_memory_utilization enforce_eager enable_chunked_prefill tensor_parallel_size "
     "max_model_len max_num_batched_tokens disable_log_stats disable_tqdm"
@@ -139,15 +147,18 @@ _LIKE_THE_ACTOR = (
     "ulysses",
 )
 _ACTOR = [key.removeprefix("worker.actor.") for key in (*DIRECT, *DERIVED) if key.startswith("worker.actor.")]
-_CRITIC = " ".join(name for name in _ACTOR if name.startswith(_LIKE_THE_ACTOR))
+_CRITIC = " ".join(name for name in _ACTOR if name.startswith(_LIKE_THE_ACTOR) and name not in _SHARDING.split())
 
 # reason: keys
 WITHOUT_EFFECT: dict[str, list[str]] = {
-    "training runs in one process, without sharding or offload": [
-        *_under("worker.actor", _SHARDING),
-        *_under("worker.ref", f"{_SHARDING} fsdp.torch_dtype fsdp.mp_param_dtype"),
-        "worker.hybrid_engine",
-        "trainer.ray_timeline",
+    "weights leave the device only with fsdp.enable_cpu_offload": [
+        "worker.actor.offload.offload_params",
+        *_under("worker.ref.offload", "offload_params offload_optimizer"),
+    ],
+    "the reference is sharded as the actor is": [
+        "worker.ref.strategy",
+        *_under("worker.ref.fsdp", f"{_FSDP1} enable_full_shard fsdp_size mp_reduce_dtype"),
+        *_under("worker.ref.fsdp", "torch_dtype mp_param_dtype"),
     ],
     "the built-in sampler runs, not vLLM": _under("worker.rollout", _VLLM),
     "no critic is trained": [
@@ -159,7 +170,10 @@ WITHOUT_EFFECT: dict[str, list[str]] = {
     "the trainer arranges this work by itself": [
         *_under("worker.actor", "padding_free use_torch_compile micro_batch_size_per_device_for_experience"),
         *_under("data", "val_batch_size filter_overlong_prompts_workers"),
+        *_under("worker.actor.fsdp", _FSDP1),
         "worker.reward.num_cpus",
+        "worker.hybrid_engine",
+        "trainer.ray_timeline",
     ],
 }
 ALL_KEYS = (*DIRECT, *DERIVED, *(key for keys in WITHOUT_EFFECT.values() for key in keys))

@@ -31,7 +31,6 @@ FOREIGN: dict[str, Foreign] = {
     "per_device_eval_batch_size": Foreign("note", "evaluation decodes sampling_batch_size rows at a time"),
     "push_to_hub": Foreign("warning", "nothing is uploaded; use `hf upload` on the run folder", _OFF),
     "use_vllm": Foreign("note", "vLLM is not supported yet, so the built-in sampler runs", _OFF),
-    "deepspeed": Foreign("warning", "DeepSpeed is not supported yet, so one device holds everything", _OFF),
     "fp16": Foreign("error", "float16 overflows in the policy ratio; use bf16", _OFF),
     "vllm_guided_decoding_regex": Foreign("error", "the sampler has no guided decoding", _OFF),
     "lora_modules_to_save": Foreign("error", "with LoRA only the adapter trains", _OFF),
@@ -40,10 +39,8 @@ FOREIGN: dict[str, Foreign] = {
         "vllm_device vllm_gpu_memory_utilization vllm_dtype vllm_max_model_len vllm_enable_prefix_caching",
         Foreign("note", "the built-in sampler runs"),
     ),
-    **_each(
-        "ds3_gather_for_generation ddp_timeout ddp_find_unused_parameters local_rank",
-        Foreign("note", "training runs in one process"),
-    ),
+    "ddp_find_unused_parameters": Foreign("note", "a weight without a gradient always counts as zero"),
+    "local_rank": Foreign("note", "ranks are read from the environment"),
     **_each("dataloader_num_workers dataloader_pin_memory", Foreign("note", "there is no DataLoader")),
     **_each(
         "logging_dir logging_strategy logging_first_step log_level disable_tqdm",

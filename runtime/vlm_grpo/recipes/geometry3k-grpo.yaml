@@ -14,6 +14,9 @@ prompts_per_step: 512
 prompts_per_update: 128
 pack_max_length: 4096
 gradient_checkpointing: true
+engine: fsdp
+fsdp_reference_offload: true
+offload_optimizer: true
 advantage_epsilon: 1.0e-6
 loss_avg_mode: token
 epsilon_high: 0.3

@@ -3,6 +3,7 @@ model_name_or_path: Qwen/Qwen3.5-35B-A3B
 chat_template_kwargs: {enable_thinking: true}
 freeze_vision_modules: true
 nproc_per_node: 8
+engine: fsdp
 num_train_epochs: 15
 prompts_per_step: 256
 num_generations: 8
