@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
-
 from vlm_grpo.data.example import Example, Media, Message, Origin
 from vlm_grpo.export.usage import Usage
 from vlm_grpo.findings import InputError, RunError

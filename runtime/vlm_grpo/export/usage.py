@@ -9,9 +9,11 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from vlm_grpo.checkpoints.manifest import require_known_version
+from vlm_grpo.config.recipes import TEMPLATES
 from vlm_grpo.config.yaml_file import read_config
 from vlm_grpo.data.boxes import Frame
 from vlm_grpo.export.stored_json import broken_file, optional_object, read_object
+from vlm_grpo.findings import InputError
 
 USAGE_FILE = "vlm_grpo.json"
 FORMAT_PROMPT_FILE = "format_prompt.jinja"
@@ -49,7 +51,11 @@ class Usage(BaseModel):
         changes = {name: value for name, value in given.items() if value is not None}
         templates = ("question_template", "format_prompt", "task_type")
         cleared = dict.fromkeys(templates) if changes.keys() & templates else {}
-        return self.model_copy(update=cleared | changes)
+        usage = self.model_copy(update=cleared | changes)
+        if (usage.min_pixels or 0) > (usage.max_pixels or math.inf):
+            message = f"min_pixels, {usage.min_pixels}, is above max_pixels, {usage.max_pixels}."
+            raise InputError("settings-conflict", message, "Give both --min_pixels and --max_pixels.")
+        return usage
 
     def fit(self, image: Image.Image) -> Image.Image:
         """The image as a server must get it."""
@@ -89,3 +95,7 @@ def run_settings(folder: Path) -> dict[str, Any]:
     run = folder.resolve().parent if in_a_run else folder
     is_ours = (run / "run.json").is_file() and (run / "config.yaml").is_file()
     return read_config(run / "config.yaml").values if is_ours else {}
+
+
+def format_prompt_path(name: str) -> Path:
+    return TEMPLATES.get(name) or Path(name).expanduser()

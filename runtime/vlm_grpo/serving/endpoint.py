@@ -171,7 +171,8 @@ def _base_url(url: str) -> httpx.URL:
         parsed = httpx.URL(url.strip())
     except httpx.InvalidURL:
         raise InputError("bad-value", "The endpoint's URL is not valid.", fix) from None
-    if parsed.scheme not in ("http", "https") or not parsed.host or parsed.userinfo or parsed.query:
+    has_host = parsed.host and "%" not in parsed.host
+    if parsed.scheme not in ("http", "https") or not has_host or parsed.userinfo or parsed.query:
         raise InputError("bad-value", "The endpoint must be an http(s) URL without a password or query.", fix)
     return parsed.copy_with(path=parsed.path.rstrip("/").removesuffix("/chat/completions") or "/v1")
 

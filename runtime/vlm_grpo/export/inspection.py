@@ -1,0 +1,237 @@
+"""What a folder holds, and whether it is whole, without loading weights. No torch."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from vlm_grpo.checkpoints.manifest import MANIFEST, require_known_version
+from vlm_grpo.checkpoints.run_folder import RunFolder
+from vlm_grpo.config.recipes import TEMPLATES
+from vlm_grpo.export.stored_json import broken_file, optional_object, read_object
+from vlm_grpo.export.usage import Usage, read_usage, run_settings, usage_from
+from vlm_grpo.export.weight_files import (
+    ADAPTER_NAMES,
+    MODEL_NAMES,
+    FileSet,
+    ZeroFiles,
+    damaged,
+    missing,
+    named_files,
+    rank_files,
+    zero_files,
+)
+from vlm_grpo.files import read_text
+from vlm_grpo.findings import Finding, InputError, describe
+
+Kind = Literal["vlm-grpo", "easyr1", "deepspeed", "lora", "huggingface"]
+_STEP_FOLDER = re.compile(r"(?:checkpoint-|hf-step-|global_step_?)(\d+)")
+
+
+@dataclass(frozen=True)
+class Inspection:
+    path: Path
+    kind: Kind
+    weights: FileSet  # safetensors, or EasyR1's shards
+    config_folder: Path  # where config.json and the processor belong
+    adapter_config: Path | None = None
+    zero: ZeroFiles | None = None
+    step: int | None = None
+    world_size: int | None = None
+    base_model: str | None = None
+    resumable: bool = False
+    usage: Usage = field(default_factory=Usage)
+    other_problems: tuple[Finding, ...] = ()  # errors stop an export; warnings only a resumption
+    # Only our own folders have these.
+    settings: dict[str, Any] = field(default_factory=dict)
+    start_fingerprint: str | None = None
+    optimizer: Path | None = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        """A Trainer checkpoint has its weights twice, and one whole copy is enough."""
+        problems = self.weights.problems + (self.zero.problems if self.zero else [])
+        if self.zero and (self.weights.is_whole or not self.zero.problems):
+            problems = [replace(problem, level="warning") for problem in problems]
+        named = {problem.file for problem in problems}
+        return problems + [problem for problem in self.other_problems if problem.file not in named]
+
+    @property
+    def complete(self) -> bool:
+        """Whether the weights are all there."""
+        return all(finding.level != "error" for finding in self.findings)
+
+
+def inspect_checkpoint(path: str | Path) -> Inspection:
+    """A run's folder stands for its final model, or without one for its newest checkpoint."""
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        fix = f"Name the checkpoint's folder. Relative paths start at {Path.cwd()}."
+        raise InputError("file-missing", "There is no such folder.", fix, str(folder))
+    for recognise in (_our_checkpoint, _easyr1, _our_run, _hugging_face, _zero_tag, _newest_step):
+        if found := recognise(folder):
+            return found
+    fix = "Name a run, a checkpoint-N or global_step_N folder, an EasyR1 actor, a LoRA adapter or a model."
+    raise InputError("checkpoint-unknown", "The folder holds no checkpoint of a known kind.", fix, str(folder))
+
+
+def _our_checkpoint(folder: Path) -> Inspection | None:
+    if not (folder / MANIFEST).exists():
+        return None
+    stored = read_object(folder / MANIFEST)
+    try:
+        require_known_version(stored["format_version"], folder)
+        lost = {name: size for name, size in stored["files"].items() if _size_of(folder / name) != size}
+        step, settings, resumable = int(stored["progress"]["step"]), dict(stored["settings"]), stored["resumable"]
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise broken_file(folder / MANIFEST, describe(error, 120)) from error
+    problems = []
+    for name, size in lost.items():
+        path = folder / name
+        problem = damaged(path, f"it had {size} bytes when it was saved") if path.exists() else missing(path)
+        stops_export = path.suffix == ".safetensors" and path.parent == folder
+        problems.append(problem if stops_export else replace(problem, level="warning"))
+    optimizer = folder / "training/optimizer.safetensors"
+    return replace(
+        _model_folder(folder, is_lora=bool(settings.get("use_peft"))),
+        kind="vlm-grpo",
+        step=step,
+        resumable=bool(resumable) and not lost,
+        other_problems=tuple(problems),
+        start_fingerprint=stored.get("start_fingerprint"),
+        optimizer=optimizer if optimizer.exists() and str(optimizer.relative_to(folder)) not in lost else None,
+    )
+
+
+def _our_run(folder: Path) -> Inspection | None:
+    status = RunFolder(folder).status()
+    if not status.get("finished") or not status.get("model_files"):
+        return None
+    last = folder / f"checkpoint-{status['step']}"
+    checkpoint = _our_checkpoint(last)
+    return replace(
+        _model_folder(folder, is_lora=False),
+        kind="vlm-grpo",
+        step=status["step"],
+        resumable=bool(checkpoint and checkpoint.resumable),
+        optimizer=checkpoint.optimizer if checkpoint else None,
+    )
+
+
+def _easyr1(folder: Path) -> Inspection | None:
+    actor = folder / "actor" if (folder / "actor").is_dir() else folder
+    if not any(actor.glob("*_world_size_*_rank_*.pt")):
+        return None
+    weights, adapter = rank_files(actor, "model"), actor / "lora_adapter/adapter_config.json"
+    step_folder = actor.resolve().parent
+    experiment_file = step_folder.parent / "experiment_config.json"
+    experiment = optional_object(experiment_file)
+    data = {name: _nested(experiment, "data", name) for name in ("min_pixels", "max_pixels", "format_prompt")}
+    if (name := data["format_prompt"]) and not Path(str(name)).is_file() and Path(str(name)).stem in TEMPLATES:
+        data["format_prompt"] = Path(str(name)).stem  # one of EasyR1's examples, which we ship
+    elif experiment and not name:
+        data["question_template"] = "{Question}"
+    data["max_completion_length"] = _nested(experiment, "data", "max_response_length")
+    base = optional_object(adapter).get("base_model_name_or_path")
+    return Inspection(
+        actor,
+        "easyr1",
+        weights,
+        actor / "huggingface",
+        adapter if adapter.exists() else None,
+        step=_step_of(step_folder),
+        world_size=len(weights.paths) or None,
+        base_model=_text(base or _nested(experiment, "worker", "actor", "model", "model_path")),
+        resumable=weights.is_whole and all(rank_files(actor, part).is_whole for part in ("optim", "extra_state")),
+        usage=usage_from(data, experiment_file),
+    )
+
+
+def _hugging_face(folder: Path) -> Inspection | None:
+    """A model or an adapter, alone or as transformers' Trainer saves it, with DeepSpeed's files inside."""
+    tag = (
+        folder / Path(read_text(folder / "latest", "tag file").strip()).name
+        if (folder / "latest").is_file()
+        else None
+    )
+    tag = tag or next((path.parent for path in sorted(folder.glob("global_step*/*_states.pt"))), None)
+    names = (*MODEL_NAMES, *ADAPTER_NAMES, "model.safetensors.index.json", "adapter_config.json", "config.json")
+    if not tag and not any((folder / name).exists() for name in names):
+        return None
+    is_lora = any((folder / name).exists() for name in ("adapter_config.json", *ADAPTER_NAMES))
+    found = _model_folder(folder, is_lora)
+    if is_lora and named_files(folder, MODEL_NAMES).paths:
+        message = "The folder has a model and an adapter, which is merged into its base. The model is not used."
+        fix = "If the model is the merged one, move the adapter's files out."
+        found = replace(
+            found, other_problems=(Finding("warning", "adapter-beside-model", message, fix, str(folder)),)
+        )
+    step = optional_object(folder / "trainer_state.json").get("global_step")
+    found = replace(found, step=step if isinstance(step, int) else _step_of(folder.resolve()))
+    if tag is None:
+        return replace(found, resumable=(folder / "optimizer.pt").exists())
+    return _with_zero(found, tag)
+
+
+def _zero_tag(folder: Path) -> Inspection | None:
+    if not any(folder.glob("*_states.pt")):
+        return None
+    parent = folder.resolve().parent
+    found = _model_folder(parent, is_lora=(parent / "adapter_config.json").exists())
+    return _with_zero(replace(found, path=folder, weights=FileSet()), folder)
+
+
+def _newest_step(folder: Path) -> Inspection | None:
+    steps = [path for path in folder.iterdir() if path.is_dir() and _step_of(path) is not None]
+    newest = max(steps, key=lambda path: (_step_of(path), path.name.startswith("checkpoint")), default=None)
+    return inspect_checkpoint(newest) if newest else None
+
+
+def _model_folder(folder: Path, is_lora: bool) -> Inspection:
+    settings, adapter = run_settings(folder), folder / "adapter_config.json"
+    weights = named_files(folder, ADAPTER_NAMES if is_lora else MODEL_NAMES)
+    if is_lora and not adapter.exists():
+        weights = replace(weights, problems=[*weights.problems, missing(adapter)])
+    base = optional_object(adapter).get("base_model_name_or_path") if is_lora else None
+    return Inspection(
+        folder,
+        "vlm-grpo" if settings else "lora" if is_lora else "huggingface",
+        weights,
+        folder,
+        adapter if is_lora else None,
+        base_model=_text(base or settings.get("model_name_or_path")),
+        usage=read_usage(folder),
+        settings=settings,
+    )
+
+
+def _with_zero(found: Inspection, tag: Path) -> Inspection:
+    zero = zero_files(tag)
+    has_own_weights = found.weights.paths or found.weights.problems[1:]
+    return replace(
+        found,
+        kind="deepspeed",
+        weights=found.weights if has_own_weights else FileSet(),
+        zero=zero,
+        step=_step_of(tag) if found.step is None else found.step,
+        world_size=zero.world_size,
+        resumable=zero.optim_states.is_whole and not zero.problems,
+    )
+
+
+def _step_of(folder: Path) -> int | None:
+    return int(match[1]) if (match := _STEP_FOLDER.fullmatch(folder.name)) else None
+
+
+def _size_of(path: Path) -> int | None:
+    return path.stat().st_size if path.is_file() else None
+
+
+def _nested(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _text(value: Any) -> str | None:
+    return value if isinstance(value, str) and value else None

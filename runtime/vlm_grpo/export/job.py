@@ -1,0 +1,177 @@
+"""One export, from the opened checkpoint to the verified folder."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.export import companions
+from vlm_grpo.export.completion import completed
+from vlm_grpo.export.destination import require_free, staged
+from vlm_grpo.export.exporter import Exported, ExportOptions
+from vlm_grpo.export.inspection import Inspection
+from vlm_grpo.export.layout import Layout
+from vlm_grpo.export.lora import Lora
+from vlm_grpo.export.shards import change_from, require_loadable, require_none, write_model, write_tensors
+from vlm_grpo.export.sources import Trained, find_bases, read_trained
+from vlm_grpo.export.stored_json import write_object
+from vlm_grpo.export.tensors import Weights
+from vlm_grpo.findings import Finding, InputError
+from vlm_grpo.interrupts import StopRequest
+from vlm_grpo.models.encoding import Encoder
+from vlm_grpo.models.source import load_processor, locate_model, reading_model
+from vlm_grpo.tracking.console import Console
+
+_NOT_OF_THE_CONFIG = ("cache_dir", "subfolder", "attn_implementation", "trust_remote_code")
+_LEAST_KEPT = 0.5
+
+
+class ExportJob:
+    def __init__(self, found: Inspection, options: ExportOptions, console: Console) -> None:
+        transformers.logging.disable_progress_bar()
+        self._found, self._options, self._console, self._stop = found, options, console, StopRequest()
+        self._base_name = options.base_model or found.base_model
+        own = found.config_folder
+        merges = bool(found.adapter_config) and found.kind != "easyr1"
+        needs_base = merges or not (own / "config.json").exists() or bool(options.base_model)
+        self._bases = find_bases(found, self._base_name, required=needs_base)
+        self._folders = [own, *(base.config_folder for base in self._bases)]
+        usage = found.usage.overridden(options.usage)
+        settings = self._settings(usage.settings())
+        self._source = locate_model(settings, str(self._first_with("config.json")))
+        if getattr(self._source.adapter.config, "quantization_config", None):
+            fix = "Export the unquantized model; for an adapter, name that in --base_model."
+            raise InputError("checkpoint-unsupported", "The model is quantized.", fix, self._source.weights)
+        settings = settings.model_copy(update={"processor_name_or_path": str(self._processor_folder())})
+        self._encoder = Encoder(settings, self._source.adapter, load_processor(settings, self._source))
+        self._usage = completed(usage, self._encoder, found.settings, console.report)
+        self._layout = Layout(self._source)
+
+    def write(self, output: Path) -> Exported:
+        found, options = self._found, self._options
+        require_free(output, [base.path for base in self._bases], options.overwrite)
+        with self._stop.listening(), staged(output) as folder, torch.no_grad():
+            trained = read_trained(found, self._bases, self._layout, in_fp32=options.dtype == "float32")
+            dtype = self._dtype(trained)
+            weights = {name: weight.in_dtype(dtype) for name, weight in trained.weights.items()}
+            if options.keep_adapter:
+                written = self._write_adapter(folder, trained.lora, dtype)
+            else:
+                written = self._write_model(folder, weights)
+            companions.write_processor(folder, self._encoder)
+            companions.write_usage(folder, self._usage)
+            companions.write_card(folder, found, self._base_name, self._usage, self._encoder)
+            changed = self._compare_with_base(weights)
+            self._stop.check()
+        return Exported(
+            str(output),
+            str(found.path),
+            found.kind,
+            found.step,
+            _main_dtype(written),
+            options.keep_adapter,
+            len(written),
+            sum(weight.num_bytes for weight in written.values()),
+            self._base_name,
+            changed,
+        )
+
+    def _settings(self, usage: dict[str, Any]) -> Settings:
+        overrides = self._found.settings.get("model_init_kwargs") or {}
+        return Settings(
+            **usage | {"max_completion_length": 1},
+            model_init_kwargs={key: value for key, value in overrides.items() if key not in _NOT_OF_THE_CONFIG},
+            trust_remote_code=self._options.trust_remote_code,
+            model_adapter=self._options.model_adapter,
+        )
+
+    def _first_with(self, *names: str) -> Path:
+        for folder in self._folders:
+            if any((folder / name).exists() for name in names):
+                return folder
+        message = f"The checkpoint has no {names[0]}."
+        fix = "Name the model that training began with in --base_model, to take it from there."
+        raise InputError("base-missing", message, fix, str(self._folders[0]))
+
+    def _processor_folder(self) -> Path:
+        if not self._source.adapter.media_kinds:
+            return self._first_with("tokenizer_config.json")
+        return self._first_with("preprocessor_config.json", "processor_config.json")
+
+    def _dtype(self, trained: Trained) -> torch.dtype | None:
+        """None leaves each weight as it is."""
+        if self._options.dtype != "auto":
+            return getattr(torch, self._options.dtype)
+        if not trained.lora or not self._found.settings:
+            return None
+        # Our own adapter is merged in the precision that it was trained in, whatever the base's files have.
+        return torch.bfloat16 if self._found.settings.get("bf16") else torch.float32
+
+    def _write_model(self, folder: Path, weights: Weights) -> Weights:
+        tied = {copy: original for copy, original in self._layout.tied.items() if copy in weights}
+        untied = any(not torch.equal(weights[a].stored(), weights[b].stored()) for a, b in tied.items())
+        if untied:
+            message = "The output head was trained apart from the embeddings, so the export does not tie them."
+            self._console.report(Finding("note", "head-untied", message, "None needed."))
+        written = {name: weight for name, weight in weights.items() if untied or name not in tied}
+        write_model(folder, written, self._layout, self._options.max_shard_bytes, self._stop, self._console)
+        changed = self._source.adapter.config.to_diff_dict() if self._settings({}).model_init_kwargs else None
+        companions.write_config(folder, Path(self._source.weights), changed, _main_dtype(written), untied)
+        companions.write_generation_config(folder, self._folders, self._encoder)
+        require_loadable(folder, self._source, self._found.path)
+        return written
+
+    def _write_adapter(self, folder: Path, lora: Lora | None, dtype: torch.dtype | None) -> Weights:
+        if lora is None:
+            fix = "Remove --keep_adapter."
+            raise InputError("bad-argument", "The checkpoint has no LoRA adapter.", fix, str(self._found.path))
+        config, weights = lora.as_adapter()
+        if self._options.dtype != "auto":
+            weights = {name: weight.in_dtype(dtype) for name, weight in weights.items()}
+        base = Path(self._base_name or "").expanduser()
+        base_name = str(base.resolve()) if self._base_name and base.is_dir() else self._base_name
+        write_object(folder / "adapter_config.json", config | {"base_model_name_or_path": base_name})
+        write_tensors(folder / "adapter_model.safetensors", {name: w.stored() for name, w in weights.items()})
+        with reading_model(str(self._found.path)):
+            empty = Layout(self._source).model
+            wrapper = get_peft_model(empty, LoraConfig.from_pretrained(folder), low_cpu_mem_usage=True)
+            expected = get_peft_model_state_dict(wrapper, save_embedding_layers=False)
+        require_none(
+            self._found.path,
+            missing=expected.keys() - weights.keys(),
+            unexpected=weights.keys() - expected.keys(),
+            misshapen=[name for name in weights.keys() & expected if weights[name].shape != expected[name].shape],
+        )
+        return weights
+
+    def _compare_with_base(self, weights: Weights) -> int | None:
+        report, change = self._console.report, None
+        if self._bases:
+            base = read_trained(self._bases[0], self._bases[1:], self._layout).weights
+            if self._options.keep_adapter:  # nothing is merged, and so nothing rounded
+                weights = {name: weight.in_dtype(torch.float32) for name, weight in weights.items()}
+            change = change_from(base, weights, self._stop)
+        if change is None:
+            message = "The base model is unknown or out of reach, so the export was not compared with it."
+            report(Finding("note", "base-unknown", message, "Name it in --base_model to check that they differ."))
+            return None
+        if not change.weights:
+            message = f"The export equals its base model, {self._base_name}: it holds nothing of the training."
+            fix = "Check the checkpoint's step and `vlm-grpo diagnose`; try --dtype float32."
+            report(Finding("warning", "export-equals-base", message, fix))
+        elif change.kept < _LEAST_KEPT:
+            message = f"Rounding to {_main_dtype(weights)} moves the weights over half as far as training did."
+            fix = "Evaluate the export. --dtype float32 or --keep_adapter keeps small updates exactly."
+            report(Finding("warning", "export-rounded", message, fix))
+        return change.weights
+
+
+def _main_dtype(weights: Weights) -> str:
+    sizes: Counter[torch.dtype] = Counter()
+    for weight in weights.values():
+        sizes[weight.dtype] += weight.num_bytes
+    return str(sizes.most_common(1)[0][0]).removeprefix("torch.")

@@ -1,0 +1,109 @@
+"""From an inspected checkpoint to its weights, and those of its base model."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from vlm_grpo.export.fsdp_shards import read_fsdp_shards
+from vlm_grpo.export.inspection import Inspection, inspect_checkpoint
+from vlm_grpo.export.layout import Layout
+from vlm_grpo.export.lora import Lora, is_lora, read_lora
+from vlm_grpo.export.tensors import Weights, read_files
+from vlm_grpo.export.zero_shards import read_zero_shards
+from vlm_grpo.findings import InputError, describe, raise_errors
+from vlm_grpo.models.loading import fingerprint
+from vlm_grpo.models.source import MAX_STACKED_LORAS
+
+_MASTER = "master/"
+_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.py"]
+
+
+@dataclass(frozen=True)
+class Trained:
+    weights: Weights  # by today's names, with both of two tied weights, and LoRA merged
+    lora: Lora | None = None
+
+
+def find_bases(found: Inspection, name: str | None, required: bool) -> list[Inspection]:
+    """The base model, then that one's base while they are adapters. Only a required one is downloaded."""
+    bases: list[Inspection] = []
+    settings = found.settings
+    while not bases or bases[-1].adapter_config:
+        try:
+            if name is None or len(bases) > MAX_STACKED_LORAS:
+                raise ValueError("the checkpoint does not say which it is")
+            bases.append(inspect_checkpoint(_folder_of(name, settings, download=required)))
+            raise_errors(bases[-1].findings)
+        except (OSError, ValueError, InputError) as error:
+            if not required:
+                return []
+            if isinstance(error, InputError):
+                raise
+            message = f"The export needs the base model, which cannot be opened ({describe(error, 200)})."
+            fix = "Name its folder or Hub name in --base_model."
+            raise InputError("base-missing", message, fix, name or str(found.path)) from error
+        name = bases[-1].base_model
+    return bases
+
+
+def _folder_of(name: str, settings: dict[str, Any], download: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    options = settings.get("model_init_kwargs") or {}
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        if len(folder.parts) > 2 or name.startswith((".", "/", "~")):
+            raise ValueError("there is no such folder")
+        where = {"revision": settings.get("model_revision"), "cache_dir": options.get("cache_dir")}
+        folder = Path(snapshot_download(name, allow_patterns=_MODEL_FILES, local_files_only=not download, **where))
+    return folder / options.get("subfolder", "")
+
+
+def read_trained(found: Inspection, bases: list[Inspection], layout: Layout, in_fp32: bool = False) -> Trained:
+    """`in_fp32` takes the optimizer's master weights where the checkpoint has them."""
+    stored = _stored(found, in_fp32)
+    if not found.adapter_config and not is_lora(stored):
+        weights = layout.renamed(stored)
+        return Trained(layout.with_tied(weights | (_masters(found, weights) if in_fp32 else {})))
+    folder = found.path / "lora_adapter" if found.kind == "easyr1" else found.config_folder
+    lora = read_lora(stored, folder / "adapter_config.json", layout)
+    if found.kind == "easyr1":  # its shards hold the frozen weights too
+        return Trained(lora.merged_into(layout.with_tied(lora.others)), lora)
+    base = read_trained(bases[0], bases[1:], layout).weights
+    if found.start_fingerprint and len(bases) == 1:
+        _require_same_base(found.start_fingerprint, base, bases[0].path, layout)
+    return Trained(lora.merged_into(base), lora)
+
+
+def _stored(found: Inspection, in_fp32: bool) -> Weights:
+    if found.kind == "easyr1":
+        return read_fsdp_shards(found.weights.paths)
+    if found.zero and not found.zero.problems and (in_fp32 or not found.weights.is_whole):
+        return read_zero_shards(found.zero)
+    return read_files(found.weights.paths)
+
+
+def _masters(found: Inspection, weights: Weights) -> Weights:
+    state = read_files([found.optimizer] if found.optimizer else [])
+    masters = {name.removeprefix(_MASTER): weight for name, weight in state.items() if name.startswith(_MASTER)}
+    if any(".lora_" in name for name in masters):
+        return {}
+    # Files hold each expert by itself, and the optimizer holds them stacked.
+    for stack in {name.rpartition(".")[0] for name in masters.keys() - weights.keys()}:
+        for name in [name for name in weights if name.startswith(f"{stack}.")]:
+            del weights[name]
+    return {name: replace(weight, name=name) for name, weight in masters.items()}
+
+
+def _require_same_base(expected: str, base: Weights, folder: Path, layout: Layout) -> None:
+    shapes = {name: tuple(weight.shape) for name, weight in layout.model.named_parameters()}
+    if any(name not in base or base[name].shape != shape for name, shape in shapes.items()):
+        return  # its files are laid out otherwise than the model that was fingerprinted, as experts are
+    with torch.no_grad():
+        found = fingerprint(SimpleNamespace(parameters=lambda: (base[name].read() for name in shapes)))
+    if found != expected:
+        message = "These are not the weights that the adapter was trained on."
+        raise InputError("base-mismatch", message, "Name that model in --base_model.", str(folder))

@@ -1,0 +1,73 @@
+"""A weight that is read only when it is needed, so that no step holds the whole model."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from vlm_grpo.export.pickles import load_pickle
+from vlm_grpo.export.weight_files import damaged, foreign, refusal
+from vlm_grpo.findings import describe
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str  # as its file has it
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]  # may be more precise than `dtype`
+    file: Path
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def stored(self) -> Tensor:
+        return self.read().to(self.dtype)
+
+    def in_dtype(self, dtype: torch.dtype | None) -> "Weight":
+        return replace(self, dtype=dtype) if dtype and self.dtype.is_floating_point else self
+
+
+Weights = dict[str, Weight]
+
+
+def weight_of(name: str, tensor: Tensor, file: Path) -> Weight:
+    return Weight(name, tuple(tensor.shape), tensor.dtype, tensor.detach, file)
+
+
+def read_files(paths: Sequence[Path]) -> Weights:
+    weights: Weights = {}
+    for path in paths:
+        found = _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+        if twice := sorted(found.keys() & weights.keys()):
+            raise refusal(foreign(path, f"{weights[twice[0]].file.name} holds {twice[0]} too"))
+        weights |= found
+    return weights
+
+
+def _safetensors(path: Path) -> Weights:
+    try:
+        with safe_open(path, "pt") as file:
+            mapped = ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+            return {name: replace(weight_of(name, t, path), read=partial(_read, path, name)) for name, t in mapped}
+    except (SafetensorError, OSError) as error:
+        raise refusal(damaged(path, describe(error, 200))) from error
+
+
+def _read(path: Path, name: str) -> Tensor:
+    # Mapped anew each time, so that its pages leave the process with the tensor.
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+def _pickled(path: Path) -> Weights:
+    stored = load_pickle(path)
+    if not all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in stored.values()):
+        raise refusal(damaged(path, "it holds other things than tensors"))
+    return {name: weight_of(name, tensor, path) for name, tensor in stored.items()}

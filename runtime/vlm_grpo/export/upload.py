@@ -1,0 +1,36 @@
+"""Sending a finished export to the Hugging Face Hub, or to the server that HF_ENDPOINT names. No torch."""
+
+import os
+import shlex
+
+from vlm_grpo.findings import InputError, RunError, describe
+
+
+def require_repository_name(name: str) -> None:
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(name)
+    except ValueError as error:
+        raise InputError("bad-value", f"--upload: {describe(error, 250)}", "Write it as owner/name.") from error
+
+
+def upload(folder: str, repository: str, public: bool) -> str:
+    """The repository's URL. The token is the one of `hf auth login` or HF_TOKEN."""
+    from huggingface_hub import HfApi
+
+    api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
+    by_hand = shlex.join(["hf", "upload", repository, folder, *([] if public else ["--private"])])
+    try:
+        url = api.create_repo(repository, private=not public, exist_ok=True)
+        # Asking for a private one does not change a repository that exists.
+        if not public and not api.model_info(url.repo_id).private:
+            message = f"{url.repo_id} exists and is public, so nothing was uploaded. The export is whole."
+            raise InputError("upload-public", message, f"Make it private, or accept that, and run: {by_hand}")
+        api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message="Upload a vlm-grpo export")
+    except InputError:
+        raise
+    except Exception as error:  # which HTTP library's errors these are depends on the client's version
+        message = f"The export is whole, but its upload failed ({describe(error, 300)})."
+        raise RunError("upload-failed", message, f"Check `hf auth whoami`, then run: {by_hand}") from error
+    return str(url)
