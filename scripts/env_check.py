@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Report what this Python has, what works and what to install. Needs only the standard library.
 
-Run it with the interpreter that will train. Exit status: 0 ready, 3 a package is missing or broken.
+Run it with the interpreter that will train. Exit status: 0 ready, 1 the rendezvous failed, 3 a package is
+missing or broken.
 """
 
 import argparse
@@ -13,15 +14,17 @@ sys.dont_write_bytecode = True
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "runtime"))
 
 from vlm_grpo.diagnostics.environment import exit_status, inspect_environment, summary  # noqa: E402
+from vlm_grpo.diagnostics.rendezvous import add_options, parse_options  # noqa: E402
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    as_json = parser.parse_args().json
-    report, findings = inspect_environment()
+    add_options(parser)
+    options = parse_options(parser, sys.argv[1:])
+    report, findings = inspect_environment(options)
     status = exit_status(findings)
-    if as_json:
+    if options.json:
         print(json.dumps({"ok": status == 0, **report, "findings": [f.to_json() for f in findings]}, indent=1))
     else:
         print(summary(report), *findings, sep="\n")

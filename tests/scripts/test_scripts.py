@@ -11,6 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 from vlm_grpo.diagnostics.packages import PACKAGES
 
+from tests.support.network import isolated
 from tests.support.running import ROOT, flags
 
 WITH_RUNTIME = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -43,8 +44,8 @@ def test_the_launcher_trains_with_execute(run, tmp_path):
     assert (run["output_dir"] / "model.safetensors").exists()
 
 
-def env_check(python):
-    done = subprocess.run([python, ROOT / "scripts/env_check.py", "--json"], capture_output=True, text=True)
+def env_check(*python):
+    done = subprocess.run([*python, ROOT / "scripts/env_check.py", "--json"], capture_output=True, text=True)
     return done.returncode, json.loads(done.stdout)
 
 
@@ -65,10 +66,17 @@ def test_env_check_on_a_bare_python_with_a_flash_attn_built_for_another_torch(tm
 
 @pytest.mark.slow
 def test_env_check_passes_here():
-    status, report = env_check(sys.executable)
+    status, report = env_check(*isolated([sys.executable]))
+    assert all(report["packages"][name]["works"] for name in ("deepspeed", "ray", "gymnasium"))
     assert status == 0 and all(report["packages"][p.name]["works"] for p in PACKAGES if p.required)
 
 
 def test_env_check_knows_the_declared_dependencies():
     declared = {r for r in map(Requirement, metadata.requires("vlm-grpo")) if not r.marker}
     assert {Requirement(package.requirement) for package in PACKAGES if package.required} == declared
+
+
+def test_env_check_knows_the_extras():
+    project = (ROOT / "pyproject.toml").read_text()
+    extras = [p for p in PACKAGES if p.name in ("deepspeed", "ray", "vllm", "gymnasium")]
+    assert len(extras) == 4 and all(f'"{package.requirement}"' in project for package in extras)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import platform
@@ -15,7 +16,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from vlm_grpo.diagnostics.ascend import inspect_ascend, npu_unusable
 from vlm_grpo.diagnostics.packages import PACKAGES, Package
+from vlm_grpo.diagnostics.rendezvous import check_rendezvous
 from vlm_grpo.findings import Finding
 
 _PROBE_SECONDS = 180
@@ -24,19 +27,35 @@ _DEVICES = """
 import json, torch
 cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count() * torch.cuda.is_available())]
 found = [{"name": c.name, "memory_gb": round(c.total_memory / 1e9, 1), "bf16": c.major >= 8} for c in cards]
+if hasattr(torch, "npu") and torch.npu.is_available():
+    chips = [torch.npu.get_device_properties(i) for i in range(torch.npu.device_count())]
+    bf16 = torch.npu.is_bf16_supported()
+    found += [{"name": c.name, "memory_gb": round(c.total_memory / 1e9, 1), "bf16": bf16} for c in chips]
 print(json.dumps(found))
 """
+_QUIET = {
+    "HF_HUB_OFFLINE": "1",
+    "DO_NOT_TRACK": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "PYTHONDONTWRITEBYTECODE": "1",
+}
 
 
-def inspect_environment() -> tuple[dict[str, Any], list[Finding]]:
+def inspect_environment(options: argparse.Namespace | None = None) -> tuple[dict[str, Any], list[Finding]]:
+    """`options` may name a master. That test comes first, while the other nodes are at it too."""
+    rendezvous, findings = check_rendezvous(options) if options and options.master_addr else (None, [])
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         packages = dict(zip((p.name for p in PACKAGES), pool.map(_probe, PACKAGES)))  # noqa: B905 - Python 3.8
-    findings = _python_findings() + _package_findings(packages) + _conflicts()
-    devices = _devices(findings) if packages["torch"]["works"] else []
+    findings += _python_findings() + _package_findings(packages) + _conflicts()
+    ascend = inspect_ascend()
+    devices, device_findings = _devices() if packages["torch"]["works"] else ([], [])
+    findings += [npu_unusable(ascend, packages)] if ascend["devices"] and not devices else device_findings
     resources = _resources()
     findings += _resource_findings(resources)
     python = {"version": platform.python_version(), "executable": sys.executable}
-    return {"python": python, "packages": packages, "devices": devices, "resources": resources}, findings
+    report = {"python": python, "packages": packages, "devices": devices, "resources": resources}
+    return {**report, "ascend": ascend, "rendezvous": rendezvous}, findings
 
 
 def summary(report: dict[str, Any]) -> str:
@@ -46,16 +65,22 @@ def summary(report: dict[str, Any]) -> str:
         lines.append(f"{name:<16}{state['version'] or ''}{condition}")
     cards = [f"{card['name']} ({card['memory_gb']} GB)" for card in report["devices"]]
     lines.append(f"{'devices':<16}{', '.join(cards) or 'CPU only'}")
+    if (ascend := report["ascend"])["devices"]:
+        stack = f"driver {ascend['driver'] or 'not found'}, CANN {ascend['toolkit'] or 'not set up'}"
+        lines.append(f"{'ascend':<16}{', '.join(ascend['devices'])} ({stack})")
+    if met := report["rendezvous"]:
+        way = f" through {met['interface']}" if met.get("interface") else ""
+        lines.append(f"{'rendezvous':<16}{met['master']} {'works' if met['ok'] else 'fails'}{way}")
     return "\n".join(lines + [f"{name:<16}{value}" for name, value in report["resources"].items()])
 
 
 def exit_status(findings: list[Finding]) -> int:
-    return 3 if any(finding.level == "error" for finding in findings) else 0
+    errors = {finding.code for finding in findings if finding.level == "error"}
+    return 3 if errors - {"rendezvous-failed"} else 1 if errors else 0
 
 
 def _python(*arguments: str) -> tuple[bool, str]:
     """Run this interpreter apart, since a bad extension can crash or hang whoever imports it."""
-    offline = {**os.environ, "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "PYTHONDONTWRITEBYTECODE": "1"}
     try:
         done = subprocess.run(
             [sys.executable, *arguments],
@@ -63,7 +88,7 @@ def _python(*arguments: str) -> tuple[bool, str]:
             text=True,
             errors="replace",
             timeout=_PROBE_SECONDS,
-            env=offline,
+            env={**os.environ, **_QUIET},
         )
     except subprocess.TimeoutExpired:
         return False, f"no answer in {_PROBE_SECONDS} s"
@@ -140,18 +165,16 @@ def _conflicts() -> list[Finding]:
     return findings
 
 
-def _devices(findings: list[Finding]) -> list[dict[str, Any]]:
+def _devices() -> tuple[list[dict[str, Any]], list[Finding]]:
     works, output = _python("-c", _DEVICES)
     devices = json.loads(output.splitlines()[-1]) if works else []
     if not devices and (not works or Path("/dev/nvidia0").exists()):
         detail = "" if works else f" ({output.splitlines()[-1][:200]})"
         fix = "Compare the CUDA version that `nvidia-smi` prints with torch's, and check CUDA_VISIBLE_DEVICES."
-        findings.append(Finding("warning", "gpu-unusable", f"torch cannot use this machine's GPU{detail}.", fix))
-    elif not devices:
-        findings.append(
-            Finding("note", "cpu-only", "There is no GPU, so training runs on the CPU.", "None needed.")
-        )
-    return devices
+        return [], [Finding("warning", "gpu-unusable", f"torch cannot use this machine's GPU{detail}.", fix)]
+    if not devices:
+        return [], [Finding("note", "cpu-only", "There is no GPU, so training runs on the CPU.", "None needed.")]
+    return devices, []
 
 
 def host_memory_bytes() -> int:

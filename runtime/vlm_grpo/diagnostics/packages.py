@@ -55,4 +55,10 @@ PACKAGES = (
         required=False,
         reinstall=("--no-deps", "--no-cache-dir", "--no-build-isolation", "flash-attn"),
     ),
+    Package("deepspeed", "0.20.3", "import deepspeed", required=False),
+    Package("ray", "2.61", "import ray", required=False),
+    Package("vllm", "0.35", "import vllm", below="0.36", required=False),
+    Package("gymnasium", "1", "import gymnasium", required=False),
+    Package("torch-npu", "2.8", "import torch_npu", required=False),
+    Package("vllm-ascend", "0.10", "import vllm_ascend", required=False),
 )

@@ -11,6 +11,7 @@ from vlm_grpo.findings import Finding
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.launch.job import Job, Seat, usable_cores
 from vlm_grpo.launch.node import Node
+from vlm_grpo.launch.ray_launcher import run_on_ray
 from vlm_grpo.launch.supervision import supervise
 from vlm_grpo.tracking.console import Console
 
@@ -25,6 +26,8 @@ def run_on_ranks(command: str, arguments: Sequence[str], resolved: Resolved, con
         return None
     settings = resolved.settings
     os.environ.update(resolved.environment)  # it may hide devices, or name a cluster
+    if settings.launcher == "ray":
+        return run_on_ray(Job.of(command, arguments, resolved, console.findings), settings, console)
     if resolved.batch.ranks == 1 or (ranks := _ranks_here(settings)) == 1:
         return None
     if ranks < resolved.batch.ranks:
@@ -41,7 +44,7 @@ def run_on_ranks(command: str, arguments: Sequence[str], resolved: Resolved, con
 
 def _ranks_here(settings: Settings) -> int:
     wanted = settings.nproc_per_node
-    if wanted > 1 and not settings.use_cpu and (devices := _accelerators()):
+    if wanted > 1 and not settings.use_cpu and settings.accelerator != "cpu" and (devices := _accelerators()):
         return min(wanted, devices)
     # More ranks than cores is a config that was written for GPUs.
     return wanted if wanted <= usable_cores() else 1

@@ -8,6 +8,7 @@ import re
 import socket
 import struct
 import sys
+from argparse import ArgumentTypeError
 from contextlib import suppress
 
 DEFAULT_PORT = 29500
@@ -59,3 +60,17 @@ def interface_towards(master: str) -> str | None:
                 if fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, struct.pack("256s", name.encode()))[20:24] == own:
                     return name
     return None
+
+
+def port_number(text: str) -> int:
+    return _whole_number(text, 1, 65535)
+
+
+def count(text: str) -> int:
+    return _whole_number(text, 1, 100_000)
+
+
+def _whole_number(text: str, lowest: int, highest: int) -> int:
+    if not (text.isdecimal() and lowest <= int(text) <= highest):
+        raise ArgumentTypeError(f"{text!r} is not a whole number from {lowest} to {highest}")
+    return int(text)

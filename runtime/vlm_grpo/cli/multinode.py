@@ -1,0 +1,105 @@
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+
+from vlm_grpo.cli.command import Outcome, Parser, resolve_and_report
+from vlm_grpo.config.easyr1_syntax import is_nested, split_overrides
+from vlm_grpo.config.flags import parse_flags
+from vlm_grpo.config.resolve import Resolved, resolve
+from vlm_grpo.config.yaml_file import read_config
+from vlm_grpo.findings import Finding, InputError, did_you_mean, excerpt
+from vlm_grpo.launch.commands import as_flags, sbatch_file, torchrun_command
+from vlm_grpo.launch.hosts import Host, read_hosts
+from vlm_grpo.launch.network import DEFAULT_PORT, count, port_number
+from vlm_grpo.tracking.console import Console
+
+_PARSER = Parser(
+    "multinode",
+    "Check a host map and the batch over the whole cluster, and print each node's torchrun command. Nothing is "
+    "run and no host is contacted. scripts/render_multinode_torchrun.py is this command.",
+)
+_PARSER.usage = "%(prog)s --hosts FILE [OPTIONS] -- SETTINGS"
+_PARSER.flag("hosts", metavar="FILE", help="YAML map of name to address, in rank order; the first is the master")
+_PARSER.flag("node", metavar="NAME", help="print only this node's command")
+_PARSER.switch("sbatch", help="print an sbatch file instead; --nnodes may then stand for --hosts")
+_PARSER.flag("args_file", metavar="FILE", help="VLM-R1's flat arguments YAML, to be spelled out as flags")
+_PARSER.flag("nproc_per_node", type=count, metavar="N", help="ranks a node; default: the map's or the settings'")
+_PARSER.flag("nnodes", type=count, metavar="N", help="nodes; default: those of the map")
+_PARSER.flag("master_port", type=port_number, metavar="PORT", help=f"default: {DEFAULT_PORT}")
+
+
+def help_text() -> str:
+    return _PARSER.format_help()
+
+
+def run(arguments: list[str], console: Console) -> Outcome:
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    options, words = _options(arguments[:split]), arguments[split + 1 :]
+    hosts = read_hosts(Path(options.hosts).expanduser()) if options.hosts else []
+    words, resolved = _settings(options, hosts, words, console)
+    batch, settings = resolved.batch, resolved.settings
+    console.say(
+        f"{settings.nnodes} node(s) x {settings.nproc_per_node} rank(s). A step: {batch.prompts_per_step} "
+        f"prompts x {batch.num_generations} = {batch.completions_per_step} completions."
+    )
+    if options.sbatch:
+        text = sbatch_file(settings, hosts, options.master_port, words)
+        return Outcome(text, {"sbatch": text, "batch": asdict(batch)})
+    port = options.master_port or DEFAULT_PORT
+    nodes = [
+        {"name": host.name, "address": host.address, "node_rank": rank}
+        | {"command": torchrun_command(settings, rank, hosts[0], port, words)}
+        for rank, host in enumerate(hosts)
+        if options.node in (None, host.name)
+    ]
+    if not nodes:
+        fix = f"{did_you_mean(options.node, [host.name for host in hosts])}Use a name of the host map."
+        raise InputError("bad-argument", f"There is no node {excerpt(options.node)}.", fix, options.hosts)
+    form = "{command}" if options.node else "# {name} ({address})\n{command}"
+    return Outcome("\n".join(form.format(**node) for node in nodes), {"nodes": nodes, "batch": asdict(batch)})
+
+
+def _options(arguments: list[str]) -> argparse.Namespace:
+    options, unknown = _PARSER.parse_known_args(arguments)
+    if unknown:
+        _PARSER.error(f"{excerpt(unknown[0])} is not an option; training settings follow a `--`")
+    if not (options.hosts or options.sbatch):
+        _PARSER.error("--hosts is required")
+    if options.node and options.sbatch:
+        _PARSER.error("--sbatch prints one file for all nodes, so it takes no --node")
+    return options
+
+
+def _settings(
+    options: argparse.Namespace, hosts: list[Host], words: list[str], console: Console
+) -> tuple[list[str], Resolved]:
+    """The words that each rank gets, and what they come to on the whole cluster."""
+    flags = parse_flags(split_overrides(words)[1])
+    devices = next((host.devices for host in hosts if host.devices), None)
+    nodes = _agreed("nnodes", len(hosts), options.nnodes, flags.get("nnodes"))
+    size = nodes + _agreed("nproc_per_node", devices, options.nproc_per_node, flags.get("nproc_per_node"))
+    if options.args_file:
+        file = read_config(Path(options.args_file).expanduser())
+        if is_nested(file):
+            fix = "Pass it after the `--`, as config=FILE, with a path that every node can read."
+            raise InputError("bad-config", "This is an EasyR1 file, not a flat one.", fix, file.path)
+        resolve([*words, *size, "--config", file.path])  # for errors that name its lines
+        overrides, flag_words = split_overrides(words)
+        words = [*overrides, *as_flags(file), *flag_words]
+    resolved = resolve_and_report([*words, *size], console)
+    resolved.require("model_name_or_path", "data_file_paths", "output_dir")
+    if resolved.settings.launcher == "ray":
+        fix = "Run `vlm-grpo train` once, on the head node, or remove --launcher."
+        raise InputError("settings-conflict", "With --launcher ray, Ray starts the ranks of every node.", fix)
+    if resolved.settings.nproc_per_node == 1 and "--nproc_per_node" not in size:
+        fix = "Give --nproc_per_node the number of devices in a node."
+        console.report(Finding("note", "one-rank-a-node", "Each node runs one rank, on one device.", fix))
+    return words, resolved
+
+
+def _agreed(name: str, in_map: int | None, *given: object) -> list[str]:
+    values = list(dict.fromkeys(str(value) for value in (in_map, *given) if value))
+    if len(values) > 1:
+        source = f"the host map has {in_map}" if in_map else f"it is also {values[0]}"
+        raise InputError("settings-conflict", f"--{name} is {values[-1]}, but {source}.", "Say it once.")
+    return [f"--{name}", *values] if values else []

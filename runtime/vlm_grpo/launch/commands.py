@@ -1,0 +1,101 @@
+"""The shell commands and the sbatch file of a job on several nodes."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from vlm_grpo.config.flags import parse_flags
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.config.yaml_file import ConfigFile
+from vlm_grpo.findings import InputError
+from vlm_grpo.launch.hosts import Host
+from vlm_grpo.launch.job import through_torchrun
+from vlm_grpo.launch.network import bracketed
+
+_PROGRAM = ("-m", "vlm_grpo.train")
+_WARNING_SECONDS = 600
+_CORES_PER_RANK = 4
+
+
+def torchrun_command(settings: Settings, node_rank: int, master: Host, port: int, words: Sequence[str]) -> str:
+    options = {
+        "nnodes": settings.nnodes,
+        "nproc_per_node": settings.nproc_per_node,
+        "node_rank": node_rank,
+        "master_addr": bracketed(master.address),
+        "master_port": port,
+    }
+    placing = [word for name, value in options.items() for word in (f"--{name}", str(value))]
+    return _joined(["torchrun", *placing, *_PROGRAM, *map(through_torchrun, words)])
+
+
+def sbatch_file(settings: Settings, hosts: Sequence[Host], port: int | None, words: Sequence[str]) -> str:
+    """Each rank is a task of srun, so Slurm's signal reaches it with no torchrun between to cut its save short."""
+    device = "npu" if settings.accelerator == "npu" else "gpu"
+    options = {
+        "job-name": re.sub(r"[^\w.-]+", "-", settings.run_name or "vlm-grpo", flags=re.ASCII),
+        "nodes": settings.nnodes,
+        "nodelist": ",".join(host.name for host in hosts),
+        "ntasks-per-node": settings.nproc_per_node,
+        "cpus-per-task": _CORES_PER_RANK,
+        "gres": "" if settings.use_cpu or settings.accelerator == "cpu" else f"{device}:{settings.nproc_per_node}",
+        "signal": f"TERM@{_WARNING_SECONDS}",
+    }
+    lines = [
+        "#!/usr/bin/env bash",
+        *(f"#SBATCH --{name}={value}" for name, value in options.items() if value),
+        "set -euo pipefail",
+        *([f"export MASTER_PORT={port}"] if port else []),
+        'srun --cpus-per-task="$SLURM_CPUS_PER_TASK" ' + _joined(["python", *_PROGRAM, *words]),
+    ]
+    return "\n".join(lines)
+
+
+def as_flags(file: ConfigFile) -> list[str]:
+    """A flat file's values, so that no node needs the file."""
+    if isinstance(file.values.get("env"), dict):
+        message = "The `env` mapping may hold keys, so it is not printed."
+        fix = "Pass the file after the `--`, as --config FILE, with a path that every node can read."
+        raise InputError("bad-config", message, fix, file.path, file.lines["env"])
+    return [word for name, value in file.values.items() if value is not None for word in _flag(name, value)]
+
+
+def _flag(name: str, value: Any) -> Iterator[str]:
+    if isinstance(value, list):
+        words = [_word(item) for item in value]
+        if words and isinstance(parse_flags([f"--{name}", "a"])[name], list):
+            yield from (f"--{name}", *words)
+            return
+        if not words and name in Settings.model_fields:  # which is the default of every list that may be empty
+            return
+        value = ":".join(words)
+    word = _word(value)
+    # Alone, some values would be read as a flag or as one of EasyR1's overrides.
+    yield from [f"--{name}={word}"] if word.startswith("-") or "=" in word else [f"--{name}", word]
+
+
+def _word(value: Any) -> str:
+    return json.dumps(value, default=str) if isinstance(value, (bool, dict)) else str(value)
+
+
+def _joined(words: Sequence[str]) -> str:
+    return " ".join(map(_quoted, words))
+
+
+def _quoted(word: str) -> str:
+    """One line of printable text for any word. Bash, zsh and ksh read $'...'."""
+    if word.isprintable():
+        return shlex.quote(word)
+    escapes = {"\n": r"\n", "\t": r"\t", "'": r"\'", "\\": r"\\"}
+
+    def escaped(character: str) -> str:
+        raw = character.encode(errors="surrogateescape")
+        return escapes.get(character) or (character if character.isprintable() else _octal(raw))
+
+    return f"$'{''.join(map(escaped, word))}'"
+
+
+def _octal(raw: bytes) -> str:
+    return "".join(f"\\{byte:03o}" for byte in raw)
