@@ -21,9 +21,12 @@ from vlm_grpo.config.rules import check_settings
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.config.unused import unused_settings
 from vlm_grpo.config.yaml_file import ConfigFile, read_config
+from vlm_grpo.data.generated import generated_name
+from vlm_grpo.envs.catalog import BUILT_IN
 from vlm_grpo.findings import Finding, InputError, did_you_mean, excerpt, raise_errors
 
 _BF16_BY_DTYPE = {"bfloat16": True, "bf16": True, "float32": False, "fp32": False, "auto": None, "None": None}
+_GENERATED_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,7 @@ def _validated(layers: Layers) -> Resolved:
     # Nobody chose a preset's or a dialect's own values, so they are not reported as unused.
     preset = PRESETS.get(settings.algorithm or "", {})
     unchosen = layers.defaults | {name for name, value in preset.items() if values.get(name) == value}
+    settings = _for_episodes(settings, layers)
     findings += check_settings(settings)
     for name, reason in unused_settings(settings).items():
         if name not in unchosen:
@@ -126,6 +130,23 @@ def _validated(layers: Layers) -> Resolved:
         "per_device_train_batch_size": batch.micro_batch_size,
     }
     return Resolved(settings.model_copy(update=spelled_out), batch, findings, environment)
+
+
+def _for_episodes(settings: Settings, layers: Layers) -> Settings:
+    """Spells out what episodes take from the absence of a setting, so that a saved config means the same."""
+    update: dict[str, Any] = {}
+    # Every saved config lists reward_funcs, and with it add_reward_funcs.
+    names_rewards = "reward_funcs" in layers.values and not settings.changed("reward_funcs")
+    if names_rewards and (
+        "add_reward_funcs" not in layers.values
+        or layers.place("add_reward_funcs").file != layers.place("reward_funcs").file
+    ):
+        update["add_reward_funcs"] = True
+    if (env := settings.env_of_all_rows) and not settings.data_file_paths:
+        built_in = BUILT_IN.get(settings.env_classes.get(env, env))
+        if not (built_in.needs_rows if built_in else settings.val_file_paths):
+            update["data_file_paths"] = [generated_name(max(_GENERATED_ROWS, settings.prompts_per_step or 1))]
+    return settings.model_copy(update=update)
 
 
 def is_under_torchrun() -> bool:

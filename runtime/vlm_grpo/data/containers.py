@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import IO, Any, Protocol
 
 from vlm_grpo.data.example import Origin
+from vlm_grpo.data.generated import GeneratedRows
 from vlm_grpo.data.json_values import as_json_lines
 from vlm_grpo.data.jsonl import JsonLines, open_as_utf8
 from vlm_grpo.data.tables import DatasetRows, ParquetRows, is_saved_dataset
@@ -40,6 +41,8 @@ def split_name(name: str) -> tuple[Path, str | None]:
 
 def open_containers(name: str, findings: list[Finding], held_out: bool = False) -> list[Container]:
     path, split = split_name(name)
+    if GeneratedRows.is_named(name):
+        return [GeneratedRows(name, held_out)]
     if is_saved_dataset(path) or _is_hub_name(path):
         return [DatasetRows(str(path), split or "train")]
     if path.is_dir():

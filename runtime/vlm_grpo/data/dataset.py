@@ -16,9 +16,11 @@ from vlm_grpo.config.recipes import TEMPLATES
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.containers import Container, open_containers, split_name
 from vlm_grpo.data.example import Example
+from vlm_grpo.data.generated import GeneratedRows
 from vlm_grpo.data.meta import is_meta, read_meta
 from vlm_grpo.data.rows import RowOptions, read_row
 from vlm_grpo.data.templates import FormatPrompt, Templates
+from vlm_grpo.envs.catalog import BUILT_IN
 from vlm_grpo.findings import Finding, InputError
 
 
@@ -82,7 +84,8 @@ class Dataset:
 
     @property
     def files(self) -> set[str]:
-        return {os.path.realpath(source.container.name) for source in self.sources}
+        containers = [source.container for source in self.sources]
+        return {os.path.realpath(one.name) for one in containers if not isinstance(one, GeneratedRows)}
 
     def close(self) -> None:
         for source in self.sources:
@@ -114,6 +117,8 @@ def _open(
     sources: list[Source] = []
     findings: list[Finding] = []
     for number, name in enumerate(names):
+        if GeneratedRows.is_named(name) and not settings.env_of_all_rows:
+            raise InputError("setting-missing", "Generated rows have no prompt of their own.", "Add --env.", name)
         path, _ = split_name(name)
         folder = Path(folders[number]).expanduser() if folders else None
         root = folder or (path if path.is_dir() else path.parent)
@@ -156,4 +161,6 @@ def _shared_options(settings: Settings) -> RowOptions:
         answer_keys=(settings.answer_key,) if settings.answer_key else usual.answer_keys,
         image_keys=(settings.image_key,) if settings.image_key else usual.image_keys,
         video_keys=(settings.video_key,) if settings.video_key else usual.video_keys,
+        env=settings.env_of_all_rows,
+        env_classes=frozenset() if settings.env else frozenset({*BUILT_IN, *settings.env_classes}),
     )

@@ -63,6 +63,7 @@ class Example:
     columns: dict[str, Any] = field(default_factory=dict)
     tools: list[Any] | None = None  # for the chat template
     warnings: tuple[Finding, ...] = ()
+    env: str | None = None  # the environment of its episodes; None for one turn
 
     @property
     def media(self) -> list[Media]:

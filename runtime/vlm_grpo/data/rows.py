@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vlm_grpo.data.example import Example, Media, Message, Origin, Part
+from vlm_grpo.data.generated import STUB_PROMPT
 from vlm_grpo.data.jsonl import parse_json
 from vlm_grpo.data.row_parts import (
     answer_text,
@@ -39,6 +40,8 @@ class RowOptions:
     answer_keys: tuple[str, ...] = ("answer", "solution")
     image_keys: tuple[str, ...] = ("images", "image")
     video_keys: tuple[str, ...] = ("videos", "video")
+    env: str | None = None  # of every row
+    env_classes: frozenset[str] = frozenset()  # with any other env_class, a row is one turn
 
 
 def read_row(record: Any, origin: Origin, options: RowOptions) -> Example:
@@ -66,7 +69,7 @@ class _Row:
         if is_vlm_r1:
             messages, answer = self._conversation(self.fields.pop("conversations"), media)
         else:
-            prompt = self._take(options.prompt_keys)
+            prompt = self._take(options.prompt_keys) or (self._env and STUB_PROMPT)
             if isinstance(prompt, str) and _CHAT_AS_TEXT.match(prompt):
                 prompt = parse_json(prompt.encode(), origin)
             if isinstance(prompt, dict):
@@ -104,7 +107,13 @@ class _Row:
             self.fields,
             tools,
             tuple(self.warnings),
+            self._env,
         )
+
+    @property
+    def _env(self) -> str | None:
+        own = str(self.fields.get("env_class"))
+        return self.options.env or (own if own in self.options.env_classes else None)
 
     def _warn_of_unread_images(self) -> None:
         for name, value in self.fields.items():
@@ -185,6 +194,8 @@ class _Row:
         for key in self.options.answer_keys:
             if self.fields.get(key) is not None:
                 return self.fields[key]  # it stays a column too, since TRL's rewards ask for it by name
+        if self._env:
+            return ""
         places = f"`{self.options.answer_keys[0]}`, `reward_model.ground_truth` or `reward_spec.ground_truth`"
         raise self.origin.error(
             "bad-row", f"The row has no answer in {places}.", "Name the field in --answer_key."

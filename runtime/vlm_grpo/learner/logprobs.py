@@ -1,6 +1,7 @@
 """The log-probabilities of the sampled tokens."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,33 +9,38 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from vlm_grpo.learner.micro_batches import MicroBatch
-from vlm_grpo.models.packing import PackedRow
+from vlm_grpo.models.packing import PackedRow, Segment
 from vlm_grpo.models.policy import FeatureSource, Policy
 from vlm_grpo.rollout.group import Group, completions_of
 
 
 def completion_logprobs(policy: Policy, batch: MicroBatch, features: FeatureSource, chunk_size: int) -> Tensor:
-    """fp32, [completions, longest], padded with zeros. Logits exist for `chunk_size` tokens at a time."""
+    """fp32, [completions, longest], with zeros for padding and observations.
+
+    Logits exist for sampled tokens only, and for `chunk_size` of them at a time.
+    """
+    completions = completions_of(batch)
+    places = [place for completion in completions for place in completion.places_in_turn]
+    tokens = torch.tensor([token for one in completions for token in one.token_ids], device=policy.device)
+    positions = torch.tensor(places, device=policy.device)
+    sampled = (positions >= 0).nonzero()[:, 0] if min(places) < 0 else slice(None)
     if policy.shares_prompt:
-        segments = [policy.segment(group.prompt, [c.token_ids for c in group.completions]) for group in batch]
-        row = PackedRow(segments, policy.device)
-        states = policy.run_packed(row, [group.prompt for group in batch], features).index_select(
-            0, row.predictors
-        )
+        row = PackedRow([_segment(policy, group) for group in batch], policy.device)
+        pieces = [piece for group in batch for piece in group.pieces]
+        states = policy.run_packed(row, pieces, features).index_select(0, row.predictors[sampled])
     else:
-        states = torch.cat([_plain_states(policy, group, features) for group in batch])
+        states = torch.cat([_plain_states(policy, group, features) for group in batch])[sampled]
 
     def score(chunk: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
         return policy.distribution.logprobs(policy.head(chunk), positions).gather(1, tokens[:, None])[:, 0]
 
-    replies = [completion.token_ids for completion in completions_of(batch)]
-    tokens = torch.tensor([token for reply in replies for token in reply], device=policy.device)
-    positions = torch.cat([torch.arange(len(reply)) for reply in replies]).to(policy.device)
-    chunks = zip(*(tensor.split(chunk_size) for tensor in (states, tokens, positions)), strict=True)
+    chunks = zip(*(one.split(chunk_size) for one in (states, tokens[sampled], positions[sampled])), strict=True)
     # Autograd would keep every chunk's logits, so they are computed again in the backward pass.
-    recompute = torch.is_grad_enabled() and len(tokens) > chunk_size
+    recompute = torch.is_grad_enabled() and len(states) > chunk_size
     scored = [checkpoint(score, *chunk, use_reentrant=False) if recompute else score(*chunk) for chunk in chunks]
-    return pad_sequence(list(torch.cat(scored).split([len(reply) for reply in replies])), batch_first=True)
+    logprobs = scored[0].new_zeros(len(tokens))
+    logprobs[sampled] = torch.cat(scored)
+    return pad_sequence(list(logprobs.split([len(one.token_ids) for one in completions])), batch_first=True)
 
 
 def replayed_routing(policy: Policy, batch: MicroBatch) -> AbstractContextManager[None]:
@@ -54,10 +60,23 @@ def replayed_routing(policy: Policy, batch: MicroBatch) -> AbstractContextManage
     return policy.routing.replaying(torch.cat(pieces).to(policy.device))
 
 
+def _segment(policy: Policy, group: Group) -> Segment:
+    segment = policy.segment(group.prompt, [completion.token_ids for completion in group.completions])
+    if len(group.pieces) == 1:
+        return segment
+    axes = segment.prompt_positions.shape[:-1]
+    positions = [policy.positions(group.stretches(completion), axes) for completion in group.completions]
+    return replace(segment, completion_positions=positions)
+
+
 def _plain_states(policy: Policy, group: Group, features: FeatureSource) -> Tensor:
     replies = [torch.tensor(completion.token_ids) for completion in group.completions]
     # Padding on the right comes after every real token, so it needs no mask.
     tails = pad_sequence(replies, batch_first=True, padding_value=policy.distribution.end_ids[0])[:, :-1]
-    inputs = policy.plain_inputs(group.prompt, tails, features)
+    if len(group.pieces) == 1:
+        inputs = policy.plain_inputs(group.prompt, tails, features)
+    else:
+        rows = [[group.prompt, *group.stretches(c, stop=len(c.token_ids) - 1)] for c in group.completions]
+        inputs = policy.episode_inputs(rows, features, pad_left=False)
     states = policy.adapter.head_inputs(policy.model, tails.shape[1] + 1, **inputs)
     return torch.cat([row[: len(reply)] for row, reply in zip(states, replies, strict=True)])

@@ -32,7 +32,7 @@ def assign_advantages(groups: Sequence[Group], settings: Settings, beta: float) 
         rewards -= beta * kl
         metrics["kl"] = float(masked_mean(kl, mask, dim=1).mean())
     if settings.adv_estimator == "reinforce_plus_plus":
-        by_token, _ = estimators.reinforce_advantages(rewards, mask, settings.gamma)
+        by_token = _by_token(rewards + padded([_paid_earlier(c) for c in completions]), mask, settings.gamma)
         _store(completions, "token_advantages", by_token)
         advantages = masked_mean(by_token, mask, dim=1)
     else:
@@ -70,6 +70,8 @@ def assign_loss_weights(groups: Sequence[Group], settings: Settings) -> dict[str
         }
     if settings.mask_truncated_completions:
         weights = weights * padded([[c.finished] for c in completions])
+    if any(c.failed for c in completions):
+        weights = weights * padded([[not c.failed] for c in completions])
     if weights is not mask:
         _store(completions, "loss_weights", weights)
     return metrics
@@ -85,6 +87,23 @@ def gap_metrics(groups: Sequence[Group]) -> dict[str, float]:
         name: float(masked_mean(kl_estimate(sampled, old, kind), mask))
         for name, kind in estimators_by_name.items()
     }
+
+
+def _paid_earlier(completion: Completion) -> list[float]:
+    """Moves each turn's reward from the episode's last token to the turn's own."""
+    moved = [0.0] * len(completion.token_ids)
+    if completion.episode and not completion.failed:
+        for span, reward in zip(completion.turn_spans, completion.episode.rewards, strict=True):
+            moved[span.stop - 1] += reward
+            moved[-1] -= reward
+    return moved
+
+
+def _by_token(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
+    """Returns pass over observations, undiscounted: the sampled tokens are moved together, and back."""
+    order = mask.argsort(dim=1, descending=True, stable=True)
+    advantages, _ = estimators.reinforce_advantages(rewards.gather(1, order), mask.gather(1, order), gamma)
+    return torch.zeros_like(advantages).scatter(1, order, advantages)
 
 
 def _by_group(rewards: Tensor, groups: Sequence[Group], settings: Settings) -> Tensor:

@@ -2,8 +2,9 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jinja2 import TemplateError
@@ -20,6 +21,7 @@ from vlm_grpo.models.adapter import Adapter
 Size = tuple[int, int]
 
 _REPLY_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+_REPLY_MARK = "zqREPLYqz"
 PROBE = Origin("<generated>", 0)
 
 
@@ -37,6 +39,8 @@ class Prompt:
     media: tuple[EncodedMedia, ...]
     # Of the original, and as the model sees it. Boxes refer to this image.
     first_image_sizes: tuple[Size | None, Size | None] = (None, None)
+    # What the episodes that follow this prompt saw, each encoded once.
+    observations: dict[tuple[Message, ...], "Prompt"] = field(default_factory=dict)
 
     @property
     def token_ids(self) -> Tensor:
@@ -47,7 +51,11 @@ class Prompt:
 
     def without_tensors(self) -> "Prompt":
         """For a group that is kept only to be counted or logged."""
-        return replace(self, inputs={}, media=())
+        return replace(self, inputs={}, media=(), observations={})
+
+
+# A part of an episode after its prompt: sampled tokens, or an observation.
+Stretch = Sequence[int] | Prompt
 
 
 @dataclass(frozen=True)
@@ -73,21 +81,60 @@ class Encoder:
         self._hidden_ids = {
             id_ for id_, text in special.items() if text not in _REPLY_TAGS and settings.skip_special_tokens
         }
+        reserved = sorted(({*special.values()} - {*_REPLY_TAGS}) | self._placeholders)
+        self._reserved = re.compile("|".join(map(re.escape, reserved)) or "(?!)")
         self._cost_by_size: dict[Size, ImageCost] = {}
         self.prefill, self._starts_mid_line = self._inspect_reply_start()
         context = getattr(adapter.config.get_text_config(), "max_position_embeddings", None)
         self._room = context - settings.max_completion_length if context else math.inf
+        packable = settings.pack_max_length and settings.pack_max_length + 1
+        self.episode_limit = min(filter(None, (settings.max_episode_length, context, packable)), default=2**62)
         if self._room < 1:
             message = f"max_completion_length leaves no room for a prompt in the model's {context} positions."
             raise InputError("settings-conflict", message, "Lower --max_completion_length.")
 
+    @property
+    def settings(self) -> Settings:
+        return self._settings
+
     def encode(self, example: Example) -> Prompt:
-        origin, text = example.origin, self.render(example)
+        return self._encode(example, self.render(example), is_prompt=True)
+
+    def encode_observation(self, example: Example, messages: Sequence[Message]) -> Prompt:
+        """What the chat template puts between two replies, from the token that closes the first.
+
+        The conversation so far is never rendered again: templates drop earlier reasoning, and a sampled text
+        need not tokenise as it was sampled.
+        """
+        seen = replace(
+            example, messages=tuple(Message(m.role, tuple(map(self._inert, m.parts))) for m in messages)
+        )
+        if any(media.kind == "video" for media in seen.media):
+            raise example.origin.error("media-unsupported", "An observation holds a video.", "Send its frames.")
+        before = (Message("user", ("?",)), Message("assistant", (_REPLY_MARK,)))
+        text = self.render(replace(seen, messages=before + seen.messages)).partition(_REPLY_MARK)[2]
+        if not text:
+            problem = "The model's chat template does not show earlier replies, so it cannot hold an episode."
+            raise example.origin.error("bad-template", problem, "Pass one that does as --chat_template.")
+        return self._encode(seen, text, is_prompt=False)
+
+    def _inert(self, part: Part) -> Part:
+        """An observation may quote the model, whose text must not turn into control tokens."""
+        if not isinstance(part, str):
+            return part
+        return self._reserved.sub(lambda found: f"{found[0][0]}\N{ZERO WIDTH SPACE}{found[0][1:]}", part)
+
+    def _encode(self, example: Example, text: str, is_prompt: bool) -> Prompt:
+        origin = example.origin
         originals = [load_image(media, origin) for media in example.media if media.kind == "image"]
         images = [self._fit(image) for image in originals]
         videos = self.videos_of(example)
-        inputs = self._process(text, images, videos, origin)
-        self.check_length(example, inputs["input_ids"].shape[1])
+        inputs = self._process(text, images, videos, origin, is_prompt)
+        if is_prompt:
+            self.check_length(example, inputs["input_ids"].shape[1])
+        if example.env and "cross_attention_mask" in inputs:
+            problem = "This model sees images through cross-attention, which episodes do not support."
+            raise origin.error("media-unsupported", problem, "Use a model of another family.")
         media = []
         if images and self.adapter.shares_media:
             keys = [_key(image.size, image.tobytes()) for image in originals]
@@ -152,10 +199,13 @@ class Encoder:
     def check_length(self, example: Example, length: int) -> None:
         settings = self._settings
         packable = settings.pack_max_length and settings.pack_max_length - settings.max_completion_length + 1
+        episode = example.env and settings.max_episode_length
+        playable = episode - settings.max_completion_length if episode else math.inf
         limit, cause, first_fix = min(
             (settings.max_prompt_length or math.inf, "max_prompt_length", "Raise --max_prompt_length"),
             (self._room, "the model's positions less max_completion_length", "Lower --max_completion_length"),
             (packable or math.inf, "pack_max_length less max_completion_length", "Raise --pack_max_length"),
+            (playable, "max_episode_length less max_completion_length", "Raise --max_episode_length"),
         )
         if length <= limit:
             return
@@ -230,7 +280,7 @@ class Encoder:
         return [{name: one[name] for name in self.adapter.pixel_inputs if name in one} for one in each]
 
     def _process(
-        self, text: str, images: list[Image.Image], videos: list[Video], origin: Origin
+        self, text: str, images: list[Image.Image], videos: list[Video], origin: Origin, is_start: bool = True
     ) -> dict[str, Tensor]:
         media: dict[str, Any] = {"images": [images]} if images else {}
         if videos:
@@ -238,12 +288,9 @@ class Encoder:
                 {"total_num_frames": v.total_frames, "fps": v.fps, "frames_indices": v.indices} for v in videos
             ]
             media |= {"videos": [v.frames for v in videos], "video_metadata": metadata, "do_sample_frames": False}
+        adds_start = is_start and self._lacks_start(text)
         try:
-            return dict(
-                self.processor(
-                    text=[text], **media, add_special_tokens=self._lacks_start(text), return_tensors="pt"
-                )
-            )
+            return dict(self.processor(text=[text], **media, add_special_tokens=adds_start, return_tensors="pt"))
         except ValueError as error:
             message = f"The model's processor rejects this row ({describe(error)})."
             raise origin.error("image-rejected", message, "Mend the image, or --processor_kwargs.") from error

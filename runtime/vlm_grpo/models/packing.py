@@ -18,6 +18,8 @@ class Segment:
     prompt_ids: Tensor
     prompt_positions: Tensor
     completions: Sequence[Sequence[int]] = ()
+    # Where completions hold images: each one's positions, counted from the end of the prompt.
+    completion_positions: Sequence[Tensor] = ()
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,11 @@ class PackedRow:
             start += len(segment.prompt_ids)
             prompt_ends.append(start - 1)
             first_position = int(segment.prompt_positions.max()) + 1
-            for completion in segment.completions:
+            for index, completion in enumerate(segment.completions):
                 steps = torch.arange(len(completion) - 1)
                 ids.append(torch.tensor(completion[:-1], dtype=torch.long))
-                positions.append((first_position + steps).expand(*segment.prompt_positions.shape[:-1], -1))
+                own = segment.completion_positions[index][..., :-1] if segment.completion_positions else steps
+                positions.append((first_position + own).expand(*segment.prompt_positions.shape[:-1], -1))
                 predictors += [prompt_ends[-1], *range(start, start + len(steps))]
                 start += len(steps)
             self._layouts.append(_layout(segment, device))

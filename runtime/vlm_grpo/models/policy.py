@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from vlm_grpo.models.adapter import Adapter, Features
 from vlm_grpo.models.attention import AttentionPlan
 from vlm_grpo.models.distribution import TokenDistribution
-from vlm_grpo.models.encoding import EncodedMedia, Prompt
+from vlm_grpo.models.encoding import EncodedMedia, Prompt, Stretch
 from vlm_grpo.models.features import FeatureStore
+from vlm_grpo.models.joining import joined_inputs
 from vlm_grpo.models.packing import PackedRow, Segment
 from vlm_grpo.models.routing import Routing
 
@@ -50,6 +51,18 @@ class Policy:
     def segment(self, prompt: Prompt, completions: Sequence[Sequence[int]] = ()) -> Segment:
         return Segment(prompt.token_ids, self.adapter.positions(self.model, prompt.inputs), completions)
 
+    def positions(self, stretches: Sequence[Stretch], axes: Sequence[int]) -> Tensor:
+        """From 0. Each stretch goes on from the largest position before it, as text does after an image."""
+        parts, first = [], 0
+        for stretch in stretches:
+            if isinstance(stretch, Prompt):
+                own = self.adapter.positions(self.model, stretch.inputs)
+            else:
+                own = torch.arange(len(stretch))
+            parts.append((first + own).expand(*axes, -1))
+            first += int(own.max()) + 1
+        return torch.cat(parts, dim=-1)
+
     def run_packed(
         self, row: PackedRow, prompts: Sequence[Prompt], features: FeatureSource, plan: AttentionPlan | None = None
     ) -> Tensor:
@@ -77,6 +90,15 @@ class Policy:
                 tensor = torch.cat([tensor, tensor[:, -1:].repeat_interleave(added, dim=1)], dim=1)
             inputs[name] = tensor
         return inputs | (self._encoder_outputs(prompt.media * count, features) if self.shares_media else {})
+
+    def episode_inputs(
+        self, rows: Sequence[Sequence[Stretch]], features: FeatureSource, pad_left: bool
+    ) -> dict[str, Any]:
+        """transformers' inputs for rows that each have images of their own."""
+        joined = joined_inputs(rows, self.distribution.end_ids[0], pad_left, with_pixels=not self.shares_media)
+        inputs = {name: one.to(self.device) if isinstance(one, Tensor) else one for name, one in joined.items()}
+        media = [media for row in rows for one in row if isinstance(one, Prompt) for media in one.media]
+        return inputs | (self._encoder_outputs(media, features) if self.shares_media else {})
 
     def _encoder_outputs(self, media: Sequence[EncodedMedia], features: FeatureSource) -> dict[str, Any]:
         dtype = self.model.get_input_embeddings().weight.dtype

@@ -32,6 +32,7 @@ class IdealCheck(RowCheck):
         self._probed: list[Row] = []
 
     def check_chunk(self, rows: Sequence[Row]) -> None:
+        rows = [row for row in rows if not row.example.env]  # nobody knows an episode's ideal replies
         self._probed += rows[: _PROBED_ROWS - len(self._probed)]
         attempts = [self._attempt(row, self._ideal_text(row)) for row in rows]
         for row, attempt in zip(rows, attempts, strict=True):

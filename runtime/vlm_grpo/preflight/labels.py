@@ -6,6 +6,7 @@ from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.boxes import LIST_BOX, Box, Frame, View, boxes_in, detections_in
 from vlm_grpo.data.example import Example, Origin
 from vlm_grpo.findings import Finding
+from vlm_grpo.preflight.environments import EnvironmentCheck
 from vlm_grpo.preflight.scan import Row, RowCheck
 from vlm_grpo.rewards.catalog import GRADERS
 from vlm_grpo.rewards.scorer import Scorer
@@ -28,6 +29,7 @@ class LabelCheck(RowCheck):
         self._first: dict[str, Origin] = {}
         self._graders: set[str] = set()
         self._unrouted = set(settings.reward_by_source)
+        self._environments = EnvironmentCheck(scorer.environments, settings)
 
     @property
     def has_boxes(self) -> bool:
@@ -36,6 +38,7 @@ class LabelCheck(RowCheck):
     def check(self, row: Row) -> None:
         example = row.example
         row.findings += example.warnings
+        self._environments.check(row)
         self._scorer.check_label(example)
         names = self._scorer.graders_of(example)
         self._graders.update(names)
@@ -45,7 +48,8 @@ class LabelCheck(RowCheck):
         if example.answer.startswith('["') and {"default", "all_match"} & set(names):
             self._count("listed answers", example)
         for name in names:
-            if GRADERS[name].needs and not _is_asked_for(GRADERS[name].needs, example):
+            # An environment may ask for it itself.
+            if GRADERS[name].needs and not example.env and not _is_asked_for(GRADERS[name].needs, example):
                 self._count(f"unasked {name}", example)
         if any(GRADERS[name].boxes for name in names):
             self._check_boxes(row)
@@ -53,7 +57,7 @@ class LabelCheck(RowCheck):
             self._count("boxes as text", example)
 
     def conclusions(self) -> list[Finding]:
-        findings = []
+        findings = self._environments.conclusions()
         for name in sorted(self._graders):
             if count := self._counts[f"unasked {name}"]:
                 wanted = " and ".join(GRADERS[name].needs)

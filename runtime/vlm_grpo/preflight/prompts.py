@@ -7,8 +7,10 @@ from statistics import median_low
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.example import Example
+from vlm_grpo.data.generated import STUB_PROMPT
 from vlm_grpo.findings import Finding
 from vlm_grpo.models.encoding import Encoder
+from vlm_grpo.preflight.environments import EnvironmentCheck
 from vlm_grpo.preflight.ideal import IdealCheck
 from vlm_grpo.preflight.rows import RunRows
 from vlm_grpo.preflight.scan import Row, RowCheck
@@ -29,10 +31,14 @@ class PromptCheck(RowCheck):
     def check(self, row: Row) -> None:
         length = self._encoder.measure(row.example, row.sizes)
         self._encoder.check_length(row.example, length)
-        self._lengths.append(length)
         self.has_video |= len(row.example.media) > len(row.sizes)
+        if row.example.question != STUB_PROMPT:
+            self.count(row.example, length)
+
+    def count(self, example: Example, length: int) -> None:
+        self._lengths.append(length)
         if length > self._longest:
-            self._longest, self.worst = length, row.example
+            self._longest, self.worst = length, example
 
     def statistics(self) -> dict[str, int]:
         lengths = self._lengths
@@ -54,7 +60,11 @@ def measure_rows(
     if not adapter.takes_task_templates:
         rows = rows.without_task_template()
     prompts, ideal = PromptCheck(encoder), IdealCheck(scorer, settings, encoder)
-    rows = rows.passing([prompts, ideal], "Measuring prompts", settings, console)
+    scorer.environments.report = console.report
+    environments = EnvironmentCheck(scorer.environments, settings, encoder)
+    rows = rows.passing([prompts, ideal, environments], "Measuring prompts", settings, console)
+    for opened, length in environments.openings:
+        prompts.count(opened, length)
     for finding in _pixel_findings(encoder, settings) + _unused_settings(encoder, settings, prompts.has_video):
         console.report(finding)
     if settings.share_prompt and (obstacle := adapter.prompt_sharing_obstacle):

@@ -22,12 +22,12 @@ from vlm_grpo.preflight.prompts import Measured
 from vlm_grpo.rewards.catalog import GRADERS
 from vlm_grpo.rewards.reply import Grade
 from vlm_grpo.rewards.scorer import Scorer
-from vlm_grpo.rollout.drawing import Request
+from vlm_grpo.rollout.answering import LocalAnswerer, Task
 from vlm_grpo.rollout.group import Group, completions_of
 from vlm_grpo.rollout.sampler import BuiltinSampler
-from vlm_grpo.rollout.scoring import attempts_of, score_groups
+from vlm_grpo.rollout.scoring import attempts_of
 from vlm_grpo.tracking.console import Console
-from vlm_grpo.tracking.metrics import reward_metrics, rewards_summary, spread_metrics
+from vlm_grpo.tracking.metrics import Stopwatch, reward_metrics, rewards_summary, spread_metrics
 
 _GROUPS = 4
 _LOW_PARSE_RATE = 0.2
@@ -47,15 +47,13 @@ class Rehearsal:
         examples = [
             rows[index] for index in rows_of_rollout(0, len(rows), min(_GROUPS, len(rows)), settings.order_seed)
         ]
-        if (worst := measured.prompts.worst) and worst not in examples:
+        if (worst := measured.prompts.worst) and worst not in examples and not worst.env:
             examples[-1] = worst  # if anything runs out of memory, this will
         self._console.say(f"Rehearsing {len(examples)} groups of {settings.num_generations}")
-        requests = [
-            Request(self._encoder.encode(example), settings.num_generations, (settings.seed, 0, slot))
-            for slot, example in enumerate(examples)
-        ]
-        groups = BuiltinSampler(self._learner.policy, self._encoder, settings).sample(requests, 0)
-        score_groups(self._scorer, groups, settings.seed)
+        tasks = [Task(slot, settings.num_generations, (settings.seed, 0, slot)) for slot in range(len(examples))]
+        sampler = BuiltinSampler(self._learner.policy, self._encoder, settings)
+        answerer = LocalAnswerer(rows, self._encoder, sampler, self._scorer)
+        groups = answerer.answer_examples(examples, tasks, 0, settings.seed, Stopwatch())
         return {
             **self._judge_replies(groups),
             "box_frames": self._compare_frames(groups),
@@ -93,8 +91,9 @@ class Rehearsal:
         """The mean box score under each reading of the replies' numbers."""
         scorer = self._scorer
         for reward in scorer.builtin_rewards:
+            graded = [group for group in groups if scorer.applies_to(group.prompt.example)]
             attempts = [
-                a for a in attempts_of(scorer, groups) if GRADERS[scorer.grader_name(reward, a.example)].boxes
+                a for a in attempts_of(scorer, graded) if GRADERS[scorer.grader_name(reward, a.example)].boxes
             ]
             if attempts:
                 break
@@ -123,6 +122,7 @@ class Rehearsal:
             return {}
         example = group.prompt.example
         other = self._encoder.encode(_with_noise(example, measured.rows.image_sizes.of(example)))
+        other = replace(other, observations=group.prompt.observations)
         effects = {}
         for name, policy in (("policy", self._learner.policy), ("reference", self._learner.reference)):
             if policy:
@@ -159,7 +159,7 @@ class Rehearsal:
         part_of, intended = policy.adapter.part_of, learner.optimizer.masters.keys()
         moved = Counter(part_of(name) for name in changed & reached)
         expected = {part_of(name) for name in intended}
-        if not any(group.prompt.example.media for group in groups):
+        if not any(piece.example.media for group in groups for piece in group.pieces):
             expected &= {"language"}
         self._console.say(
             f"One step moved these tensors: {', '.join(f'{p} {n}' for p, n in moved.items()) or 'none'}"

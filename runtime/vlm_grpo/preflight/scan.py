@@ -13,6 +13,7 @@ from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.data.example import Example
 from vlm_grpo.data.images import verify_image
 from vlm_grpo.data.videos import verify_video
+from vlm_grpo.envs.catalog import short_name
 from vlm_grpo.findings import Finding, InputError
 from vlm_grpo.tracking.console import Console
 
@@ -124,6 +125,7 @@ def scan_rows(
                     names = [os.path.basename(media.label) for media in example.media]
                     texts = [message.text for message in example.messages]
                     digest.update(repr((texts, example.answer, names, row.sizes)).encode())
+                    digest.update(short_name(example.env or "").encode())
             advance(by=count)
     return Scan(dataset.select(usable), int((~usable).sum()), columns, digest.hexdigest())
 

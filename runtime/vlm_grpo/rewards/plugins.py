@@ -57,7 +57,7 @@ class Plugin:
                 offered = {name: value for name, value in offered.items() if name in parameters}
             return _awaited(self.function(**offered))
         inputs = [
-            {"response": completion[0]["content"], "response_length": len(ids), "ground_truth": truth}
+            {"response": completion[-1]["content"], "response_length": len(ids), "ground_truth": truth}
             for completion, ids, truth in zip(
                 columns["completions"], columns["completion_ids"], truths, strict=True
             )

@@ -1,5 +1,6 @@
-"""The trainer's end of the reward worker."""
+"""The trainer's end of a worker that runs rewards or environments."""
 
+import contextlib
 import json
 import os
 import select
@@ -20,12 +21,12 @@ class WorkerDied(Exception):
 
 
 class RewardProcess:
-    def __init__(self, stop: StopRequest) -> None:
+    def __init__(self, stop: StopRequest, module: str = "vlm_grpo.rewards.worker") -> None:
         self._stop = stop
         child_reads, parent_writes = os.pipe()
         parent_reads, child_writes = os.pipe()
         self._process = subprocess.Popen(
-            python_command("vlm_grpo.rewards.worker", child_reads, child_writes),
+            python_command(module, child_reads, child_writes),
             pass_fds=(child_reads, child_writes),
             stdin=subprocess.DEVNULL,
             stdout=2,  # what a reward prints must not mix with --json
@@ -65,7 +66,13 @@ class RewardProcess:
             raise RunError(*(failure[key] for key in ("code", "message", "fix", "file", "line")))
         return response["result"]
 
-    def close(self) -> None:
+    def close(self, grace: float = 0.0) -> None:
+        """It gets `grace` seconds to end by itself."""
+        if grace:
+            self._requests.close()
+            self._responses.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(grace)
         self._process.kill()
         self._process.wait()
         self._requests.close()

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
+from vlm_grpo.config.episode_settings import adds_reward_funcs
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.boxes import Frame, Syntax, View
 from vlm_grpo.data.example import Example
+from vlm_grpo.envs.pool import Environments
 from vlm_grpo.findings import RunError, excerpt, raise_errors
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.rewards.builtin import BuiltinGraders, Unscored
@@ -27,13 +29,18 @@ Result = Grade | Unscored | None
 
 @dataclass(frozen=True)
 class Attempt:
-    """One reply to one example."""
+    """One reply to one example. Of an episode, `text` is the last reply, and the tokens are those of all."""
 
     example: Example
     text: str
     token_ids: Sequence[int] = ()
     view: View = field(default_factory=View)
     model_columns: dict[str, Any] = field(default_factory=dict)  # such as image_grid_thw
+    turns: Sequence[tuple[str, int]] = ()  # an episode's replies, each with its number of tokens
+
+    @property
+    def replies(self) -> Sequence[tuple[str, int]]:
+        return self.turns or [(self.text, len(self.token_ids))]
 
 
 @dataclass
@@ -69,6 +76,11 @@ class Scorer:
         # How the model writes boxes. Known once its config is.
         self.family_frame: Frame = "pixels"
         self.box_syntax: Syntax = "json"
+        self.environments = Environments(settings, self._stop)
+
+    def applies_to(self, example: Example) -> bool:
+        """An episode gets reward_funcs only when they were asked for."""
+        return not example.env or adds_reward_funcs(self._settings)
 
     def load_plugins(self) -> None:
         try:
@@ -92,7 +104,7 @@ class Scorer:
     def graders_of(self, example: Example) -> list[str]:
         """The built-in graders that will see this row."""
         rewards = self.builtin_rewards + (["accuracy"] if "length" in self.builtin_rewards else [])
-        return [self.grader_name(reward, example) for reward in rewards]
+        return [self.grader_name(reward, example) for reward in rewards if self.applies_to(example)]
 
     def check_label(self, example: Example) -> None:
         """Refuse a row on which no reply could earn a reward."""
@@ -120,15 +132,18 @@ class Scorer:
                     self._log, name, ((a.example, a.text, v) for a, v in zip(attempts, values, strict=True))
                 )
         for attempt, score in zip(attempts, scores, strict=True):
-            if not score.parts:
+            if not score.parts and not attempt.turns:
                 origin = attempt.example.origin
                 message = "Every reward returned None for a reply to this row."
                 raise RunError("reward-bad-result", message, "Return a number from one.", origin.file, origin.line)
-            if buffer := self._settings.overlong_buffer_length:
-                penalty = overlong_penalty(len(attempt.token_ids), self._settings.max_completion_length, buffer)
-                score.parts["overlong"] = penalty
-                score.total += self._settings.overlong_penalty_factor * penalty
+            self.penalise_overlong(attempt, score)
         return scores
+
+    def penalise_overlong(self, attempt: Attempt, score: Score) -> None:
+        if buffer := self._settings.overlong_buffer_length:
+            longest = max(length for _, length in attempt.replies)
+            score.parts["overlong"] = overlong_penalty(longest, self._settings.max_completion_length, buffer)
+            score.total += self._settings.overlong_penalty_factor * score.parts["overlong"]
 
     def results(
         self, reward: str, attempts: Sequence[Attempt], seed: int = 0, known: dict[str, list[Result]] | None = None
@@ -152,6 +167,7 @@ class Scorer:
         return known[reward]
 
     def close(self) -> None:
+        self.environments.close()
         self._builtins.close()
         if self._plugins:
             self._plugins.close()
@@ -195,7 +211,7 @@ class Scorer:
         return Reply(
             attempt.text,
             example.answer,
-            len(attempt.token_ids),
+            attempt.replies[-1][1],
             attempt.view,
             self.box_syntax,
             tags_asked,
@@ -266,7 +282,7 @@ def _plugin_row(attempt: Attempt) -> dict[str, Any]:
         **example.columns,
         **attempt.model_columns,
         "prompts": example.chat(),
-        "completions": [{"role": "assistant", "content": attempt.text}],
+        "completions": [{"role": "assistant", "content": text} for text, _ in attempt.replies],
         "completion_ids": list(attempt.token_ids),
         "problem": example.question,
         "image_path": [media.label for media in example.media],

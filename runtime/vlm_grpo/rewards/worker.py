@@ -4,7 +4,6 @@ import faulthandler
 import importlib
 import json
 import os
-import random
 import signal
 import sys
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from vlm_grpo.rewards import maths
 from vlm_grpo.rewards.catalog import GRADERS
 from vlm_grpo.rewards.plugins import load_plugin
 from vlm_grpo.rewards.reply import Reply
+from vlm_grpo.rewards.seeding import seed_libraries
 
 
 def handle(request: dict[str, Any]) -> Iterator[Any]:
@@ -36,19 +36,10 @@ def handle(request: dict[str, Any]) -> Iterator[Any]:
             yield None
         case {"job": "call", "reward": reward, "columns": columns, "truths": truths, "keywords": keywords}:
             plugin = load_plugin(reward)
-            _seed_libraries(request["seed"])
+            seed_libraries(request["seed"])
             yield [grade and vars(grade) for grade in plugin.call(columns, truths, keywords)]
         case _:
             raise ValueError(f"Unknown request {list(request)}")
-
-
-def _seed_libraries(seed: int) -> None:
-    """A reward that draws random numbers then draws the same ones in a resumed run."""
-    random.seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
 
 
 def main() -> None:

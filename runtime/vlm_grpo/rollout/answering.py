@@ -1,16 +1,19 @@
 """From rows to scored groups: encode, sample, score. Training, validation and evaluation all come through here."""
 
+import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from vlm_grpo.data.dataset import Dataset
+from vlm_grpo.data.example import Example
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.rewards.scorer import Scorer
 from vlm_grpo.rollout.drawing import Request
 from vlm_grpo.rollout.group import Group
+from vlm_grpo.rollout.referee import Referee, Start
 from vlm_grpo.rollout.sampler import Sampler
-from vlm_grpo.rollout.scoring import score_groups
+from vlm_grpo.rollout.scoring import score_episodes, score_groups
 from vlm_grpo.tracking.metrics import Stopwatch
 
 
@@ -20,6 +23,9 @@ class Task:
     count: int
     seed: tuple[int, ...] | None  # None decodes greedily
     with_greedy_baseline: bool = False
+
+
+_Pairs = Sequence[tuple[Example, Task]]
 
 
 class Answerer(Protocol):
@@ -40,17 +46,58 @@ class LocalAnswerer:
         self, tasks: Sequence[Task], policy_version: int, reward_seed: int, clock: Stopwatch
     ) -> list[Group]:
         with clock.phase("data"):
-            requests = [Request(self.encoder.encode(self.rows[task.row]), task.count, task.seed) for task in tasks]
-            baselined = [index for index, task in enumerate(tasks) if task.with_greedy_baseline]
-            requests += [Request(requests[index].prompt, 1, None) for index in baselined]
+            examples = [self.rows[task.row] for task in tasks]
+        return self.answer_examples(examples, tasks, policy_version, reward_seed, clock)
+
+    def answer_examples(
+        self, examples: Sequence[Example], tasks: Sequence[Task], version: int, reward_seed: int, clock: Stopwatch
+    ) -> list[Group]:
+        """With these examples in place of the tasks' rows."""
+        pairs = list(zip(examples, tasks, strict=True))
+        single, played = ([pair for pair in pairs if bool(pair[0].env) == has_env] for has_env in (False, True))
         # A rank without tasks calls the sampler too, since engines may sample together.
+        replies = iter(self._replies(single, version, reward_seed, clock))
+        plays = played or self.scorer.environments.in_use
+        episodes = iter(self._episodes(played, version, reward_seed, clock) if plays else [])
+        return [next(episodes if example.env else replies) for example in examples]
+
+    def _replies(self, pairs: _Pairs, version: int, reward_seed: int, clock: Stopwatch) -> list[Group]:
+        with clock.phase("data"):
+            requests = [Request(self.encoder.encode(example), task.count, task.seed) for example, task in pairs]
+            requests += [Request(requests[index].prompt, 1, None) for index in _baselined(pairs)]
         with clock.phase("sample"):
-            groups = self.sampler.sample(requests, policy_version)
+            groups = self.sampler.sample(requests, version)
         with clock.phase("reward"):
             if groups:
                 score_groups(self.scorer, groups, reward_seed)
-        for group, task in zip(groups, tasks, strict=False):
-            group.row = task.row
-        for index, greedy in zip(baselined, groups[len(tasks) :], strict=True):
-            groups[index].greedy_reward = greedy.completions[0].score.total
-        return groups[: len(tasks)]
+        return _labelled(groups, pairs)
+
+    def _episodes(self, pairs: _Pairs, version: int, reward_seed: int, clock: Stopwatch) -> list[Group]:
+        starts = [Start(example, task.count, task.seed, _state_seed(task)) for example, task in pairs]
+        starts += [replace(starts[index], count=1, seed=None) for index in _baselined(pairs)]
+        referee = Referee(self.encoder, self.scorer.environments, clock)
+        with clock.phase("sample"):
+            parties = referee.play(starts, self.sampler, version)
+        groups = [party[0].group for party in parties]
+        with clock.phase("reward"):
+            metrics = [play.session.metrics for party in parties for play in party]
+            score_episodes(self.scorer, groups, metrics, reward_seed)
+        return _labelled(groups, pairs)
+
+
+def _baselined(pairs: _Pairs) -> list[int]:
+    return [index for index, (_, task) in enumerate(pairs) if task.with_greedy_baseline]
+
+
+def _labelled(groups: list[Group], pairs: _Pairs) -> list[Group]:
+    """The greedy groups follow those of the tasks."""
+    for group, (_, task) in zip(groups, pairs, strict=False):
+        group.row = task.row
+    for index, greedy in zip(_baselined(pairs), groups[len(pairs) :], strict=True):
+        groups[index].greedy_reward = greedy.completions[0].score.total
+    return groups[: len(pairs)]
+
+
+def _state_seed(task: Task) -> int:
+    """For the environment: new at every step, and the same at every evaluation."""
+    return zlib.crc32(repr([int(number) for number in task.seed or [task.row]]).encode()) >> 1

@@ -83,10 +83,14 @@ class DecodeCache:
         query = query.float().reshape(rows, key.shape[1], -1, width) * (width**-0.5 if scale is None else scale)
         prompt_scores = self._by_prompt(query) @ prompt_keys.mT
         prompt_scores = (prompt_scores.unflatten(2, (self._seats, -1)) + self._padding).flatten(2, 3)
-        weights = torch.cat([self._by_row(prompt_scores), query @ own_keys.mT], dim=-1).softmax(-1).to(value.dtype)
+        own_scores = self._own_scores(query, own_keys)
+        weights = torch.cat([self._by_row(prompt_scores), own_scores], dim=-1).softmax(-1).to(value.dtype)
         prompt_weights, own_weights = weights.split([prompt_keys.shape[2], self._length], dim=-1)
         attended = self._by_row(self._by_prompt(prompt_weights) @ prompt_values) + own_weights @ own_values
         return attended.reshape(rows, 1, heads, -1)
+
+    def _own_scores(self, query: Tensor, keys: Tensor) -> Tensor:
+        return query @ keys.mT
 
     def _append(self, layer: int, *new: Tensor) -> list[Tensor]:
         pair = self._own.setdefault(layer, [tensor[:, :, :0] for tensor in new])

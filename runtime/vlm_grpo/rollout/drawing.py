@@ -28,6 +28,9 @@ class Request:
     count: int
     # With the sample's number, this seeds each completion. None decodes greedily.
     seed: tuple[int, ...] | None
+    # Within an episode: the tokens after the prompt, and the room that is left for this turn.
+    history: tuple[int, ...] = ()
+    max_tokens: int | None = None
 
 
 class Draws:
@@ -37,20 +40,20 @@ class Draws:
         self, requests: Sequence[Request], distribution: TokenDistribution, settings: Settings, version: int
     ) -> None:
         self._distribution = distribution
-        self._limit = settings.max_completion_length
+        self._requests = [request for request in requests for _ in range(request.count)]
+        self._limits = [request.max_tokens or settings.max_completion_length for request in self._requests]
         self._penalty = settings.repetition_penalty
         self._narrowers = _narrowers(settings)
-        self._prompts = [request.prompt for request in requests for _ in range(request.count)]
         self._streams = [
             None if request.seed is None else np.random.default_rng([*request.seed, sample])
             for request in requests
             for sample in range(request.count)
         ]
-        self.completions = [Completion([], [], [], False, version) for _ in self._prompts]
+        self.completions = [Completion([], [], [], False, version) for _ in self._requests]
 
     def is_done(self, sequence: int) -> bool:
         completion = self.completions[sequence]
-        return completion.finished or len(completion.token_ids) == self._limit
+        return completion.finished or len(completion.token_ids) == self._limits[sequence]
 
     def draw(self, logits: Tensor, sequences: Sequence[int]) -> Tensor:
         """Append one token to each of the sequences, whose logits these rows are."""
@@ -60,7 +63,7 @@ class Draws:
         chosen = logprobs.gather(1, tokens[:, None])[:, 0]
         for sequence, token, logprob in zip(sequences, tokens.tolist(), chosen.tolist(), strict=True):
             if not math.isfinite(logprob):
-                origin = self._prompts[sequence].example.origin
+                origin = self._requests[sequence].prompt.example.origin
                 message = (
                     "The model's logits for this row are not finite, so its weights have diverged or are broken."
                 )
@@ -76,7 +79,8 @@ class Draws:
     def _narrow(self, logits: Tensor, logprobs: Tensor, sequences: Sequence[int], positions: Tensor) -> Tensor:
         if self._penalty != 1:
             penalise = RepetitionPenaltyLogitsProcessor(self._penalty)
-            seen = [self._prompts[s].token_ids.tolist() + self.completions[s].token_ids for s in sequences]
+            pairs = [(self._requests[s], self.completions[s]) for s in sequences]
+            seen = [[*one.prompt.token_ids.tolist(), *one.history, *own.token_ids] for one, own in pairs]
             rows = [
                 penalise(positions.new_tensor([ids]), row[None]) for ids, row in zip(seen, logits, strict=True)
             ]

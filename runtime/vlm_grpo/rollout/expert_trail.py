@@ -23,17 +23,26 @@ class ExpertTrail:
         if self._routing:
             self._prompts += [part.clone() for part in self._routing.take()[: sum(lengths)].split(lengths)]
 
-    def after_step(self, sequences: Sequence[int]) -> None:
+    def after_step(self, sequences: Sequence[int | None]) -> None:
+        """None stands for a row that has ended."""
         if self._routing:
             for sequence, experts in zip(sequences, self._routing.take().split(1), strict=True):
-                self._steps[sequence].append(experts)
+                if sequence is not None:
+                    self._steps[sequence].append(experts)
+
+    def after_observations(self, sequences: Sequence[int], lengths: list[int], padded: bool = False) -> None:
+        """The pass had them in one row, or else padded, each at the end of a row of its own."""
+        if self._routing:
+            experts = self._routing.take()
+            parts = experts.chunk(len(lengths)) if padded else experts.split(lengths)
+            for sequence, part, length in zip(sequences, parts, lengths, strict=True):
+                self._steps[sequence].append(part[-length:].clone())
 
     def attach(self, groups: Sequence[Group]) -> None:
         sequence = 0
         for group, prompt in zip(groups, self._prompts, strict=False):
             group.prompt_experts = prompt
             for completion in group.completions:
-                completion.experts = torch.cat(
-                    [prompt[:0], *self._steps[sequence][: len(completion.token_ids) - 1]]
-                )
+                steps = torch.cat([prompt[:0], *self._steps[sequence]])
+                completion.experts = steps[: len(completion.token_ids) - 1]
                 sequence += 1

@@ -19,7 +19,9 @@ from vlm_grpo.files import write_atomically
 from vlm_grpo.findings import describe
 from vlm_grpo.models.encoding import Encoder, Prompt
 from vlm_grpo.rewards.scorer import Score
+from vlm_grpo.rollout.episode_records import episode_fields, episode_from, media_source, opened_example
 from vlm_grpo.rollout.group import Completion, Group
+from vlm_grpo.rollout.plays import observed
 
 _SCORE = TypeAdapter(Score)
 
@@ -56,7 +58,10 @@ def group_record(group: Group, with_experts: bool) -> dict[str, Any]:
         return base64.b64encode(safetensors.torch.save({"experts": experts.contiguous()})).decode()
 
     example = group.prompt.example
-    completions = [{**vars(c), "score": asdict(c.score), "experts": packed(c.experts)} for c in group.completions]
+    completions = [
+        {**vars(c), "score": asdict(c.score), "experts": packed(c.experts), **episode_fields(c.episode)}
+        for c in group.completions
+    ]
     record = {
         "format_version": FORMAT_VERSION,
         "file": example.origin.file,
@@ -64,7 +69,8 @@ def group_record(group: Group, with_experts: bool) -> dict[str, Any]:
         "row": group.row,
         "prompt": example.chat(),
         "prompt_digest": _digest(group.prompt),
-        "images": [media.label for media in example.media],
+        "images": [media_source(media) if example.env else media.label for media in example.media],
+        "env": example.env,
         "answer": example.answer,
         "greedy_reward": group.greedy_reward,
         "prompt_experts": packed(group.prompt_experts),
@@ -76,13 +82,21 @@ def group_record(group: Group, with_experts: bool) -> dict[str, Any]:
 def group_from_record(record: dict[str, Any], prompt: Prompt) -> Group:
     """Cheap: no image is decoded. The group can be counted and written; `encoded` readies it for the learner."""
     completions = [_completion(fields) for fields in record["completions"]]
+    if "env" in record:  # whose first messages may have replaced the row's
+        prompt = Prompt(opened_example(prompt.example, record), {}, ())
     experts = _unpacked(record.get("prompt_experts"))
     return Group(prompt, completions, record.get("row"), record.get("greedy_reward"), experts)
 
 
 def encoded(group: Group, encoder: Encoder) -> Group:
     """The group with all its tensors. Its completions are the same objects."""
-    return replace(group, prompt=encoder.encode(group.prompt.example))
+    prompt = encoder.encode(group.prompt.example)
+    for completion in group.completions:
+        for seen in completion.observations:
+            ids = observed(prompt, seen.messages, encoder).token_ids.tolist()
+            if completion.token_ids[seen.start : seen.start + len(ids)] != ids:
+                raise ValueError("an observation now gives other tokens")
+    return replace(group, prompt=prompt)
 
 
 def _completion(fields: dict[str, Any]) -> Completion:
@@ -90,6 +104,9 @@ def _completion(fields: dict[str, Any]) -> Completion:
         "score": _SCORE.validate_python(fields["score"]),
         "experts": _unpacked(fields.get("experts")),
     }
+    if "episode" in fields:
+        fields = dict(fields)
+        decoded["episode"] = episode_from(fields["episode"], fields.pop("turns"))
     completion = Completion(**fields | decoded)
     if not 0 < len(completion.token_ids) == len(completion.loss_mask) == len(completion.sampler_logprobs):
         raise ValueError("a completion's lists differ in length")

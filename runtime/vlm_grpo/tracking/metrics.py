@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean, stdev
+from typing import get_args
 
-from vlm_grpo.rollout.group import Group
+from vlm_grpo.rollout.group import Completion, Ending, Group
 
 Metrics = dict[str, float]
 
@@ -24,8 +25,20 @@ def reward_metrics(groups: Sequence[Group]) -> Metrics:
         "parse_rate": fmean(c.score.parsed for c in completions),
         "reward_timeouts": sum(c.score.timeouts for c in completions),
         "reward_errors": sum(c.score.errors for c in completions),
-        "completion_length": fmean(len(c.token_ids) for c in completions),
+        "completion_length": fmean(sum(c.loss_mask) for c in completions),
         "truncated_share": fmean(not c.finished for c in completions),
+        **_episode_metrics(completions),
+    }
+
+
+def _episode_metrics(completions: Sequence[Completion]) -> Metrics:
+    played = [(completion, completion.episode) for completion in completions if completion.episode]
+    if not played:
+        return {}
+    return {
+        "episode/turns": fmean(len(episode.replies) for _, episode in played),
+        "episode/observation_tokens": fmean(completion.loss_mask.count(False) for completion, _ in played),
+        **{f"episode/{ending}": fmean(one.ending == ending for _, one in played) for ending in get_args(Ending)},
     }
 
 
@@ -47,10 +60,11 @@ class Stopwatch:
         self.current = ""
 
     @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        self.current, start = name, time.perf_counter()
+    def phase(self, name: str, within: bool = False) -> Iterator[None]:
+        outer, self.current, start = self.current, name, time.perf_counter()
         yield
         self._synchronize()
+        self.current = outer if within else name
         self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - start
 
     def metrics(self) -> Metrics:
@@ -67,6 +81,8 @@ def append_metrics(path: Path, metrics: Mapping[str, float]) -> None:
 
 def rewards_summary(metrics: Metrics) -> str:
     parts = [f"{name[8:]} {value:.3f}" for name, value in metrics.items() if re.fullmatch("rewards/[^/]+", name)]
+    if "episode/turns" in metrics:
+        parts.append(f"turns {metrics['episode/turns']:.1f}")
     return f"reward {metrics['reward']:.3f} ({', '.join(parts)})"
 
 

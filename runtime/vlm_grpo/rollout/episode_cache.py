@@ -1,0 +1,87 @@
+"""Keys and values that last from turn to turn: one copy of each prompt's, and each episode's own."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from vlm_grpo.rollout.decode_cache import DecodeCache, PromptRecorder
+
+
+@dataclass
+class Past:
+    """Of one episode."""
+
+    prompt: int  # its place in the recorder
+    next_position: int
+    own: dict[int, list[Tensor]] = field(default_factory=dict)  # keys and values, [kv heads, tokens, width]
+
+    def __len__(self) -> int:
+        return next((keys.shape[1] for keys, _ in self.own.values()), 0)
+
+
+@dataclass(frozen=True)
+class ObservationPlan:
+    """The attention plan of a row of observations. Each attends to its episode's past, and is added to it."""
+
+    prompts: PromptRecorder
+    pasts: Sequence[Past]
+    lengths: list[int]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        outputs = []
+        parts = (tensor[0].split(self.lengths, dim=1) for tensor in (query, key, value))
+        for past, queries, *new in zip(self.pasts, *parts, strict=True):
+            earlier = past.own.get(layer) or [tensor[:, :0] for tensor in new]
+            past.own[layer] = [torch.cat([a.to(b.dtype), b], dim=1) for a, b in zip(earlier, new, strict=True)]
+            keys, values = (
+                torch.cat([kept[past.prompt].transpose(0, 1), own], dim=1)[None]
+                for kept, own in zip(self.prompts.by_layer[layer], past.own[layer], strict=True)
+            )
+            causal = causal_lower_right(queries.shape[1], keys.shape[2])
+            attended = scaled_dot_product_attention(
+                queries[None], keys, values, attn_mask=causal, scale=scale, enable_gqa=True
+            )
+            outputs.append(attended[0].transpose(0, 1))
+        return torch.cat(outputs)[None]
+
+
+class TurnCache(DecodeCache):
+    """Decodes one turn. It takes over the pasts, padded on the left, and hands each back when its row ends."""
+
+    def __init__(self, prompts: PromptRecorder, pasts: Sequence[Past], max_length: int) -> None:
+        counts = {prompt: len(list(run)) for prompt, run in itertools.groupby(past.prompt for past in pasts)}
+        live = PromptRecorder()
+        for layer, (keys, values) in prompts.by_layer.items():
+            live.by_layer[layer] = ([keys[prompt] for prompt in counts], [values[prompt] for prompt in counts])
+        longest = max(map(len, pasts))
+        super().__init__(live, list(counts.values()), longest + max_length)
+        self._pasts, self._gaps, self._length = pasts, [longest - len(past) for past in pasts], longest
+        gaps = torch.tensor(self._gaps, device=self._device)
+        self._is_gap = torch.arange(longest + max_length, device=self._device) < gaps[:, None]
+        for layer in list(pasts[0].own):
+            rows = [
+                [pad(tensor, (0, 0, gap, 0)) for tensor in past.own.pop(layer)]
+                for past, gap in zip(pasts, self._gaps, strict=True)
+            ]
+            own_keys, own_values = (torch.stack(tensors) for tensors in zip(*rows, strict=True))
+            self._own[layer] = [own_keys.float(), own_values]
+
+    def keep(self, alive: Sequence[bool]) -> list[int]:
+        for row, sequence in enumerate(self.sequences):
+            if not alive[row]:
+                self._pasts[sequence].own = {
+                    layer: [tensor[row, :, self._gaps[sequence] : self._length].clone() for tensor in pair]
+                    for layer, pair in self._own.items()
+                }
+        order = super().keep(alive)
+        if len(order) < len(alive):
+            self._is_gap = self._is_gap[order]
+        return order
+
+    def _own_scores(self, query: Tensor, keys: Tensor) -> Tensor:
+        return (query @ keys.mT).masked_fill_(self._is_gap[:, None, None, : self._length], -torch.inf)
