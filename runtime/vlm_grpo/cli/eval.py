@@ -1,0 +1,77 @@
+from dataclasses import asdict
+
+from vlm_grpo.cli.command import Outcome, Parser
+from vlm_grpo.evaluation.request import Options, resolve_request
+from vlm_grpo.evaluation.run import evaluate
+from vlm_grpo.evaluation.text import report_text
+from vlm_grpo.launch.dispatch import run_on_ranks
+from vlm_grpo.launch.variables import adopt_scheduler
+from vlm_grpo.tracking.console import Console
+
+_PARSER = Parser(
+    "eval",
+    "Evaluate a model, a server or saved replies, with the trainer's own encoding, sampler and rewards. It takes "
+    "the settings of `vlm-grpo train`; a run folder or checkpoint as RUN brings its own. The rows are the "
+    "held-out ones, else --data_file_paths. Replies are greedy unless --val_temperature is set; "
+    "--val_num_generations gives pass@k, and --val_max_rows takes fewer rows.",
+)
+_PARSER.usage = "vlm-grpo eval [RUN] [--json] [OPTIONS] [SETTINGS]"
+_PARSER.flag("predictions", metavar="FILE", help="score saved replies (ours, plain rows, VLM-R1's or COCO's)")
+_PARSER.flag("endpoint", metavar="URL", help="ask an OpenAI-compatible server; the key is OPENAI_API_KEY")
+_PARSER.flag("endpoint_model", metavar="NAME", help="which of the server's models")
+_PARSER.flag(
+    "baseline_model",
+    nargs="?",
+    const="",
+    metavar="NAME",
+    help="compare with it; default: the run's starting model",
+)
+_PARSER.flag("baseline_predictions", metavar="FILE", help="compare with these saved replies")
+_PARSER.flag("coco_annotations", metavar="FILE", help="the truth for AP; without data files, also the rows")
+_PARSER.flag("vlm_r1_rows", type=int, metavar="N", help="the N rows that VLM-R1's scripts would pick")
+_PARSER.flag("output_dir", metavar="DIR", help="keep each row's result; the same command then continues")
+_PARSER.switch("overwrite_output_dir", "replace the results there")
+
+
+def help_text() -> str:
+    return _PARSER.format_help()
+
+
+def run(arguments: list[str], console: Console) -> Outcome:
+    options, settings = _parse(arguments)
+    adopt_scheduler()
+    request = resolve_request(options, settings)
+    for finding in request.resolved.findings:
+        console.report(finding)
+    if not (options.predictions or options.endpoint):
+        request.resolved.require("model_name_or_path")
+    if options.loads_weights and (
+        outcome := run_on_ranks("eval", _flags(request.options), request.resolved, console)
+    ):
+        return outcome
+    report = evaluate(request, console)
+    return Outcome(report_text(report), report) if report else Outcome()
+
+
+def _flags(options: Options) -> list[str]:
+    """For ranks, which get the settings as resolved, and so have no need of the run."""
+    return [f"--{name}={value}" for name, value in asdict(options).items() if value and name != "run"]
+
+
+def _parse(arguments: list[str]) -> tuple[Options, list[str]]:
+    has_run = bool(arguments) and not arguments[0].startswith("-") and "=" not in arguments[0]
+    own, settings = _PARSER.parse_known_args(arguments[has_run:])
+    options = Options(arguments[0] if has_run else None, **vars(own))
+    given = {name for name, value in asdict(options).items() if value is not None and value is not False}
+    for name in given - {"baseline_model"}:
+        if getattr(options, name) == "":
+            _PARSER.error(f"--{name} is empty")
+    for one, other in (("predictions", "endpoint"), ("baseline_model", "baseline_predictions")):
+        if {one, other} <= given:
+            _PARSER.error(f"--{one} and --{other} exclude each other")
+    for one, needed in (("endpoint_model", "endpoint"), ("overwrite_output_dir", "output_dir")):
+        if one in given and needed not in given:
+            _PARSER.error(f"--{one} needs --{needed}")
+    if options.vlm_r1_rows is not None and options.vlm_r1_rows < 1:
+        _PARSER.error("--vlm_r1_rows takes a positive number")
+    return options, settings

@@ -1,0 +1,141 @@
+"""From scored predictions to the figures of one model."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from vlm_grpo.evaluation.coco import Truth
+from vlm_grpo.evaluation.detection import DetectionScores, score_detections
+from vlm_grpo.evaluation.estimates import Estimate, pass_at_k, reported_ks, share
+from vlm_grpo.evaluation.leniency import LenientReader, Reading
+from vlm_grpo.evaluation.predictions import Prediction
+from vlm_grpo.findings import Finding, excerpt
+from vlm_grpo.rewards.grounding import box_iou
+
+_NOTICEABLE = 0.1  # of the replies
+
+
+@dataclass(frozen=True)
+class RowResult:
+    """Shares of one row's replies."""
+
+    prediction: Prediction
+    readings: list[Reading]
+
+    @property
+    def right(self) -> float:
+        return fmean(sample.score.correct for sample in self.prediction.completions)
+
+    @property
+    def parsed(self) -> float:
+        return fmean(sample.score.parsed for sample in self.prediction.completions)
+
+    @property
+    def parsed_and_right(self) -> float:
+        return fmean(sample.score.parsed and sample.score.correct for sample in self.prediction.completions)
+
+    @property
+    def leniently_right(self) -> float:
+        return fmean(reading.right for reading in self.readings)
+
+    @property
+    def answered(self) -> float:
+        """By the strict reading or the lenient one."""
+        pairs = zip(self.prediction.completions, self.readings, strict=True)
+        return fmean(sample.score.parsed or reading.right for sample, reading in pairs)
+
+    @property
+    def iou(self) -> float:
+        return fmean(box_iou(self.prediction.reply(sample)).score for sample in self.prediction.completions)
+
+
+class Results:
+    def __init__(self, name: str, predictions: Sequence[Prediction], annotations: Truth | None) -> None:
+        self.name = name
+        reader = LenientReader(predictions)
+        self.rows = [RowResult(one, [reader.read(one, s) for s in one.completions]) for one in predictions]
+        self._samples = [sample for one in predictions for sample in one.completions]
+        detecting = [one for one in predictions if one.boxes == "many"]
+        self.detection: DetectionScores | None = score_detections(detecting, annotations) if detecting else None
+
+    def figures(self) -> dict[str, Any]:
+        figures = {"name": self.name, "rows": len(self.rows), "replies": len(self._samples)}
+        figures |= flattened(self._estimates()) | self._reward_means()
+        if self.detection:
+            figures["ap_by_label"] = self.detection.ap_by_label
+        files = dict.fromkeys(row.prediction.file for row in self.rows)
+        if len(files) > 1:
+            by_file = {file: [row for row in self.rows if row.prediction.file == file] for file in files}
+            figures["by_file"] = {
+                file: {"rows": len(rows), **flattened(_correctness(rows))} for file, rows in by_file.items()
+            }
+        return figures
+
+    def findings(self) -> Iterator[Finding]:
+        total, of = len(self._samples), f"of the {len(self._samples):,} replies of {self.name}"
+        frames = Counter(reading.frame for row in self.rows for reading in row.readings if reading.frame)
+        right = sum(sample.score.correct for sample in self._samples)
+        for frame, count in frames.most_common(1):
+            # Frames of nearly one size turn a few near misses into hits, by chance.
+            if count >= _NOTICEABLE * total and count > right / 2:
+                message = f"{count:,} {of} are wrong as they are read, and right in the frame {frame}."
+                fix = f"If the model writes that frame, pass --reply_box_frame {frame}."
+                yield Finding("warning", "reply-frame", message, fix)
+        cut = sum(sample.finished is False and not sample.score.correct for sample in self._samples)
+        if cut >= _NOTICEABLE * total:
+            message = f"{cut:,} {of} are wrong and were cut off at the length limit."
+            yield Finding("warning", "replies-cut-off", message, "Raise --max_completion_length.")
+        if (unparsed := sum(not sample.score.parsed for sample in self._samples)) >= total / 2:
+            example = next(sample.text for sample in self._samples if not sample.score.parsed)
+            message = f"{unparsed:,} {of} hold no answer that can be read, such as {excerpt(example)}."
+            fix = "Use the template that the model was trained with, and a method that suits its replies."
+            yield Finding("warning", "replies-unparsed", message, fix)
+        if failed := sum(bool(sample.score.timeouts or sample.score.errors) for sample in self._samples):
+            message = f"A reward timed out or failed on {failed:,} {of}, and did not count them as right."
+            yield Finding("warning", "reward-unscored", message, "Raise --reward_timeout or --judge_timeout.")
+        if self.detection and (unknown := self.detection.unknown_labels):
+            names = excerpt([label for label, _ in unknown.most_common(5)], 150)
+            message = f"{unknown.total():,} boxes of {self.name} have labels that the truth lacks: {names}."
+            fix = "AP leaves them out, as COCO does. Labels must match exactly, case included."
+            yield Finding("warning", "labels-unknown", message, fix)
+
+    def _estimates(self) -> dict[str, Estimate | None]:
+        estimates = _correctness(self.rows)
+        estimates["lenient_accuracy"] = share([row.leniently_right for row in self.rows])
+        groups = [[sample.score.correct for sample in row.prediction.completions] for row in self.rows]
+        for k in reported_ks(min(map(len, groups))):
+            estimates[f"pass@{k}"] = share([pass_at_k(len(group), sum(group), k) for group in groups])
+        if overlaps := [row.iou for row in self.rows if row.prediction.boxes == "one"]:
+            estimates["mean_iou"] = share(overlaps)
+        if self.detection:
+            estimates |= {name: figure.estimate() for name, figure in self.detection.figures.items()}
+        return estimates
+
+    def _reward_means(self) -> dict[str, float]:
+        scores = [sample.score for sample in self._samples]
+        means = {"reward": fmean(score.total for score in scores)}
+        for name in dict.fromkeys(name for score in scores for name in score.parts):
+            means[f"rewards/{name}"] = fmean(score.parts[name] for score in scores if name in score.parts)
+        known = {
+            "completion_length": [len(s.token_ids) for s in self._samples if s.token_ids is not None],
+            "truncated_share": [not s.finished for s in self._samples if s.finished is not None],
+            "turns": [len(s.turns) for s in self._samples if s.turns is not None],
+        }
+        return means | {name: fmean(values) for name, values in known.items() if values}
+
+
+def flattened(estimates: Mapping[str, Estimate | None]) -> dict[str, Any]:
+    """Each value under its name, and the bounds under `intervals`."""
+    values = {name: estimate and estimate.value for name, estimate in estimates.items()}
+    return values | {"intervals": {name: [one.low, one.high] for name, one in estimates.items() if one}}
+
+
+def _correctness(rows: Sequence[RowResult]) -> dict[str, Estimate | None]:
+    parsed = [row.parsed for row in rows]
+    return {
+        "accuracy": share([row.right for row in rows]),
+        "parse_rate": share(parsed),
+        "accuracy_among_parsed": share([row.parsed_and_right for row in rows], parsed),
+    }

@@ -1,0 +1,239 @@
+"""What an evaluation is asked for: the trainer's settings without those of training, and its own options."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from vlm_grpo.config import schema
+from vlm_grpo.config.easyr1_syntax import is_nested, split_overrides
+from vlm_grpo.config.episode_settings import EpisodeSettings
+from vlm_grpo.config.flags import parse_flags
+from vlm_grpo.config.launch_settings import LaunchSettings
+from vlm_grpo.config.resolve import Resolved, is_under_torchrun, resolve_values
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.config.vllm_settings import VllmSettings
+from vlm_grpo.config.yaml_file import read_config
+from vlm_grpo.data.containers import open_file
+from vlm_grpo.evaluation.predictions import box_method
+from vlm_grpo.export.usage import read_usage, run_settings
+from vlm_grpo.findings import Finding, InputError, excerpt
+from vlm_grpo.rewards.catalog import SHAPES, plugin_name
+
+TEMPLATES = {"question_template", "format_prompt", "task_type"}
+ROWS = {*schema.DataSettings.model_fields, "seed"} - {"shuffle"}
+REWARDS = {*schema.RewardSettings.model_fields, "overlong_buffer_length", "overlong_penalty_factor"}
+# These say where and how fast replies are computed, not which.
+PLACEMENT = {
+    *LaunchSettings.model_fields,
+    *VllmSettings.model_fields,
+    *("accelerator", "ddp_timeout", "use_cpu", "attn_implementation"),
+    *("share_prompt", "vision_cache_mb", "sampling_batch_size"),
+}
+_LOCAL_MODEL = {
+    *(name for name in schema.ModelSettings.model_fields if not name.startswith("freeze_")),
+    *EpisodeSettings.model_fields,
+    *PLACEMENT,
+    *("fp32_lm_head", "min_completion_length", "val_top_k"),
+}
+_SAMPLING = {"max_completion_length", "val_num_generations", "val_temperature", "val_top_p"}
+USED = ROWS | REWARDS | _LOCAL_MODEL | _SAMPLING | {"val_max_rows"}
+_FOR_TRAINING = {*Settings.model_fields, "lora_task_type", "lora_modules_to_save", "lora_dropout", "use_dora"}
+_FOR_TRAINING -= USED
+_FOR_ENDPOINTS = {"model_name_or_path", "min_pixels", "max_pixels", "chat_template_kwargs", "sampling_batch_size"}
+_COUNTERPARTS = ("temperature", "top_p", "top_k", "num_generations")
+_HELD_OUT = ("val_file_paths", "val_image_folders", "val_split_ratio")
+
+
+@dataclass(frozen=True)
+class Options:
+    run: str | None = None
+    predictions: str | None = None
+    endpoint: str | None = None
+    endpoint_model: str | None = None
+    baseline_model: str | None = None  # empty: the model that the training began with
+    baseline_predictions: str | None = None
+    coco_annotations: str | None = None
+    vlm_r1_rows: int | None = None
+    output_dir: str | None = None
+    overwrite_output_dir: bool = False
+
+    @property
+    def loads_weights(self) -> bool:
+        return not (self.predictions or self.endpoint) or self.baseline_model is not None
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Options
+    resolved: Resolved
+
+    @property
+    def settings(self) -> Settings:
+        return self.resolved.settings
+
+
+def resolve_request(options: Options, arguments: Sequence[str]) -> Request:
+    overrides, words = split_overrides(arguments)
+    flags = parse_flags(words)
+    has_config = bool(overrides or {"config", "recipe"} & flags.keys())
+    findings = list(_without_effect(flags, options))
+    if options.run:
+        if has_config or "model_name_or_path" in flags:
+            message = "A run folder names its own model and settings."
+            raise InputError("settings-conflict", message, "Leave out the folder, or --config and the model.")
+        inherited = _settings_of_run(options.run)
+    elif has_config or options.predictions:
+        inherited = {}
+    else:
+        inherited = _usage_of(flags, findings) or _vlm_r1_template(flags, findings)
+    has_rows = bool(options.run or overrides) or _config_names_rows(flags.get("config"))
+    given = inherited | _chosen_rows(flags, None if has_rows else options.coco_annotations or options.predictions)
+    # A flag of None hides what a file says.
+    resolved = resolve_values(given | dict.fromkeys(_FOR_TRAINING), overrides)
+    # Here, data_file_paths count as held out.
+    findings += [finding for finding in resolved.findings if "no held-out rows" not in finding.message]
+    findings += [*_reward_findings(resolved.settings), *_limit_findings(resolved.settings, flags, options)]
+    if not options.predictions and (name := resolved.settings.model_name_or_path):
+        findings += _model_findings(name, resolved.settings, flags, options)
+    if options.baseline_model == "":
+        options = replace(options, baseline_model=_starting_model(resolved.settings))
+    return Request(options, replace(resolved, findings=findings))
+
+
+def evaluated_files(settings: Settings) -> list[str]:
+    return settings.val_file_paths or settings.data_file_paths
+
+
+def _settings_of_run(folder: str) -> dict[str, Any]:
+    if not (trained := run_settings(Path(folder).expanduser())):
+        fix = "Name a run folder or one of its checkpoints. For any other model, use --model_name_or_path."
+        raise InputError("model-unreadable", "This is no folder of a vlm-grpo run.", fix, folder)
+    here = {*LaunchSettings.model_fields, *VllmSettings.model_fields, "accelerator"}
+    return {name: value for name, value in trained.items() if name not in here} | {"model_name_or_path": folder}
+
+
+def _usage_of(flags: Mapping[str, Any], findings: list[Finding]) -> dict[str, Any]:
+    """A model folder may say how it sees rows. It may not name rewards, which are code."""
+    usage = read_usage(flags["model_name_or_path"]).settings() if flags.get("model_name_or_path") else {}
+    replaced = flags.keys() | (TEMPLATES if TEMPLATES & flags.keys() else set())
+    defaults = {name: field.default for name, field in Settings.model_fields.items()}
+    if taken := [name for name, value in usage.items() if name not in replaced and value != defaults[name]]:
+        message = f"These are set as in the model's training: {', '.join(taken)}."
+        findings.append(Finding("note", "settings-inferred", message, "None needed; flags override them."))
+    return {name: value for name, value in usage.items() if name not in replaced}
+
+
+def _vlm_r1_template(flags: Mapping[str, Any], findings: list[Finding]) -> dict[str, Any]:
+    """VLM-R1's evaluation inputs come without the template that its scripts put around them."""
+    path = Path(str(flags.get("val_file_paths") or flags.get("data_file_paths")).partition(":")[0]).expanduser()
+    if TEMPLATES & flags.keys() or not path.is_file():
+        return {}
+    with closing(open_file(path)) as container:
+        first = container.record(0) if len(container) else None
+    if not isinstance(first, dict) or not {"problem", "normal_caption"} & first.keys():
+        return {}
+    if "image" not in first or box_method([str(first.get("solution"))]) != "iou":
+        return {}
+    message = "These are VLM-R1's evaluation rows, so they get its rec template."
+    findings.append(Finding("note", "settings-inferred", message, "--question_template sets another.", str(path)))
+    return {"task_type": "rec"}
+
+
+def _config_names_rows(name: Any) -> bool:
+    if not name or not isinstance(name, str):
+        return False
+    config = read_config(Path(name).expanduser())
+    return is_nested(config) or bool(config.values.get("data_file_paths") or config.values.get("val_file_paths"))
+
+
+def _chosen_rows(flags: Mapping[str, Any], stand_in: str | None) -> dict[str, Any]:
+    """The flags, such that files on the command line win over a config's held-out rows.
+
+    image_folders and reward_method count by data_file_paths, so without any, another file stands in.
+    """
+    if flags.get("val_file_paths"):
+        values = {"val_split_ratio": None, **flags}
+        if "data_file_paths" not in flags and {"image_folders", "reward_method"} & flags.keys():
+            folders = flags.get("val_image_folders") or flags.get("image_folders")
+            values |= {"data_file_paths": flags["val_file_paths"], "image_folders": folders}
+            values |= {"val_image_folders": folders} if folders else {}
+        return values
+    if "data_file_paths" in flags:
+        return dict.fromkeys(_HELD_OUT) | dict(flags)
+    return {"data_file_paths": [stand_in], **flags} if stand_in else dict(flags)
+
+
+def _without_effect(flags: Mapping[str, Any], options: Options) -> Iterator[Finding]:
+    for name in _COUNTERPARTS:
+        if name in flags:
+            message = f"{name} has no effect: it is training's, and evaluation uses val_{name}."
+            yield Finding("warning", "setting-no-effect", message, f"To sample, pass --val_{name}.")
+    groups = {"they only concern training": _FOR_TRAINING - {*_COUNTERPARTS}}
+    if not options.loads_weights and options.endpoint:
+        groups["the server runs the model"] = _LOCAL_MODEL - _FOR_ENDPOINTS
+    elif not options.loads_weights:
+        groups["the replies are saved ones"] = _LOCAL_MODEL | _SAMPLING | {"max_prompt_length"}
+    elif options.predictions and options.baseline_model:
+        groups["the replies are saved ones"] = {"model_name_or_path"}
+    for reason, names in groups.items():
+        if unused := [name for name in flags if name in names]:
+            message = f"These have no effect, because {reason}: {', '.join(unused)}."
+            yield Finding("note", "setting-no-effect", message, "None needed.")
+
+
+def _limit_findings(settings: Settings, flags: Mapping[str, Any], options: Options) -> Iterator[Finding]:
+    if settings.val_max_rows and options.vlm_r1_rows:
+        message = "val_max_rows has no effect: vlm_r1_rows chooses the rows."
+        yield Finding("note", "setting-no-effect", message, "Remove it.")
+    elif settings.val_max_rows and "val_max_rows" not in flags and not is_under_torchrun():
+        message = f"The training's val_max_rows keeps this to {settings.val_max_rows:,} rows."
+        yield Finding("note", "settings-inferred", message, "--val_max_rows None takes them all.")
+
+
+def _reward_findings(settings: Settings) -> Iterator[Finding]:
+    judging = [reward for reward in settings.reward_funcs if reward not in SHAPES]
+    if not judging:
+        message = "No reward looks at the answer, so there is no accuracy to report."
+        raise InputError("settings-conflict", message, "Add accuracy to --reward_funcs.")
+    if len(judging) > 1 and any(map(plugin_name, judging)):
+        message = f"A reply counts as right when any of these gives it full marks: {excerpt(judging, 300)}."
+        fix = "If one of them only rewards format, leave it out of --reward_funcs."
+        yield Finding("warning", "accuracy-ambiguous", message, fix)
+
+
+def _model_findings(name: str, settings: Settings, flags: Mapping[str, Any], options: Options) -> list[Finding]:
+    findings = []
+    trained = run_settings(Path(name).expanduser())
+    usage = read_usage(name).settings()
+    if trained:
+        usage |= {key: trained.get(key) for key in (*TEMPLATES, "max_pixels", "min_pixels")}
+    shaping = usage.keys() - {"max_completion_length", "format_prompt", "reply_box_frame"}
+    if differing := sorted(key for key in shaping if usage[key] != getattr(settings, key)):
+        listed = ", ".join(f"{key} {excerpt(usage[key])}" for key in differing)
+        message = f"The model was trained with other settings: {listed}."
+        findings.append(
+            Finding("warning", "differs-from-training", message, "Remove yours, unless that is meant.")
+        )
+    seen = set(map(os.path.realpath, trained.get("data_file_paths") or []))
+    same_split = settings.val_split_ratio and settings.val_split_ratio == trained.get("val_split_ratio")
+    for file in [] if same_split else evaluated_files(settings):
+        if os.path.realpath(file) in seen:
+            message = "The model was trained on this file, so the figures flatter it."
+            findings.append(Finding("warning", "held-out-overlap", message, "Pass --val_file_paths.", file))
+    config = flags.get("config")
+    run = Path(config).expanduser().parent if isinstance(config, str) else Path(options.output_dir or "")
+    if not options.endpoint and run_settings(run).get("model_name_or_path") == name:
+        message = f"This evaluates {name}, which the run in {run} began with, and not what it trained."
+        findings.append(Finding("warning", "starting-model", message, f"For that, run `vlm-grpo eval {run}`."))
+    return findings
+
+
+def _starting_model(settings: Settings) -> str:
+    trained = run_settings(Path(settings.model_name_or_path or "").expanduser())
+    if not settings.model_name_or_path or not trained.get("model_name_or_path"):
+        message = "--baseline_model has no value, and the model is not from a run that could name one."
+        raise InputError("setting-missing", message, "Write --baseline_model NAME.")
+    return str(trained["model_name_or_path"])

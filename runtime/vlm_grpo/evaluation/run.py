@@ -1,0 +1,121 @@
+"""`vlm-grpo eval`: from a request to its report."""
+
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from vlm_grpo.evaluation.asking import Asker
+from vlm_grpo.evaluation.comparison import compare, comparison_findings
+from vlm_grpo.evaluation.figures import Results
+from vlm_grpo.evaluation.matching import match
+from vlm_grpo.evaluation.predictions import Prediction
+from vlm_grpo.evaluation.request import USED, Request, evaluated_files
+from vlm_grpo.evaluation.rescoring import score_saved
+from vlm_grpo.evaluation.results_folder import BASELINE, MODEL, ResultsFolder
+from vlm_grpo.evaluation.rows import Inputs, opened_inputs
+from vlm_grpo.evaluation.saved import read_saved
+from vlm_grpo.findings import Finding, InputError
+from vlm_grpo.models.names import require_model_folder
+from vlm_grpo.ranks.world import World, joined_world
+from vlm_grpo.tracking.console import Console
+
+
+def evaluate(request: Request, console: Console) -> dict[str, Any]:
+    """The report. On all ranks but the main one it is empty."""
+    options, settings = request.options, request.settings
+    model = None if options.predictions or options.endpoint else settings.model_name_or_path
+    for name in filter(None, [model, options.baseline_model]):
+        require_model_folder(name)
+    files = {MODEL: _file(options.predictions), BASELINE: _file(options.baseline_predictions)}
+    with opened_inputs(request, console) as inputs, ExitStack() as resources:
+        # Whatever can fail cheaply comes before any model is loaded.
+        saved = {
+            key: score_saved(read_saved(Path(file), inputs.annotations), inputs, console, key == BASELINE)
+            for key, file in files.items()
+            if file
+        }
+        if options.loads_weights or options.endpoint:
+            inputs = _ready_to_ask(inputs, console)
+        world = resources.enter_context(joined_world(settings)) if options.loads_weights else World()
+        path = Path(options.output_dir).expanduser() if options.output_dir and world.is_main else None
+        folder = ResultsFolder(path)
+        read = [*filter(None, files.values()), *evaluated_files(settings)]
+        resources.enter_context(folder.opened(options.overwrite_output_dir, read))
+        for key, predictions in saved.items():
+            folder.replace(key, str(files[key]), predictions)
+        asker = Asker(inputs, folder, world, console)
+        name, ours = files[MODEL] or str(model), saved.get(MODEL, [])
+        if options.endpoint:
+            name, ours = asker.ask_endpoint(options.endpoint, options.endpoint_model, MODEL)
+        elif model:
+            ours = asker.ask_model(model, MODEL)
+        theirs = (
+            asker.ask_model(options.baseline_model, BASELINE) if options.baseline_model else saved.get(BASELINE)
+        )
+        if not world.is_main:
+            return {}
+        report = _report(name, ours, files[BASELINE] or str(options.baseline_model), theirs, inputs, console)
+        findings = [finding.to_json() for finding in console.findings]
+        used = settings.model_dump(include=USED)
+        folder.summarize(options=asdict(options), settings=used, report=report, findings=findings)
+        return report
+
+
+def _file(name: str | None) -> str | None:
+    """An evaluation's folder stands for its predictions."""
+    path = Path(name or "").expanduser()
+    return name and str(path / MODEL if path.is_dir() else path)
+
+
+def _ready_to_ask(inputs: Inputs, console: Console) -> Inputs:
+    if not len(inputs.rows.training) + len(inputs.rows.held_out):
+        fix = "Add --data_file_paths, --val_file_paths or --coco_annotations."
+        raise InputError("setting-missing", "There are no rows to ask.", fix)
+    if not inputs.request.options.output_dir:
+        message = "The replies are not kept, and an interrupted evaluation starts again."
+        console.report(Finding("note", "results-not-kept", message, "Add --output_dir."))
+    return inputs.checked(console)
+
+
+def _report(
+    name: str,
+    ours: list[Prediction],
+    baseline_name: str,
+    theirs: list[Prediction] | None,
+    inputs: Inputs,
+    console: Console,
+) -> dict[str, Any]:
+    model = Results(name, ours, inputs.annotations)
+    report, findings = model.figures(), list(model.findings())
+    if inputs.annotations and not model.detection:
+        message = "coco_annotations has no effect: no row is graded on a list of boxes."
+        findings.append(Finding("warning", "setting-no-effect", message, "Pass --reward_method od_ap."))
+    if theirs is not None:
+        pairs = _pairs(ours, theirs, console)
+        baseline = Results(baseline_name, [other for _, other in pairs], inputs.annotations)
+        if len(pairs) < len(ours):
+            model = Results(name, [one for one, _ in pairs], inputs.annotations)
+        report |= {"baseline": baseline.figures(), "difference": compare(model, baseline)}
+        findings += [*baseline.findings(), *comparison_findings(report["difference"])]
+    for finding in findings:
+        console.report(finding)
+    return report
+
+
+def _pairs(
+    ours: list[Prediction], theirs: list[Prediction], console: Console
+) -> list[tuple[Prediction, Prediction]]:
+    partners = {place: one for one, place in zip(theirs, match(theirs, ours), strict=True) if place is not None}
+    pairs = [(ours[place], partners[place]) for place in sorted(partners)]
+    fix = "Evaluate both on the same rows."
+    for one, other in pairs:
+        if (one.answer, one.boxes) != (other.answer, other.boxes):
+            message = f"The baseline's row has another label or method than the model's, {one.origin}."
+            raise other.origin.error("predictions-mismatch", message, fix)
+    if not pairs:
+        raise InputError("predictions-mismatch", "The model and the baseline have no row in common.", fix)
+    if len(pairs) < len(ours):
+        message = f"The baseline has {len(pairs):,} of the {len(ours):,} rows, so only those are compared."
+        console.report(Finding("warning", "predictions-missing", message, fix))
+    return pairs

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Evaluate a model, a server or saved predictions; --help says more.
+set -euo pipefail
+# shellcheck source=scripts/_common.sh
+source "$(dirname "$(realpath "$0")")/_common.sh"
+
+exec_runtime eval "$@"

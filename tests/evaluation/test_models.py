@@ -1,0 +1,136 @@
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+from vlm_grpo.evaluation.results_folder import ResultsFolder
+
+from tests.support.loopback_server import chat, serving
+from tests.support.network import isolated
+from tests.support.rows import picture, read_jsonl, row, write_jsonl
+from tests.support.running import PROGRAM, command, flags, succeed
+
+SAMPLED = {"val_temperature": 1.5, "val_num_generations": 4}
+
+
+def results(folder, name="predictions.jsonl"):
+    return [[(s["token_ids"], s["score"]) for s in one["completions"]] for one in read_jsonl(folder / name)]
+
+
+@pytest.fixture(scope="module")
+def trained(tiny, mixed, tmp_path_factory):
+    """A run whose held-out rows are a share of its file, and what its own validation gave."""
+    folder = tmp_path_factory.mktemp("trained")
+    (folder / "even.py").write_text("def main(completion_ids): return [i[-1] % 2 for i in completion_ids]")
+    values = {"model_name_or_path": tiny("qwen2_5_vl"), "data_file_paths": mixed, "val_split_ratio": 0.5}
+    values |= {"reward_funcs": folder / "even.py", "question_template": "Say: {Question}", "max_pixels": 3136}
+    values |= {"prompts_per_step": 2, "max_completion_length": 5, "learning_rate": 1e-2, "max_steps": 1}
+    return folder / "run", succeed("train", **values, **SAMPLED, output_dir=folder / "run").json["validation"]
+
+
+@pytest.fixture
+def asked(trained, tiny, mixed):
+    values = {"model_name_or_path": tiny("qwen2_5_vl"), "data_file_paths": mixed, "max_completion_length": 5}
+    return values | {"reward_funcs": trained[0].parent / "even.py", "use_cpu": True}
+
+
+def test_row_44_a_run_is_evaluated_as_it_was_validated_and_says_how(trained, tmp_path):
+    run, (before, after) = trained
+    result = succeed("eval", run, "--baseline_model", output_dir=tmp_path)
+    for name, step in (("baseline.jsonl", 0), ("predictions.jsonl", 1)):
+        assert results(tmp_path, name) == results(run / "validation", f"step-00000{step}.jsonl")
+    assert results(tmp_path) != results(tmp_path, "baseline.jsonl")
+    assert [result.json[key] for key in ("accuracy", "pass@4")] == [after["accuracy"], after["pass@4"]]
+    assert result.json["difference"]["accuracy"] == pytest.approx(after["accuracy"] - before["accuracy"])
+    assert set(result.codes()) <= {"difference-unclear", "replies-cut-off"}
+    summary = json.loads((tmp_path / "evaluation.json").read_text())
+    assert summary["settings"]["max_pixels"] == 3136 and {"vlm-grpo", "torch"} <= summary["versions"].keys()
+    assert summary["report"]["intervals"] == result.json["intervals"]
+    steps = [run / f"validation/step-00000{step}.jsonl" for step in (0, 1)]
+    saved = succeed("eval", baseline_predictions=steps[0], predictions=steps[1]).json
+    assert saved["difference"]["accuracy"] == result.json["difference"]["accuracy"]
+
+
+def test_a_model_brings_its_preprocessing_and_misleading_commands_are_named(trained, asked, tmp_path):
+    run, one = trained[0], {"val_max_rows": 1}
+    assert "starting-model" in succeed("eval", config=run / "config.yaml", **one).codes("warning")
+    result = succeed("eval", **asked | {"model_name_or_path": run / "checkpoint-1"}, **one, output_dir=tmp_path)
+    settings = json.loads((tmp_path / "evaluation.json").read_text())["settings"]
+    assert (settings["question_template"], settings["max_pixels"]) == ("Say: {Question}", 3136)
+    assert "held-out-overlap" in result.codes("warning") and "differs-from-training" not in result.codes()
+    assert "differs-from-training" in succeed("eval", run, max_pixels=9999, **one).codes("warning")
+
+
+@pytest.mark.parametrize("sampling", [{}, SAMPLED], ids=["greedy", "sampled"])
+def test_row_45_results_do_not_depend_on_the_batch_size(asked, tmp_path, sampling):
+    for size in (1, 128):
+        succeed("eval", **asked, **sampling, sampling_batch_size=size, output_dir=tmp_path / str(size))
+    assert results(tmp_path / "1") == results(tmp_path / "128")
+    assert len({str(one) for one in results(tmp_path / "1")}) > 2
+
+
+def test_an_interrupted_evaluation_continues_and_never_mixes_results(asked, tiny, tmp_path, monkeypatch):
+    asked |= SAMPLED
+    whole = succeed("eval", **asked, output_dir=tmp_path / "whole").json
+    append, out = ResultsFolder.append, tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            ResultsFolder, "append", lambda *given: (append(*given), os.kill(os.getpid(), signal.SIGTERM))
+        )
+        assert command("eval", **asked, sampling_batch_size=8, output_dir=out).status == 143
+    assert len(results(out)) == 2
+    with (out / "predictions.jsonl").open("a") as stream:
+        stream.write('{"format_version": 1, "fi')
+    resumed = succeed("eval", **asked, output_dir=out)
+    assert resumed.json == whole and results(out) == results(tmp_path / "whole") and "2 of 6" in resumed.stderr
+    others = ({"model_name_or_path": tiny("qwen2_5_vl", 1)}, {"max_completion_length": 4}, {"val_temperature": 1})
+    for other in (*others, {"data_file_paths": write_jsonl(tmp_path / "rows.jsonl", [row()] * 6)}):
+        assert command("eval", **asked | other, output_dir=out).error["code"] == "resume-mismatch"
+    assert results(out) == results(tmp_path / "whole")
+    succeed("eval", **asked | others[1], val_max_rows=1, output_dir=out, overwrite_output_dir=True)
+    assert len(results(out)) == 1
+
+
+def test_vlm_r1s_inputs_get_its_template_and_the_familys_frame(tiny, tmp_path):
+    picture(tmp_path / "a.png", size=(100, 60))
+    (tmp_path / "val.json").write_text(
+        json.dumps([{"image": "a.png", "problem": "It", "solution": [0, 0, 50, 30]}])
+    )
+    values = {"model_name_or_path": tiny("qwen2_5_vl"), "data_file_paths": tmp_path / "val.json"}
+    report = succeed("eval", **values, max_completion_length=2, output_dir=tmp_path / "local").json
+    assert (report["parse_rate"], report["accuracy_among_parsed"], report["mean_iou"]) == (0, None, 0)
+    (saved,) = read_jsonl(tmp_path / "local/predictions.jsonl")
+    assert (saved["reply_box_frame"], saved["resized_size"], saved["tags_asked"]) == ("resized", [112, 56], True)
+    with serving(chat("<answer>[0, 0, 56, 28]</answer>")) as (url, calls):
+        report = succeed("eval", **values, endpoint=url, baseline_predictions=tmp_path / "local").json
+    assert report["mean_iou"] == report["difference"]["from_answering"] == 1
+    assert calls[-1].json["messages"][0]["content"][1]["text"].endswith("in JSON format.")
+
+
+def test_a_server_is_asked_about_a_coco_file_and_a_failure_loses_nothing(tmp_path):
+    truth = {
+        "images": [{"id": n, "file_name": picture(tmp_path / f"{n}.png").name} for n in (1, 2)],
+        "categories": [{"id": n, "name": name} for n, name in enumerate(["red", "blue", "green"])],
+        "annotations": [{"id": n, "image_id": n, "category_id": 0, "bbox": [0, 0, 32, 24]} for n in (1, 2)],
+    }
+    truth["images"][1] |= {"text": ["red"], "neg_text": ["blue"]}
+    (tmp_path / "coco.json").write_text(json.dumps(truth))
+    values = {"coco_annotations": tmp_path / "coco.json", "reply_box_frame": "unit", "sampling_batch_size": 1}
+    answer = chat('<answer>[{"bbox_2d": [0, 0, 0.5, 0.5], "label": "red"}]</answer>')
+    with serving(lambda call: (400, {}) if len(calls) == 3 else answer(call)) as (url, calls):
+        assert command("eval", **values, endpoint=url, output_dir=tmp_path / "out").status == 2
+        report = succeed("eval", **values, endpoint=url, output_dir=tmp_path / "out").json
+    assert report["ap"] == pytest.approx(1) and [call.method for call in calls].count("POST") == 3
+    assert '["blue", "red"]' in calls[-1].json["messages"][0]["content"][1]["text"]
+
+
+@pytest.mark.slow
+def test_two_ranks_give_the_results_of_one(trained, tmp_path):
+    alone = succeed("eval", trained[0], "--baseline_model", output_dir=tmp_path / "1").json
+    words = ["eval", trained[0], "--baseline_model", "--json", *flags(output_dir=tmp_path / "2", nproc_per_node=2)]
+    done = subprocess.run(isolated([*PROGRAM, *words]), capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == alone
+    for name in ("predictions.jsonl", "baseline.jsonl"):
+        assert results(tmp_path / "2", name) == results(tmp_path / "1", name)
