@@ -1,3 +1,4 @@
+import contextlib
 import os
 from functools import cache
 from pathlib import Path
@@ -48,3 +49,12 @@ def shared():
     if "VLM_GRPO_SHARED" not in os.environ:
         pytest.skip("VLM_GRPO_SHARED does not name the folder of real pictures and upstream commands")
     return Path(os.environ["VLM_GRPO_SHARED"])
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    """Runs a command on two ranks, or more, in a network namespace."""
+    from tests.support.ranks import Ranks
+
+    with contextlib.closing(Ranks(tmp_path_factory)) as started:
+        yield started

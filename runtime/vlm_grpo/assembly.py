@@ -5,7 +5,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import transformers
@@ -17,7 +18,7 @@ from vlm_grpo.checkpoints.saver import Saver
 from vlm_grpo.checkpoints.weights import UNFINISHED_ROLLOUT, restore_lora, restore_training_state
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset
-from vlm_grpo.engines.base import Engine
+from vlm_grpo.engines.choice import EnginePlan, for_sampling_only, plan_engine, start_engine
 from vlm_grpo.evaluation.held_out import Validator, held_out_sampling
 from vlm_grpo.findings import Finding, InputError, raise_errors
 from vlm_grpo.interrupts import StopRequest
@@ -25,15 +26,19 @@ from vlm_grpo.learner.learner import Learner
 from vlm_grpo.learner.schedule import learning_rate_schedule
 from vlm_grpo.models.device import Placement, choose_placement, naming_out_of_memory
 from vlm_grpo.models.encoding import Encoder
-from vlm_grpo.models.loading import fingerprint, load_weights, make_policy, make_reference
+from vlm_grpo.models.features import FeatureStore
+from vlm_grpo.models.loading import fingerprint, load_for_sharding, load_weights, make_policy, make_reference
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.source import ModelSource, load_processor, locate_model
 from vlm_grpo.preflight.prompts import measure_rows
 from vlm_grpo.preflight.rows import RunRows
+from vlm_grpo.ranks.agreement import require_same_on_all_ranks, require_same_settings_on_all_ranks
+from vlm_grpo.ranks.sharing import SharedAnswerer, Workshare
 from vlm_grpo.ranks.world import World
 from vlm_grpo.rewards.scorer import Scorer
 from vlm_grpo.rollout.answering import Answerer, LocalAnswerer
 from vlm_grpo.rollout.choice import choose_rollout, opened_samplers
+from vlm_grpo.rollout.group import Group
 from vlm_grpo.rollout.records import read_groups
 from vlm_grpo.rollout.sources import RolloutSource, SampledRollouts, SavedRollouts
 from vlm_grpo.session import RunInputs
@@ -110,24 +115,33 @@ def load_learner(
     placement: Placement,
     checkpoint: Checkpoint | None = None,
     stop: StopRequest | None = None,
+    plan: EnginePlan | None = None,
+    world: World | None = None,
 ) -> tuple[Learner, str]:
     """The learner, and the fingerprint of the weights that its run began with."""
-    model = load_weights(settings, source, placement)
+    plan, world = plan or EnginePlan(), world or World()
+    load = load_for_sharding if plan.is_sharded else load_weights
+    model = load(settings, source, placement)
     resumes_in_full = checkpoint is not None and not settings.use_peft
     start = None
     if settings.beta and not settings.use_peft:
         origin = locate_model(settings, str(settings.model_name_or_path)) if resumes_in_full else source
-        start = load_weights(settings, origin, placement)
+        start = load(settings, origin, placement)
     if checkpoint and resumes_in_full and start is None:
         began_with = checkpoint.manifest.start_fingerprint
     else:
         began_with = fingerprint(model if start is None else start)
     if checkpoint:
         require_same_start(checkpoint, began_with)
-    policy = make_policy(settings, model, encoder, placement)
+    require_same_on_all_ranks(world, "model", began_with)
+    # A sharded model reaches the device piece by piece.
+    before_engine = replace(placement, device=torch.device("cpu")) if plan.is_sharded else placement
+    policy = make_policy(settings, model, encoder, before_engine)
     if checkpoint and policy.lora:
         restore_lora(policy, checkpoint.path)
-    learner = Learner(policy, make_reference(settings, policy, start) if settings.beta else None, settings, stop)
+    reference = make_reference(settings, policy, start) if settings.beta else None
+    engine = start_engine(plan, (policy, reference), encoder, placement, settings, world)
+    learner = Learner(engine, Workshare(world, encoder, settings), stop)
     if checkpoint and not settings.val_only:
         restore_training_state(learner, checkpoint.path)
         learner.beta = checkpoint.manifest.progress.beta or settings.beta
@@ -137,40 +151,53 @@ def load_learner(
 def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) -> Trainer | None:
     """None when the folder's run has taken all its steps already."""
     settings, folder, checkpoint, stop = inputs.settings, inputs.folder, inputs.checkpoint, inputs.stop
-    settings = choose_rollout(settings, console)
+    world, settings = inputs.world, choose_rollout(settings, console)
+    require_same_settings_on_all_ranks(world, settings)
+    plan = plan_engine(settings, world.size, console.report)
     source, encoder = open_model(settings, checkpoint)
     rows = measure_rows(inputs.rows, encoder, inputs.scorer, settings, console).rows
     raise_errors(console.errors)
     prompts_fingerprint = hashlib.sha256(
         f"{rows.fingerprint}{encoder.processor.chat_template}".encode()
     ).hexdigest()
+    require_same_on_all_ranks(world, "rows", [prompts_fingerprint, len(rows.held_out)])
     if checkpoint:
         require_same_rows(checkpoint, prompts_fingerprint)
     total_steps = count_steps(settings, len(rows.training))
     if settings.debug_train:
         total_steps = min(total_steps, _saved_steps(settings))
-    if checkpoint and not settings.val_only and _is_complete(checkpoint, total_steps, folder, console):
+    is_judged_here = checkpoint and not settings.val_only and world.is_main
+    if world.broadcast(
+        bool(checkpoint and is_judged_here and _is_complete(checkpoint, total_steps, folder, console))
+    ):
         return None
     schedule = learning_rate_schedule(settings, max(1, total_steps))
-    placement = choose_placement(settings, console.report)
+    placement = choose_placement(plan.with_precision(settings), console.report)
     samples_only = settings.val_only or settings.debug_rollout
     loaded = settings.model_copy(update={"beta": 0}) if samples_only else settings
+    plan = for_sampling_only(plan, settings) if samples_only else plan
     if checkpoint:
         _confirm_starting_model(loaded, checkpoint, placement, console)
     with naming_out_of_memory(lambda: "loading"):
-        learner, began_with = load_learner(loaded, source, encoder, placement, checkpoint, stop)
+        learner, began_with = load_learner(loaded, source, encoder, placement, checkpoint, stop, plan, world)
     policy = learner.policy
     describe_policy(policy, placement, console)
+    if world.size > 1 or plan.is_sharded:
+        console.say(f"Engine: {plan.name} on {world.size} ranks")
     _describe_run(settings, policy, rows, total_steps, console)
     progress = _resumed_progress(checkpoint, settings, total_steps) if checkpoint else Progress(total_steps)
     rollouts: RolloutSource = SavedRollouts(settings, rows.training, encoder)
     samplers = resources.enter_context(
-        opened_samplers(settings, source, encoder, Engine(policy), World(), stop, console)
+        opened_samplers(settings, source, encoder, learner.engine, world, stop, console)
     )
+
+    def answerer(dataset: Dataset, sampling: Settings) -> Answerer:
+        local = LocalAnswerer(dataset, encoder, samplers.make(sampling), inputs.scorer)
+        return SharedAnswerer(local, dataset, learner.engine, sampling, console)
+
     if not settings.debug_train:
-        answerer = LocalAnswerer(rows.training, encoder, samplers.make(settings), inputs.scorer)
-        rollouts = SampledRollouts(settings, rows.training, answerer, console)
-    held_out = LocalAnswerer(rows.held_out, encoder, samplers.make(held_out_sampling(settings)), inputs.scorer)
+        rollouts = SampledRollouts(settings, rows.training, answerer(rows.training, settings), console)
+    held_out = answerer(rows.held_out, held_out_sampling(settings))
     trainer = Trainer(
         settings,
         progress,
@@ -178,12 +205,12 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
         schedule,
         rollouts,
         learner,
-        Validator(settings, rows.held_out, held_out, policy.features.end_batch, console),
+        Validator(settings, rows.held_out, held_out, policy.features.end_batch, console, world.size),
         samplers,
         Saver(
             settings, folder, learner, encoder.processor, console, prompts_fingerprint, began_with, progress.step
         ),
-        Journal(settings, folder, total_steps, console),
+        Journal(settings, folder, total_steps, console, world.is_main),
         Watch(console.report, settings, exact=placement.dtype == torch.float32),
         console,
         stop,
@@ -209,13 +236,26 @@ def opened_answerer(
 ) -> Iterator[Answerer]:
     """A model that only answers rows, at policy version 0. Every rank gets all the groups."""
     settings = choose_rollout(settings.model_copy(update={"beta": 0}), console)
+    plan = for_sampling_only(plan_engine(settings, world.size, console.report), settings)
+    placement, stop.on_check = choose_placement(settings, console.report), world.tick
     with naming_out_of_memory(lambda: "loading"):
-        learner, _ = load_learner(settings, source, encoder, choose_placement(settings, console.report), stop=stop)
-    with (
-        opened_samplers(settings, source, encoder, Engine(learner.policy), world, stop, console) as samplers,
-        samplers.ready(0),
-    ):
-        yield LocalAnswerer(rows, encoder, samplers.make(settings), scorer)
+        engine = load_learner(settings, source, encoder, placement, None, stop, plan, world)[0].engine
+    with opened_samplers(settings, source, encoder, engine, world, stop, console) as samplers, samplers.ready(0):
+        local = LocalAnswerer(rows, encoder, samplers.make(settings), scorer)
+        yield _Forgetting(SharedAnswerer(local, rows, engine, settings, console), engine.policy.features)
+
+
+@dataclass(frozen=True)
+class _Forgetting:
+    """No learner will come for the features of a batch, so they leave the device with it."""
+
+    answerer: Answerer
+    features: FeatureStore
+
+    def answer(self, *arguments: Any, **keywords: Any) -> list[Group]:
+        groups = self.answerer.answer(*arguments, **keywords)
+        self.features.end_batch()
+        return groups
 
 
 def _is_complete(checkpoint: Checkpoint, total_steps: int, folder: RunFolder, console: Console) -> bool:

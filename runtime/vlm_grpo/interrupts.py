@@ -2,9 +2,11 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+from vlm_grpo.findings import Failure, MissingDependency, RunError, describe
 
 
 class Interrupted(BaseException):
@@ -13,10 +15,27 @@ class Interrupted(BaseException):
         self.signal_number = signal_number
 
 
+def as_failure(cause: BaseException) -> Failure | None:
+    """What to tell the user. None for a bug, which keeps its traceback."""
+    if isinstance(cause, (Interrupted, KeyboardInterrupt)):
+        number = cause.signal_number if isinstance(cause, Interrupted) else signal.SIGINT
+        fix = "Run the command again, without --overwrite_output_dir and with no checkpoint path."
+        stopped = Failure("interrupted", f"Stopped by {signal.Signals(number).name}.", fix)
+        stopped.exit_status = 128 + number
+        return stopped
+    if isinstance(cause, ModuleNotFoundError):
+        message = f"The package {cause.name} is not installed."
+        return MissingDependency("dependency-missing", message, "`vlm-grpo env` gives the command.")
+    if isinstance(cause, OSError):
+        return RunError("system-error", describe(cause), "Check the free space and the permissions.")
+    return cause if isinstance(cause, Failure) else None
+
+
 class StopRequest:
     """Long loops call `check`; a step that it cuts short is redone on resume, with the same samples."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_check: Callable[[], None] = lambda: None) -> None:
+        self.on_check = on_check
         self._signal_number: int | None = None
         self.is_held = False
 
@@ -27,6 +46,7 @@ class StopRequest:
         self.is_held = False
 
     def check(self) -> None:
+        self.on_check()
         if self._signal_number is not None and not self.is_held:
             raise Interrupted(self._signal_number)
 

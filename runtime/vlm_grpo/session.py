@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vlm_grpo.checkpoints.manifest import Checkpoint
+from vlm_grpo.checkpoints.manifest import Checkpoint, open_checkpoint
 from vlm_grpo.checkpoints.resuming import require_same_settings
 from vlm_grpo.checkpoints.run_folder import RunFolder
-from vlm_grpo.config.resolve import Resolved, is_under_torchrun
+from vlm_grpo.config.resolve import Resolved
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import open_held_out_rows, open_training_rows
 from vlm_grpo.findings import Finding, InputError, raise_errors
@@ -17,8 +17,10 @@ from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.models.names import require_model_folder
 from vlm_grpo.preflight.labels import LabelCheck
 from vlm_grpo.preflight.rows import RunRows
+from vlm_grpo.ranks.world import World, joined_world
 from vlm_grpo.rewards.scorer import Scorer
 from vlm_grpo.tracking.console import Console
+from vlm_grpo.tracking.findings_log import FindingsLog
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class RunInputs:
     rows: RunRows
     scorer: Scorer
     stop: StopRequest
+    world: World
 
 
 @dataclass(frozen=True)
@@ -40,32 +43,36 @@ class RunResult:
 
 
 def run_training(resolved: Resolved, console: Console) -> RunResult:
-    with checked_inputs(resolved, console) as inputs, ExitStack() as resources:
-        from vlm_grpo.assembly import assemble_trainer
+    with FindingsLog(console) as findings, joined_world(resolved.settings, console) as world:
+        if (ranks := resolved.batch.ranks) > world.size:
+            message = (
+                f"The settings ask for {ranks} devices. One process trains on one device, with the same batch."
+            )
+            console.report(Finding("warning", "single-process", message, "`vlm-grpo check` forecasts its memory."))
+        with checked_inputs(resolved, console, world) as inputs, ExitStack() as resources:
+            from vlm_grpo.assembly import assemble_trainer
 
-        trainer = assemble_trainer(inputs, resources, console)
-        if trainer is None:
-            return RunResult(str(inputs.folder.path), inputs.folder.status()["step"])
-        with inputs.stop.listening():
-            trainer.train()
-        return RunResult(str(inputs.folder.path), trainer.progress.step, trainer.journal.validation)
+            world.announce("loading")
+            trainer = assemble_trainer(inputs, resources, console)
+            if trainer is None:
+                assert inputs.checkpoint is not None
+                return RunResult(str(inputs.folder.path), inputs.checkpoint.manifest.progress.step)
+            with inputs.stop.listening():
+                trainer.train(findings)
+                world.barrier()
+            return RunResult(str(inputs.folder.path), trainer.progress.step, trainer.journal.validation)
 
 
 @contextmanager
-def checked_inputs(resolved: Resolved, console: Console) -> Iterator[RunInputs]:
+def checked_inputs(resolved: Resolved, console: Console, world: World | None = None) -> Iterator[RunInputs]:
     """The locked run folder, the rows and the rewards. Nothing is written yet."""
     resolved.require("model_name_or_path", "data_file_paths", "output_dir")
-    settings = resolved.settings
-    if (ranks := resolved.batch.ranks) > 1:
-        if is_under_torchrun():
-            fix = f"Start one process; --prompts_per_step {resolved.batch.prompts_per_step} keeps the batch."
-            raise InputError("setting-unsupported", f"Training on {ranks} ranks is not supported yet.", fix)
-        message = f"The settings ask for {ranks} devices. One process trains on one device, with the same batch."
-        console.report(Finding("warning", "single-process", message, "`vlm-grpo check` forecasts its memory."))
-    stop = StopRequest()
+    settings, world = resolved.settings, world or World()
+    stop = StopRequest(world.tick)
     folder = RunFolder(Path(str(settings.output_dir)).expanduser())
-    with folder.locked():
-        checkpoint = folder.starting_point(settings, console.report)
+    with folder.locked() if world.is_main else nullcontext():
+        checkpoint = _starting_point(folder, settings, world, console)
+        world.announce("checking rows")
         if checkpoint:
             require_same_settings(checkpoint, settings, console.report)
         else:
@@ -75,7 +82,18 @@ def checked_inputs(resolved: Resolved, console: Console) -> Iterator[RunInputs]:
             rows.for_training(settings, console)  # only to say early when there are too few
             raise_errors(console.errors)
             scorer.column_names = rows.columns
-            yield RunInputs(settings, folder, checkpoint, rows, scorer, stop)
+            yield RunInputs(settings, folder, checkpoint, rows, scorer, stop, world)
+
+
+def _starting_point(folder: RunFolder, settings: Settings, world: World, console: Console) -> Checkpoint | None:
+    chosen = folder.starting_point(settings, console.report) if world.is_main else None
+    path = world.broadcast(chosen and str(chosen.path))
+    if world.is_main or path is None:
+        return chosen
+    if not Path(path).is_dir():
+        fix = "Keep --output_dir on a file system that all nodes share, or copy the checkpoint to each."
+        raise InputError("checkpoint-incomplete", f"Rank {world.rank} cannot see this checkpoint.", fix, path)
+    return open_checkpoint(Path(path))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The one loop: sample, score, weigh, update, log, save."""
 
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 
 from vlm_grpo.algorithms.kl import adapted_coefficient
@@ -16,17 +16,31 @@ from vlm_grpo.learner.optimizer import Update
 from vlm_grpo.learner.stepping import update_on_rollout, weigh_rollout
 from vlm_grpo.learner.weighing import gap_metrics
 from vlm_grpo.models.device import naming_out_of_memory, peak_memory, synchronize
+from vlm_grpo.ranks.world import World
 from vlm_grpo.rollout.choice import Samplers
 from vlm_grpo.rollout.group import Group, completions_of
 from vlm_grpo.rollout.sources import RolloutSource
 from vlm_grpo.tracking.console import Console
+from vlm_grpo.tracking.findings_log import FindingsLog
 from vlm_grpo.tracking.journal import Journal
 from vlm_grpo.tracking.metrics import Metrics, Stopwatch, rewards_summary
 from vlm_grpo.tracking.watch import Watch
 
-_PHASES = ("data", "sample", "reward", "reference", "old", "update")
+_PHASES = ("sync", "data", "sample", "reward", "reference", "old", "update")
 # After these the weights are suspect or the disk is full, and a save could only hide the last good checkpoint.
 _DO_NOT_SAVE_AFTER = ("non-finite", "save-failed")
+
+
+class _AnnouncingStopwatch(Stopwatch):
+    def __init__(self, world: World, step: int, synchronize: Callable[[], None]) -> None:
+        super().__init__(synchronize, _PHASES)
+        self._world, self._step = world, step
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        self._world.announce(f"{name} of step {self._step}")
+        with super().phase(name):
+            yield
 
 
 @dataclass
@@ -48,10 +62,15 @@ class Trainer:
     stop: StopRequest
     groups: list[Group] = field(default_factory=list)
 
-    def train(self) -> None:
-        settings, folder = self.settings, self.saver.folder
-        if not (settings.val_only and folder.status()):
-            folder.begin(settings, self.progress.step, self.progress.validated_step == self.progress.step)
+    @property
+    def world(self) -> World:
+        return self.learner.engine.world
+
+    def train(self, findings: FindingsLog) -> None:
+        settings, folder, progress = self.settings, self.saver.folder, self.progress
+        if self.world.is_main and not (settings.val_only and folder.status()):
+            folder.begin(settings, progress.step, progress.validated_step == progress.step)
+            findings.start(folder.findings, lambda: progress.step)
         with closing(self.journal):
             if settings.val_only:
                 self._evaluate()
@@ -60,7 +79,8 @@ class Trainer:
                 self._loop()
             except (Interrupted, Exception) as cause:
                 harmless = not isinstance(cause, Failure) or cause.findings[0].code not in _DO_NOT_SAVE_AFTER
-                if harmless and not self.stop.is_held:  # it is held while a step is half applied
+                # The stop is held while a step is half applied.
+                if harmless and not self.stop.is_held and self.world.raised_together(cause):
                     self._save()
                 raise
             if not settings.debug_rollout:
@@ -76,7 +96,7 @@ class Trainer:
             settings.run_name or "Training", progress.total_steps, progress.step
         ) as advance:
             while progress.step < progress.total_steps:
-                self.stop.check()
+                self.world.together(self.stop.check)
                 metrics, updates = self._take_step()
                 self.journal.step(metrics, self.groups)
                 advance(rewards_summary(metrics))
@@ -101,13 +121,15 @@ class Trainer:
 
     def _take_step(self) -> tuple[Metrics, list[Update]]:
         settings, progress, learner = self.settings, self.progress, self.learner
-        clock = Stopwatch(lambda: synchronize(learner.policy.device), _PHASES)
+        clock = _AnnouncingStopwatch(self.world, progress.step + 1, lambda: synchronize(learner.policy.device))
         metrics: Metrics = {}
         updates: list[Update] = []
         rounds = 0
         with naming_out_of_memory(lambda: clock.current):
             if not self._is_mid_rollout():
-                with self.samplers.ready(progress.step):
+                with ExitStack() as ready:
+                    with clock.phase("sync"):
+                        ready.enter_context(self.samplers.ready(progress.step))
                     rollout = self.source.collect(progress.step, progress.rounds, clock)
                 self.groups, progress.rollout_metrics, rounds = rollout.groups, rollout.metrics, rollout.rounds
                 if not settings.debug_rollout:
@@ -128,7 +150,8 @@ class Trainer:
         self.stop.release()
         if not self._is_mid_rollout():
             learner.end_rollout()
-        return metrics | clock.metrics() | peak_memory(learner.policy.device), updates
+        peaks = self.world.gather(peak_memory(learner.policy.device))
+        return metrics | clock.metrics() | {name: max(one[name] for one in peaks) for name in peaks[0]}, updates
 
     def _steer_kl(self, metrics: Metrics) -> None:
         settings, learner = self.settings, self.learner
@@ -149,6 +172,7 @@ class Trainer:
     def _evaluate(self) -> None:
         progress = self.progress
         if len(self.validator.rows):
+            self.world.announce(f"validation after step {progress.step}")
             with naming_out_of_memory(lambda: "validation"), self.samplers.ready(progress.step):
                 metrics, groups = self.validator.evaluate(progress.step)
             progress.validated_step = progress.step

@@ -26,6 +26,7 @@ _LOGS = ("metrics.jsonl", "validation.jsonl")
 _OURS = (
     *_LOGS,
     "config.yaml",
+    "findings.jsonl",
     "rollouts",
     "validation/step-*.jsonl",
     "superseded",
@@ -49,6 +50,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metrics, self.validation = (path / name for name in _LOGS)
+        self.findings = path / "findings.jsonl"
 
     def rollout_file(self, step: int, held_out: bool = False) -> Path:
         return self.path / ("validation" if held_out else "rollouts") / rollout_name(step)

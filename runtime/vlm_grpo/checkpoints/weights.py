@@ -1,14 +1,24 @@
-"""The tensors of a checkpoint and of the final model. All are safetensors, and nothing is pickled."""
+"""The tensors of a checkpoint and of the final model. All are safetensors, and nothing is pickled.
 
+They are whole and go by name, whatever the engine. All ranks call the savers, and only the main one has a folder.
+"""
+
+from collections import deque
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
+from torch import Tensor
 
+from vlm_grpo.checkpoints.tensor_files import spilled, write_safetensors
+from vlm_grpo.engines.base import Engine, plain_name
 from vlm_grpo.findings import InputError, describe
 from vlm_grpo.learner.learner import Learner
+from vlm_grpo.learner.optimizer import PendingTensor
 from vlm_grpo.models.policy import Policy
 
 OPTIMIZER = "training/optimizer.safetensors"
@@ -16,38 +26,39 @@ MOVED_REFERENCE = "training/reference.safetensors"
 UNFINISHED_ROLLOUT = "training/rollout.jsonl"
 
 
-def save_policy(policy: Policy, processor: Any, folder: Path) -> None:
+def save_policy(engine: Engine, processor: Any, folder: Path | None) -> None:
     """A folder for from_pretrained: the model, or with LoRA the adapter."""
-    if policy.lora:
-        policy.lora.save_pretrained(folder, save_embedding_layers=False)
-    else:
-        _save_model(policy.model, folder)
-    processor.save_pretrained(folder)
+    if not engine.policy.lora:
+        save_merged_model(engine, processor, folder)
+        return
+    state = {f"base_model.model.{name}": engine.weight(name) for name in engine.policy.trainable()}
+    if folder:
+        engine.policy.lora.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+        processor.save_pretrained(folder)
 
 
-@torch.no_grad()
-def save_merged_model(policy: Policy, processor: Any, folder: Path) -> None:
+def save_merged_model(engine: Engine, processor: Any, folder: Path | None) -> None:
     """The whole model for from_pretrained. LoRA is merged into a copy of each weight, so training can go on."""
-    state = None
-    if policy.lora:
-        state = {
-            k.replace(".base_layer.", "."): v for k, v in policy.model.state_dict().items() if ".lora_" not in k
-        }
-        for name, module in policy.model.named_modules():
-            if hasattr(module, "get_delta_weight"):
-                base = state[f"{name}.weight"]
-                state[f"{name}.weight"] = (base.float() + module.get_delta_weight("default")).to("cpu", base.dtype)
-    _save_model(policy.model, folder, state)
+    model, weights = engine.policy.model, engine.merged_weights()
+    if folder is None:
+        deque(weights if engine.is_sharded else (), maxlen=0)
+        return
+    held = spilled(weights, folder) if engine.is_sharded else nullcontext({name: w.cpu() for name, w in weights})
+    with held as by_name:
+        _save_model(model, folder, _state_dict(model, by_name))
     processor.save_pretrained(folder)
 
 
-def save_training_state(learner: Learner, folder: Path, reference_moves: bool) -> None:
-    (folder / OPTIMIZER).parent.mkdir()
-    save_file(learner.optimizer.state(), folder / OPTIMIZER)
+def save_training_state(learner: Learner, folder: Path | None, reference_moves: bool) -> None:
+    if folder:
+        (folder / OPTIMIZER).parent.mkdir()
+    write_safetensors(learner.optimizer.whole_state(), folder and folder / OPTIMIZER)
     if reference_moves and learner.reference:
-        trained = learner.policy.trainable()
-        weights = {name: w.data for name, w in learner.reference.model.named_parameters() if name in trained}
-        save_file(weights, folder / MOVED_REFERENCE)
+        weights = {
+            name: PendingTensor(weight.shape, weight.dtype, partial(learner.engine.reference_weight, name))
+            for name, weight in learner.policy.trainable().items()
+        }
+        write_safetensors(weights, folder and folder / MOVED_REFERENCE)
 
 
 def restore_lora(policy: Policy, folder: Path) -> None:
@@ -66,10 +77,20 @@ def restore_training_state(learner: Learner, folder: Path) -> None:
         raise _broken(folder, str(error)) from error
     if learner.reference and (folder / MOVED_REFERENCE).exists():
         for name, weight in _read(folder / MOVED_REFERENCE).items():
-            learner.reference.model.get_parameter(name).copy_(weight)
+            learner.engine.set_reference_weight(name, weight)
 
 
-def _save_model(model: Any, folder: Path, state: dict[str, torch.Tensor] | None = None) -> None:
+def _state_dict(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With the buffers, and a tied weight under each of its names."""
+    names = {id(weight): plain_name(name) for name, weight in model.named_parameters()}
+    return {
+        plain_name(key): weights[names[id(value)]] if id(value) in names else value
+        for key, value in model.state_dict(keep_vars=True).items()
+        if ".lora_" not in key
+    }
+
+
+def _save_model(model: Any, folder: Path, state: dict[str, Tensor]) -> None:
     # transformers loads generation configs that it refuses to save, such as top_k without do_sample.
     original = model.generation_config
     model.generation_config = type(original)()

@@ -3,7 +3,7 @@
 import importlib
 import io
 import json
-import signal
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -11,9 +11,10 @@ from typing import NoReturn
 
 from vlm_grpo import __version__
 from vlm_grpo.cli.command import Outcome
-from vlm_grpo.findings import Failure, Finding, InputError, describe, did_you_mean, printable
-from vlm_grpo.interrupts import Interrupted
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.config.resolve import is_under_torchrun
+from vlm_grpo.findings import Failure, InputError, did_you_mean, printable
+from vlm_grpo.interrupts import Interrupted, as_failure
+from vlm_grpo.tracking.console import Console, is_secondary_rank
 
 COMMANDS = {
     "demo": "train a small model on generated pictures, and show its accuracy before and after",
@@ -34,7 +35,6 @@ COMMANDS = {
     "contract": "check the adapter of a model family",
     "env": "say what is installed, what works and what to install",
 }
-_HOW_TO_GO_ON = "Run the command again, without --overwrite_output_dir and with no checkpoint path."
 _USAGE = """\
 usage: vlm-grpo COMMAND [--json] [ARGUMENTS]
 
@@ -47,7 +47,11 @@ Exit status: 0 fine, 1 the run failed, 2 bad input, 3 a missing dependency, 130 
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # under an ASCII locale
-    sys.exit(main(sys.argv[1:] if arguments is None else arguments))
+    status = main(sys.argv[1:] if arguments is None else arguments)
+    if status and is_under_torchrun():
+        sys.stdout.flush()
+        os._exit(status)  # a normal exit would wait for collectives that can never finish
+    sys.exit(status)
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -62,42 +66,37 @@ def main(arguments: Sequence[str]) -> int:
     if name in COMMANDS and ("-h" in rest or "--help" in rest):
         print(importlib.import_module(f"vlm_grpo.cli.{name}").help_text())
         return 0
-    console = Console()
-    with redirect_stdout(sys.stderr):  # whatever a library prints must not mix with the result
-        status, outcome = _run_command(name, rest, console)
-    if as_json:
+    console, stdout = Console(), sys.stdout
+
+    def finish(status: int, outcome: Outcome) -> int:
         findings = [finding.to_json() for finding in console.findings]
-        print(json.dumps({"ok": status == 0, **outcome.fields, "findings": findings}, indent=1))
-    elif outcome.text:
-        print(printable(outcome.text))
-    return status
+        result = (
+            json.dumps({"ok": status == 0, **outcome.fields, "findings": findings}, indent=1) if as_json else ""
+        )
+        if (as_json or outcome.text) and not is_secondary_rank():
+            print(result or printable(outcome.text), file=stdout, flush=True)
+        return status
+
+    console.last_words = lambda cause: finish(_report(cause, console), Outcome())
+    with redirect_stdout(sys.stderr):  # whatever a library prints must not mix with the result
+        try:
+            outcome = _run_command(name, rest, console)
+        except (Failure, Interrupted, KeyboardInterrupt, ModuleNotFoundError, OSError) as cause:
+            outcome = Outcome(status=_report(cause, console))
+    return finish(outcome.status, outcome)
 
 
-def _run_command(name: str, arguments: list[str], console: Console) -> tuple[int, Outcome]:
-    try:
-        if name not in COMMANDS:
-            fix = f"{did_you_mean(name, COMMANDS)}The commands are {', '.join(COMMANDS)}."
-            raise InputError("bad-argument", f"Unknown command {name!r}.", fix)
-        outcome = importlib.import_module(f"vlm_grpo.cli.{name}").run(arguments, console)
-        return outcome.status, outcome
-    except Failure as failure:
-        status, findings = failure.exit_status, failure.findings
-    except (Interrupted, KeyboardInterrupt) as stop:
-        number = stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT
-        message = f"Stopped by {signal.Signals(number).name}."
-        status, findings = (
-            128 + number,
-            [Finding("error", "interrupted", message, _HOW_TO_GO_ON)],
-        )
-    except ModuleNotFoundError as error:
-        message = f"The package {error.name} is not installed."
-        status, findings = (
-            3,
-            [Finding("error", "dependency-missing", message, "`vlm-grpo env` gives the command.")],
-        )
-    except OSError as error:
-        fix = "Check the free space and the permissions."
-        status, findings = 1, [Finding("error", "system-error", describe(error), fix)]
-    for finding in findings:
+def _run_command(name: str, arguments: list[str], console: Console) -> Outcome:
+    if name not in COMMANDS:
+        fix = f"{did_you_mean(name, COMMANDS)}The commands are {', '.join(COMMANDS)}."
+        raise InputError("bad-argument", f"Unknown command {name!r}.", fix)
+    return importlib.import_module(f"vlm_grpo.cli.{name}").run(arguments, console)
+
+
+def _report(cause: BaseException, console: Console) -> int:
+    """Returns the exit status."""
+    failure = as_failure(cause)
+    assert failure is not None
+    for finding in failure.findings:
         console.report(finding)
-    return status, Outcome()
+    return failure.exit_status

@@ -1,33 +1,91 @@
-"""The engine of one process, and the interface of the others."""
+"""A whole model on every rank: one process, or DDP. The sharded engines override what differs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.engines.replicated import ReplicatedOptimizer
+from vlm_grpo.learner.optimizer import AnyOptimizer, Optimizer
 from vlm_grpo.models.policy import Policy
+from vlm_grpo.ranks.world import World
+
+
+class Pass(IntEnum):
+    """The kinds of pass through a model that touch different weights. Cheap ones come first."""
+
+    VISION = 1
+    LANGUAGE = 2
+    BOTH = 3  # the model's own forward pass, with pixels
 
 
 class Engine:
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
+    name = "ddp"
+    is_sharded = False
+
+    def __init__(self, policy: Policy, reference: Policy | None, settings: Settings, world: World) -> None:
+        self.policy, self.reference, self.settings, self.world = policy, reference, settings, world
+
+    def make_optimizer(self) -> AnyOptimizer:
+        return (Optimizer if self.world.size == 1 else ReplicatedOptimizer)(self.policy.trainable(), self.settings)
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
-        """All ranks enter together. Inside, each may run the policy as often as it likes."""
+        """All ranks enter together, around any use of the built-in sampler."""
         yield
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """Inside `sampling`, around one batch. Within this and the next two, ranks may do unequal work."""
+        yield
+
+    @contextmanager
+    def scoring(self, policy: Policy) -> Iterator[None]:
+        """Around passes of the policy or the reference without gradients."""
+        with policy.active():
+            yield
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Around the calls of `backward` for one update. Their gradients add up over all ranks."""
+        yield
+
+    def backward(self, kind: Pass, loss: Callable[[], Tensor]) -> None:
+        value = loss()
+        if value.requires_grad:  # not so for text rows when only vision trains
+            value.backward()
+
+    def weight(self, name: str) -> Tensor:
+        """One whole weight of the policy. All ranks ask together, as for the reference's."""
+        return self.policy.model.get_parameter(name).detach()
+
+    def reference_weight(self, name: str) -> Tensor:
+        assert self.reference is not None
+        return self.reference.model.get_parameter(name).detach()
+
+    def set_reference_weight(self, name: str, value: Tensor) -> None:
+        self.reference_weight(name).copy_(value)
 
     @torch.no_grad()
     def merged_weights(self, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Whole weights, one at a time, under the plain model's names and with LoRA merged.
 
-        All ranks iterate together, to the end. A tensor is valid until the next is asked for.
+        All ranks iterate together, to the end.
         """
-        model = self.policy.model
+        model: Any = self.policy.model
         for name, weight in model.named_parameters():
-            if ".base_layer.weight" in name:
-                delta = model.get_submodule(name.removesuffix(".base_layer.weight")).get_delta_weight("default")
-                yield name.replace(".base_layer.", "."), (weight.float() + delta).to(weight.dtype)
+            layer = name.removesuffix(".base_layer.weight")
+            if layer != name:
+                down, up = (self.weight(f"{layer}.lora_{side}.default.weight").float() for side in "AB")
+                delta = up @ down * model.get_submodule(layer).scaling["default"]
+                yield plain_name(name), (self.weight(name).float() + delta).to(weight.dtype)
             elif ".lora_" not in name and (weight.requires_grad or not trained_only):
-                yield name.replace(".base_layer.", "."), weight.detach()
+                yield plain_name(name), self.weight(name)
+
+
+def plain_name(name: str) -> str:
+    return name.replace(".base_layer.", ".")

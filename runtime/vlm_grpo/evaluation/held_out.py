@@ -12,7 +12,7 @@ from vlm_grpo.rollout.group import Group, completions_of
 from vlm_grpo.tracking.console import Console
 from vlm_grpo.tracking.metrics import Metrics, Stopwatch, reward_metrics
 
-_ROWS_AT_ONCE = 32  # bounds the pixels in memory
+_ROWS_AT_ONCE = 32  # bounds the pixels in a rank's memory
 _STREAM = 2**32  # in place of a step's number: every evaluation draws the same random numbers
 
 
@@ -33,14 +33,15 @@ class Validator:
     answerer: Answerer
     end_batch: Callable[[], None]
     console: Console
+    ranks: int = 1
 
     def evaluate(self, step: int) -> tuple[Metrics, list[Group]]:
-        settings, answered = self.settings, []
+        settings, answered, size = self.settings, [], _ROWS_AT_ONCE * self.ranks
         count = min(len(self.rows), settings.val_max_rows or len(self.rows))
         indices = [number * len(self.rows) // count for number in range(count)]
         with self.console.counting("Evaluating", count) as advance:
-            for start in range(0, count, _ROWS_AT_ONCE):
-                tasks = [held_out_task(settings, index) for index in indices[start : start + _ROWS_AT_ONCE]]
+            for start in range(0, count, size):
+                tasks = [held_out_task(settings, index) for index in indices[start : start + size]]
                 groups = self.answerer.answer(tasks, step, start, Stopwatch())
                 self.end_batch()
                 answered += [replace(group, prompt=group.prompt.without_tensors()) for group in groups]

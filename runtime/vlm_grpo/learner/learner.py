@@ -1,8 +1,9 @@
-"""From groups with advantages to gradients."""
+"""From groups with advantages to gradients. Every rank passes all the groups, and works on its share of them."""
 
 from collections import Counter
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,23 +12,22 @@ from torch import Tensor
 from vlm_grpo.algorithms.averaging import token_shares
 from vlm_grpo.algorithms.kl import kl_estimate
 from vlm_grpo.algorithms.losses import LossOptions, policy_loss
-from vlm_grpo.config.schema import Settings
+from vlm_grpo.engines.base import Engine, Pass
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.learner.logprobs import completion_logprobs, replayed_routing
 from vlm_grpo.learner.micro_batches import MicroBatch, plan_micro_batches
-from vlm_grpo.learner.optimizer import Optimizer, Update
+from vlm_grpo.learner.optimizer import Update
 from vlm_grpo.learner.vision_gradients import VisionGradients
 from vlm_grpo.learner.weighing import padded
-from vlm_grpo.models.policy import Policy
+from vlm_grpo.models.policy import FeatureSource, Policy
+from vlm_grpo.ranks.sharing import Workshare
 from vlm_grpo.rollout.group import Completion, Group, completions_of
 
 
 class Learner:
-    def __init__(
-        self, policy: Policy, reference: Policy | None, settings: Settings, stop: StopRequest | None = None
-    ) -> None:
-        self.policy = policy
-        self.reference = reference
+    def __init__(self, engine: Engine, workshare: Workshare, stop: StopRequest | None = None) -> None:
+        policy, reference, settings = engine.policy, engine.reference, engine.settings
+        self.engine, self.policy, self.reference, self._workshare = engine, policy, reference, workshare
         self.beta = settings.beta  # it moves under kl_type adaptive
         self._settings = settings
         self._stop = stop or StopRequest()
@@ -44,9 +44,9 @@ class Learner:
         )
 
     @cached_property
-    def optimizer(self) -> Optimizer:
+    def optimizer(self) -> Any:
         """Made when first needed: a run that only samples has no use for master weights."""
-        return Optimizer(self.policy.trainable(), self._settings)
+        return self.engine.make_optimizer()
 
     def score_with_reference(self, groups: Sequence[Group]) -> None:
         if self.reference is not None:
@@ -61,16 +61,19 @@ class Learner:
     @torch.no_grad()
     def logprobs(self, policy: Policy, groups: Sequence[Group]) -> list[list[float]]:
         """Of each completion's tokens, under the policy or the reference."""
-        found = []
-        with policy.active():
-            for batch in self._micro_batches(groups):
+
+        def score(batches: list[MicroBatch]) -> list[list[float]]:
+            found = []
+            for batch in batches:
                 self._stop.check()
                 with replayed_routing(policy, batch):
                     rows = completion_logprobs(
                         policy, batch, policy.features.get, self._settings.logprob_chunk_size
                     )
                 found += _unpadded(completions_of(batch), rows)
-        return found
+            return found
+
+        return self._over_ranks(groups, partial(self.engine.scoring, policy), score)
 
     def contributing(self, groups: Sequence[Group]) -> list[Group]:
         """The groups that have a gradient."""
@@ -81,27 +84,14 @@ class Learner:
         self.optimizer.zero_grad()
         kept = [sum(weight > 0 for weight in completion.weights) for completion in completions_of(groups)]
         counts = (sum(kept), sum(map(bool, kept)))
-        batches = self._micro_batches(self.contributing(groups))
-        vision = VisionGradients(self.policy.features)
-        features = vision.features if self._trains_vision else self.policy.features.get
-        uses_left = Counter(key for batch in batches for key in _media_keys(batch))
-        totals = {"loss": 0.0, "clip_ratio": 0.0}
-        for batch in batches:
-            self._stop.check()
-            completions = completions_of(batch)
-            with replayed_routing(self.policy, batch):
-                logprobs = completion_logprobs(self.policy, batch, features, self._settings.logprob_chunk_size)
-                # A rollout's first update runs on the weights that sampled it, so it is the old policy's pass too.
-                for completion, row in zip(completions, _unpadded(completions, logprobs), strict=True):
-                    completion.old_logprobs = completion.old_logprobs or row
-                terms = self._loss_terms(completions, logprobs, counts)
-                if terms["loss"].requires_grad:  # not so for text rows when only vision trains
-                    terms["loss"].backward()
-            uses_left -= Counter(_media_keys(batch))
-            vision.finish(still_needed=uses_left)
-            for name, value in terms.items():
-                totals[name] = totals.get(name, 0.0) + value.item()
-        return totals
+        totals, groups = {"loss": 0.0, "clip_ratio": 0.0}, self.contributing(groups)
+        backpropagate = partial(self._backpropagate, counts=counts, totals=totals)
+        rows = self._over_ranks(groups, self.engine.accumulating, backpropagate)
+        for completion, row in zip(completions_of(groups), rows, strict=True):
+            completion.old_logprobs = row
+        by_rank = self.engine.world.gather(totals)
+        names = dict.fromkeys(name for one in by_rank for name in one)
+        return {name: sum(one.get(name, 0.0) for one in by_rank) for name in names}
 
     def apply_gradients(self, learning_rate: float) -> Update:
         update = self.optimizer.step(learning_rate)
@@ -112,16 +102,67 @@ class Learner:
     @torch.no_grad()
     def move_reference(self, policy_share: float) -> None:
         assert self.reference is not None
-        trained = self.policy.trainable()
-        for name, weight in self.reference.model.named_parameters():
-            if name in trained:
-                weight.lerp_(trained[name], policy_share)
+        for name in self.policy.trainable():
+            moved = self.engine.reference_weight(name).lerp(self.engine.weight(name), policy_share)
+            self.engine.set_reference_weight(name, moved)
         if self._trains_vision:
             self.reference.features.weights_changed()
 
     def end_rollout(self) -> None:
         for policy in filter(None, (self.policy, self.reference)):
             policy.features.end_batch()
+
+    def _over_ranks(
+        self,
+        groups: Sequence[Group],
+        context: Callable[[], AbstractContextManager[None]],
+        work: Callable[[list[MicroBatch]], list[list[float]]],
+    ) -> list[list[float]]:
+        """`work` gives a row for each of this rank's completions. Returns the rows of all."""
+        places = {id(completion): place for place, completion in enumerate(completions_of(groups))}
+        own = self._workshare.own_parts(groups)
+
+        def work_on_own() -> list[tuple[int, list[float]]]:
+            with context():
+                parts = [self._workshare.with_tensors(*part) for part in own]
+                rows = work(self._micro_batches(parts))
+            return [(places[id(c)], row) for c, row in zip(completions_of(parts), rows, strict=True)]
+
+        found = dict(pair for pairs in self.engine.world.together(work_on_own) for pair in pairs)
+        return [found[place] for place in range(len(places))]
+
+    def _backpropagate(
+        self, batches: list[MicroBatch], counts: tuple[int, int], totals: dict[str, float]
+    ) -> list[list[float]]:
+        """Adds to `totals`, and returns the old log-probs."""
+        policy = self.policy
+        vision = VisionGradients(policy.features, partial(self.engine.backward, Pass.VISION))
+        features = vision.features if self._trains_vision else policy.features.get
+        uses_left = Counter(key for batch in batches for key in _media_keys(batch))
+        for batch in batches:
+            self._stop.check()
+            for media in (media for group in batch for media in group.media if policy.shares_media):
+                features(media)  # one pass cannot start inside another
+            has_pixels = not policy.shares_media and any(g.prompt.example.media or g.media for g in batch)
+            with replayed_routing(policy, batch):
+                loss = partial(self._loss, batch, features, counts, totals)
+                self.engine.backward(Pass.BOTH if has_pixels else Pass.LANGUAGE, loss)
+            uses_left -= Counter(_media_keys(batch))
+            vision.finish(still_needed=uses_left)
+        return [completion.old_logprobs or [] for batch in batches for completion in completions_of(batch)]
+
+    def _loss(
+        self, batch: MicroBatch, features: FeatureSource, counts: tuple[int, int], totals: dict[str, float]
+    ) -> Tensor:
+        completions = completions_of(batch)
+        logprobs = completion_logprobs(self.policy, batch, features, self._settings.logprob_chunk_size)
+        # A rollout's first update runs on the weights that sampled it, so it is the old policy's pass too.
+        for completion, row in zip(completions, _unpadded(completions, logprobs), strict=True):
+            completion.old_logprobs = completion.old_logprobs or row
+        terms = self._loss_terms(completions, logprobs, counts)
+        for name, value in terms.items():
+            totals[name] = totals.get(name, 0.0) + value.item()
+        return terms["loss"]
 
     def _micro_batches(self, groups: Sequence[Group]) -> list[MicroBatch]:
         settings = self._settings

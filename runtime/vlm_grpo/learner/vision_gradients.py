@@ -1,8 +1,10 @@
 """Gradients for trainable vision, at one encoder pass an image however many micro-batches use it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from vlm_grpo.models.adapter import Features
 from vlm_grpo.models.encoding import EncodedMedia
@@ -15,8 +17,8 @@ class VisionGradients:
     The encoder's activations and the language model's are then never in memory together.
     """
 
-    def __init__(self, store: FeatureStore) -> None:
-        self._store = store
+    def __init__(self, store: FeatureStore, backward: Callable[[Callable[[], Tensor]], None]) -> None:
+        self._store, self._backward = store, backward
         self._open: dict[str, tuple[EncodedMedia, Features]] = {}
 
     def features(self, media: EncodedMedia) -> Features:
@@ -27,10 +29,11 @@ class VisionGradients:
 
     def finish(self, still_needed: Collection[str]) -> None:
         for key in [key for key in self._open if key not in still_needed]:
-            media, leaves = self._open.pop(key)
-            pairs = [
-                (output, leaf.grad.to(output.dtype))
-                for output, leaf in zip(self._store.encode(media), leaves, strict=True)
-                if output.requires_grad and leaf.grad is not None
-            ]
-            torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
+            self._backward(partial(self._surrogate, *self._open.pop(key)))
+
+    def _surrogate(self, media: EncodedMedia, leaves: Features) -> Tensor:
+        """A number whose gradient with respect to the encoder's outputs is the one that the leaves collected."""
+        pairs = zip(self._store.encode(media), leaves, strict=True)
+        return torch.stack(
+            [(output * (0 if leaf.grad is None else leaf.grad)).sum() for output, leaf in pairs]
+        ).sum()

@@ -1,5 +1,7 @@
 """Where the model runs, and in which precision."""
 
+import importlib
+import os
 import resource
 import sys
 from collections.abc import Callable, Iterator
@@ -9,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.findings import Finding, InputError, RunError, describe
+from vlm_grpo.findings import Finding, InputError, MissingDependency, RunError, describe
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,32 @@ class Placement:
     attention: str | None
 
 
-def choose_placement(settings: Settings, report: Callable[[Finding], None]) -> Placement:
-    accelerator = None if settings.use_cpu else torch.accelerator.current_accelerator(check_available=True)
+def choose_device(settings: Settings) -> torch.device:
+    """This rank's device, which becomes the current one."""
+    wanted = "cpu" if settings.use_cpu else settings.accelerator
+    if wanted == "npu":
+        importlib.import_module("torch_npu")  # registers the device and HCCL with torch
+    found = None if wanted == "cpu" else torch.accelerator.current_accelerator(check_available=True)
     # Apple's GPU lacks kernels that the trainer uses.
-    device = accelerator if accelerator and accelerator.type != "mps" else torch.device("cpu")
+    kind = found.type if found and found.type != "mps" else "cpu"
+    if wanted not in (None, kind):
+        fix = "`vlm-grpo env` says what torch can use."
+        raise MissingDependency("device-missing", f"torch finds no {wanted} device here.", fix)
+    if kind == "cpu":
+        return torch.device("cpu")
+    count, index = torch.accelerator.device_count(), torch.accelerator.current_device_index()
+    if "LOCAL_RANK" in os.environ:
+        # Schedulers may show each rank its own device alone.
+        index = int(os.environ["LOCAL_RANK"]) if count > 1 else 0
+    if index >= count:
+        message = f"This node has {count} {kind} devices, and none is left for local rank {index}."
+        raise InputError("device-missing", message, f"Start {count} ranks a node.")
+    torch.accelerator.set_device_index(index)
+    return torch.device(kind, index)
+
+
+def choose_placement(settings: Settings, report: Callable[[Finding], None]) -> Placement:
+    device = choose_device(settings)
     has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     if settings.bf16 and not has_bf16:
         raise InputError("setting-unsupported", "This GPU has no bfloat16.", "Remove --bf16, to train in fp32.")
@@ -61,7 +85,8 @@ def device_memory_gb(device: torch.device) -> float | None:
 @contextmanager
 def naming_out_of_memory(phase: Callable[[], str]) -> Iterator[None]:
     fixes = {
-        "loading": "Use --use_peft, --freeze_vision_modules, --optim adamw_bf16 or --beta 0.",
+        "loading": "Use --engine fsdp on more ranks, --use_peft, --freeze_vision_modules or --beta 0.",
+        "sync": "Sample with --rollout vllm_server, or pass --ds3_gather_for_generation false.",
         "sample": "Lower --sampling_batch_size or --max_pixels.",
         "validation": "Lower --sampling_batch_size, --val_num_generations or --max_pixels.",
     }

@@ -22,3 +22,10 @@ class Fp32Head(nn.Linear):
                 self._copy = (self.weight._version, self.weight.float())
             weight = self._copy[1]
         return nn.functional.linear(input.float(), weight, None if self.bias is None else self.bias.float())
+
+
+def forget_converted_heads(model: nn.Module) -> None:
+    """For engines, which change a weight's values without changing its version."""
+    for module in model.modules():
+        if isinstance(module, Fp32Head):
+            module._copy = None

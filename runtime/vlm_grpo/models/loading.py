@@ -22,9 +22,9 @@ from vlm_grpo.models.source import ModelSource, reading_model
 from vlm_grpo.models.weights_sample import sample_of
 
 
-def load_weights(settings: Settings, source: ModelSource, placement: Placement) -> Any:
+def load_weights(settings: Settings, source: ModelSource, placement: Placement, as_stored: bool = False) -> Any:
     """The model on the host, in evaluation mode: dropout stays off throughout training."""
-    kwargs = {**settings.model_init_kwargs, **source.hub_kwargs, "dtype": placement.dtype}
+    kwargs = {**settings.model_init_kwargs, **source.hub_kwargs, "dtype": "auto" if as_stored else placement.dtype}
     if placement.attention:
         kwargs["attn_implementation"] = placement.attention
     with reading_model(source.weights):
@@ -39,6 +39,16 @@ def load_weights(settings: Settings, source: ModelSource, placement: Placement) 
     if settings.fp32_lm_head:
         model.set_output_embeddings(Fp32Head(model.get_output_embeddings()))
     return model.eval()
+
+
+def load_for_sharding(settings: Settings, source: ModelSource, placement: Placement) -> Any:
+    """In the precision of its files, where that loses nothing: the engine widens it as it cuts it up."""
+    if placement.dtype == torch.float32 and not source.loras:
+        model = load_weights(settings, source, placement, as_stored=True)
+        if all(buffer.dtype == torch.float32 for buffer in model.buffers() if buffer.is_floating_point()):
+            return model
+        del model
+    return load_weights(settings, source, placement)
 
 
 def fingerprint(model: Any) -> str:

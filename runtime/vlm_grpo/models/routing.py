@@ -50,6 +50,14 @@ class Routing:
         finally:
             self._forced = None
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        chosen, forced, self._chosen, self._forced = self._chosen, self._forced, None, None
+        try:
+            yield
+        finally:
+            self._chosen, self._forced = chosen, forced
+
     def _on_routing(self, layer: int, router: Any, _inputs: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         logits, weights, experts = output
         if self._chosen is not None:

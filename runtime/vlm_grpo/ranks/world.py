@@ -1,10 +1,12 @@
 """The ranks of a run. One process is a world of one, so callers have no special case. No torch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from vlm_grpo.config.resolve import is_under_torchrun
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.tracking.console import Console
 
 
 class World:
@@ -28,7 +30,27 @@ class World:
     def barrier(self) -> None:
         self.gather(None)
 
+    def together(self, work: Callable[[], Any]) -> list[Any]:
+        """Gathers what `work` returns. If it fails or is interrupted on one rank, all raise that."""
+        return [work()]
+
+    def raised_together(self, cause: BaseException) -> bool:
+        """Whether every rank is handling this exception, so that they can still save."""
+        return True
+
+    def announce(self, phase: str) -> None:
+        """What the others will say that this rank was doing, should it die or stall."""
+
+    def tick(self) -> None:
+        """A sign of progress. Raises when another rank has failed."""
+
 
 @contextmanager
-def joined_world(settings: Settings) -> Iterator[World]:
-    yield World()
+def joined_world(settings: Settings, console: Console | None = None) -> Iterator[World]:
+    if not is_under_torchrun():
+        yield World()
+        return
+    from vlm_grpo.ranks.process_group import joined_process_group
+
+    with joined_process_group(settings, console or Console()) as world:
+        yield world

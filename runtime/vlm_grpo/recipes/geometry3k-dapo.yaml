@@ -5,3 +5,4 @@ kl_penalty: null
 prompts_per_round: 128
 filter_low: 0.01
 filter_high: 0.99
+fsdp_reference_offload: null

@@ -2,3 +2,4 @@
 recipe: geometry3k-grpo
 algorithm: gspo
 kl_penalty: null
+fsdp_reference_offload: null

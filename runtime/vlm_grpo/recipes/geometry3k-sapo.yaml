@@ -4,3 +4,4 @@ algorithm: sapo
 kl_penalty: null
 epsilon_high: null
 clip_ratio_dual: null
+fsdp_reference_offload: null

@@ -15,16 +15,28 @@ from vlm_grpo.tracking.trackers import Trackers
 
 
 class Journal:
-    def __init__(self, settings: Settings, folder: RunFolder, total_steps: int, console: Console) -> None:
+    """Only the main rank's journal `writes`."""
+
+    def __init__(
+        self, settings: Settings, folder: RunFolder, total_steps: int, console: Console, writes: bool
+    ) -> None:
+        self._writes = writes
         self._settings, self._folder, self._total_steps, self._console = settings, folder, total_steps, console
         self._recent_seconds: deque[float] = deque(maxlen=20)
         name = settings.run_name or folder.path.resolve().name
         self._trackers = Trackers(
-            settings.report_to, folder.path, settings.project_name, name, settings.model_dump(), console.report
+            settings.report_to if writes else [],
+            folder.path,
+            settings.project_name,
+            name,
+            settings.model_dump(),
+            console.report,
         )
         self.validation: list[log.Metrics] = []
 
     def step(self, metrics: log.Metrics, groups: list[Group]) -> None:
+        if not self._writes:
+            return
         settings, step = self._settings, int(metrics["step"])
         log.append_metrics(self._folder.metrics, metrics)
         self._trackers.log(metrics, step)
@@ -43,6 +55,8 @@ class Journal:
     def held_out(self, metrics: log.Metrics, groups: list[Group]) -> None:
         step = int(metrics["step"])
         self.validation.append(metrics)
+        if not self._writes:
+            return
         # A trained run's log stays as that run wrote it.
         if not (self._settings.val_only and self._folder.metrics.exists()):
             log.append_metrics(self._folder.validation, metrics)

@@ -1,0 +1,143 @@
+"""FSDP2. Each layer is a unit; embeddings, head and projector form the root's."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.engines.shards import Dtypes, Root
+from vlm_grpo.learner.optimizer import Optimizer, PendingTensor, is_compensated
+from vlm_grpo.models.device import Placement
+from vlm_grpo.ranks.process_group import NO_TIMEOUT
+
+
+class FsdpShards:
+    def __init__(
+        self, model: Any, dtypes: Dtypes, placement: Placement, settings: Settings, offload: bool, trains: bool
+    ) -> None:
+        self._dtypes, self._device, self._settings = dtypes, placement.device, settings
+        trained = {name: dtypes[name] for name, weight in model.named_parameters() if weight.requires_grad}
+        # The shards of a weight that trains are its fp32 master.
+        masters = trained if trains and not is_compensated(settings, trained.values()) else {}
+        stored = {w: torch.float32 if name in masters else dtypes[name] for name, w in model.named_parameters()}
+        reduced = torch.bfloat16 if settings.fsdp_reduce_dtype == "bf16" else torch.float32
+        options: dict[str, Any] = {
+            "mesh": _mesh(placement.device.type, settings.fsdp_size, dist.group.WORLD),
+            "mp_policy": MixedPrecisionPolicy(placement.dtype, reduced, cast_forward_inputs=False),
+            "offload_policy": CPUOffloadPolicy(placement.device.type != "cpu") if offload else OffloadPolicy(),
+        }
+        self._root = Root(model)
+        for unit in (*_layers(model), self._root):
+            for weight in unit.parameters():  # one layer at a time, so that the whole is never in fp32
+                if weight in stored:
+                    weight.data = weight.data.to(stored.pop(weight))
+            reshards = unit is not self._root and (settings.fsdp_full_shard or not trains)
+            fully_shard(unit, reshard_after_forward=reshards, **options)
+        cast(FSDPModule, self._root).set_reshard_after_backward(False, recurse=False)
+        self.run(tuple)  # FSDP finishes its set-up in the first pass, and must see which weights train
+        self.rest()
+        self._weights: dict[str, DTensor] = dict(model.named_parameters())
+
+    def run(self, compute: Callable[[], Any]) -> Any:
+        self._root.compute = compute
+        return self._root()
+
+    def backward(self, compute: Callable[[], Tensor]) -> None:
+        (self.run(compute) * dist.get_world_size()).backward()  # FSDP takes the mean over ranks
+
+    def rest(self) -> None:
+        for module in self._root.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def weight(self, name: str) -> Tensor:
+        sharded = self._weights[name]
+        return _whole(sharded, sharded.detach().to_local().to(self._device, self._dtypes[name]))
+
+    @torch.no_grad()
+    def assign(self, name: str, value: Tensor) -> None:
+        self._weights[name].to_local().copy_(_own_shard(self._weights[name], value))
+
+    def make_optimizer(self, idle_backward: Callable[[], None]) -> Optimizer:
+        trained = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
+        return ShardOptimizer(trained, self._dtypes, self._device, self._settings)
+
+
+class ShardOptimizer(Optimizer):
+    """AdamW works value by value, so the plain optimizer serves for a rank's shards. Only the norm is shared."""
+
+    def __init__(
+        self, sharded: dict[str, DTensor], dtypes: Dtypes, device: torch.device, settings: Settings
+    ) -> None:
+        self._sharded, self._dtypes, self._device = sharded, dtypes, device
+        super().__init__({name: nn.Parameter(w.detach().to_local()) for name, w in sharded.items()}, settings)
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        for weight in self._sharded.values():
+            weight.grad = None
+
+    def state(self) -> dict[str, Tensor]:
+        masters = {f"master/{n}": m for n, m in self.masters.items() if m.dtype != self._dtypes[n]}
+        return super().state() | masters
+
+    def whole_state(self) -> dict[str, PendingTensor]:
+        def pending(key: str, local: Tensor) -> PendingTensor:
+            like = self._sharded[key.partition("/")[2]]
+            if key.startswith("step/"):
+                return PendingTensor.of(local)
+            return PendingTensor(like.shape, local.dtype, lambda: _whole(like, local.detach().to(self._device)))
+
+        return {key: pending(key, local) for key, local in self.state().items()}
+
+    def _own_part(self, name: str, whole: Tensor) -> Tensor:
+        return _own_shard(self._sharded[name], whole)
+
+    def _gradients(self) -> dict[str, Tensor]:
+        for name, weight in self._sharded.items():
+            self.masters[name].grad = None if weight.grad is None else cast(DTensor, weight.grad).to_local()
+        return super()._gradients()
+
+    def _norm(self, gradients: dict[str, Tensor]) -> Tensor:
+        own = super()._norm(gradients)
+        square = own.square().to(self._device)
+        dist.all_reduce(square, group=next(iter(self._sharded.values())).device_mesh.get_group("shard"))
+        return square.sqrt().to(own.device)
+
+
+@cache
+def _mesh(device_type: str, size: int | None, world: Any) -> DeviceMesh:
+    ranks = world.size()
+    if not size or size >= ranks:
+        return DeviceMesh.from_group(world, device_type, mesh_dim_names=("shard",))
+    mesh = init_device_mesh(device_type, (ranks // size, size), mesh_dim_names=("replicate", "shard"))
+    for group in mesh.get_all_groups():
+        dist.distributed_c10d._set_pg_timeout(NO_TIMEOUT, group)
+    return mesh
+
+
+def _layers(module: nn.Module, names: frozenset[str] = frozenset()) -> Iterator[nn.Module]:
+    names |= set(getattr(module, "_no_split_modules", None) or ())
+    for child in module.children():
+        is_layer = isinstance(child, GradientCheckpointingLayer) or type(child).__name__ in names
+        if is_layer and isinstance(module, nn.ModuleList):
+            yield child
+        else:
+            yield from _layers(child, names)
+
+
+def _whole(like: DTensor, local: Tensor) -> Tensor:
+    parts = DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    return parts.full_tensor()
+
+
+def _own_shard(like: DTensor, whole: Tensor) -> Tensor:
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).to_local()

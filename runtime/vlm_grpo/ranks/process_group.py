@@ -1,0 +1,156 @@
+"""A world of several processes, over torch.distributed."""
+
+import json
+import os
+import secrets
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.findings import Failure, RunError, describe
+from vlm_grpo.interrupts import Interrupted, as_failure
+from vlm_grpo.models.device import choose_device
+from vlm_grpo.ranks import outcomes
+from vlm_grpo.ranks.watchdog import Verdict, Watchdog, silence_limit
+from vlm_grpo.ranks.world import World
+from vlm_grpo.tracking.console import Console
+
+# A collective may wait as long as another rank makes progress. Ending a stalled run is the watchdog's job.
+NO_TIMEOUT = timedelta(days=7)
+_SHORT_MESSAGE = 248  # bytes that travel with their length, in one collective
+_MIN_JOIN_SECONDS = 300  # ranks import torch at their own pace
+
+
+class ProcessGroupWorld(World):
+    def __init__(self, timeout: float, console: Console) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.local_rank = int(os.environ["LOCAL_RANK"])
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        # Apart from the engines' traffic, and on the host.
+        self._control = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+        self._shared_cause: BaseException | None = None
+        job = torch.tensor(secrets.randbits(62))  # a restarted job may find the store of the last one
+        dist.broadcast(job, 0, group=self._control)
+
+        def connect() -> Any:
+            address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+            client = dist.TCPStore(*address, timeout=timedelta(seconds=silence_limit(timeout)))
+            return dist.PrefixStore(f"vlm-grpo/{int(job)}", client)
+
+        self.watchdog = Watchdog(connect, self.rank, self.size, timeout, console.abandon)
+        dist.barrier(self._control)
+        self.watchdog.start()
+
+    def gather(self, value: Any) -> list[Any]:
+        message = json.dumps(value).encode()
+        heads = self._gather_bytes(len(message).to_bytes(8, "big") + message[:_SHORT_MESSAGE], 8 + _SHORT_MESSAGE)
+        lengths = [int.from_bytes(head[:8], "big") for head in heads]
+        bodies = [head[8:] for head in heads]
+        if max(lengths) > _SHORT_MESSAGE:
+            bodies = self._gather_bytes(message, max(lengths))
+        return [json.loads(body[:length]) for body, length in zip(bodies, lengths, strict=True)]
+
+    def together(self, work: Callable[[], Any]) -> list[Any]:
+        own: Verdict | None = None
+        try:
+            outcome = {"value": work()}
+        except (Failure, Interrupted) as cause:
+            if cause is self.watchdog.verdict:
+                raise
+            own, outcome = cause, {"cause": outcomes.to_json(cause)}
+        found = self.gather(outcome)
+        if failed := [rank for rank, one in enumerate(found) if "cause" in one]:
+            first = own if own and failed[0] == self.rank else outcomes.from_json(found[failed[0]]["cause"])
+            self._shared_cause = first
+            raise first
+        return [one["value"] for one in found]
+
+    def raised_together(self, cause: BaseException) -> bool:
+        return cause is self._shared_cause or self.size == 1
+
+    def announce(self, phase: str) -> None:
+        self.tick()
+        self.watchdog.announce(phase)
+
+    def tick(self) -> None:
+        self.watchdog.ticks += 1
+        if self.watchdog.verdict:
+            raise self.watchdog.verdict
+
+    def _gather_bytes(self, own: bytes, length: int) -> list[bytes]:
+        self.tick()
+        parts = list(torch.empty(self.size, length, dtype=torch.uint8))
+        padded = torch.frombuffer(bytearray(own.ljust(length)), dtype=torch.uint8)
+        work, done = dist.all_gather(parts, padded, group=self._control, async_op=True), threading.Event()
+        work.get_future().add_done_callback(lambda _: done.set())
+        self.watchdog.is_waiting = True
+        while not done.wait(0.2):
+            if self.watchdog.verdict:
+                raise self.watchdog.verdict
+        self.watchdog.is_waiting = False
+        work.wait()
+        return [part.numpy().tobytes() for part in parts]
+
+
+def backend_for(device: torch.device) -> str:
+    return (
+        "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    )
+
+
+@contextmanager
+def joined_process_group(settings: Settings, console: Console) -> Iterator[World]:
+    is_ours = not dist.is_initialized()
+    if is_ours:
+        _join(choose_device(settings), settings.ddp_timeout)
+    world = ProcessGroupWorld(settings.ddp_timeout, console)
+    console.on_progress = world.tick
+    try:
+        yield world
+        world.barrier()
+    except BaseException as error:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun sends one before this rank has said why
+        # A dead peer shows as an error of the backend, which says nothing of who or where.
+        verdict = world.watchdog.await_verdict() if isinstance(error, RuntimeError) else None
+        world.watchdog.leave(verdict or _as_verdict(error, world.rank))
+        if verdict:
+            raise verdict from error
+        raise
+    finally:
+        console.on_progress = lambda: None
+    world.watchdog.stop()
+    if is_ours:
+        dist.destroy_process_group()
+
+
+def _join(device: torch.device, timeout: float) -> None:
+    master = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+    try:
+        wait = timedelta(seconds=max(timeout, _MIN_JOIN_SECONDS))
+        store, rank, size = next(dist.rendezvous("env://", timeout=wait))
+        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store.set(f"here/{rank}", "")
+        store.wait([f"here/{other}" for other in range(size)], wait)
+        dist.init_process_group(backend_for(device), store=store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
+    except (RuntimeError, ValueError) as error:
+        fix = "Start every node with the same master and node count. `vlm-grpo env --help` shows how to test it."
+        raise RunError(
+            "rendezvous-failed", f"The ranks did not meet at {master} ({describe(error)}).", fix
+        ) from error
+
+
+def _as_verdict(error: BaseException, rank: int) -> Verdict:
+    if isinstance(error, (Failure, Interrupted)):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return Interrupted(signal.SIGINT)
+    message = f"Rank {rank} crashed ({describe(error)})."
+    return as_failure(error) or RunError("rank-crashed", message, "Its log has the traceback.")

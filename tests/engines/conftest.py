@@ -1,0 +1,43 @@
+import pytest
+
+from tests.support.running import REWARDS, succeed
+
+
+@pytest.fixture(scope="session")
+def job(tiny, mixed):
+    """Three prompts a step from rows of no, one and two images: two ranks never have equal work."""
+    return {
+        "model_name_or_path": tiny("qwen2_5_vl"),
+        "data_file_paths": mixed,
+        "reward_funcs": f"{REWARDS}:spread",
+        "question_template": "{Question}",
+        "prompts_per_step": 3,
+        "num_generations": 4,
+        "per_device_train_batch_size": 3,
+        "max_completion_length": 8,
+        "logprob_chunk_size": 10,
+        "learning_rate": 1e-3,
+        # At the default, rounding noise in a gradient that should be zero moves its weight by a whole step.
+        "adam_epsilon": 1e-4,
+        "weight_decay": 0.1,
+        "max_grad_norm": 0.5,
+        "beta": 0.04,
+        "lr_scheduler_type": "constant",
+        "max_steps": 3,
+        "use_cpu": True,
+    }
+
+
+@pytest.fixture(scope="session")
+def alone(job, tmp_path_factory):
+    """alone(**changes) is the folder of that run in one process."""
+    folders = {}
+
+    def run(**changes):
+        if (key := repr(sorted(changes.items()))) not in folders:
+            folder = tmp_path_factory.mktemp("alone")
+            succeed("train", **job | changes, output_dir=folder)
+            folders[key] = folder
+        return folders[key]
+
+    return run

@@ -1,0 +1,74 @@
+"""Forks the ranks of each job from one process, so that torch and DeepSpeed are imported once for all tests.
+
+Jobs come as JSON lines on stdin. Each rank is a process of its own, with the variables that torchrun would set.
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+import time
+import traceback
+from pathlib import Path
+
+
+def preload():
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed  # noqa: F401
+    import peft  # noqa: F401
+    from transformers import AutoProcessor, Qwen2_5_VLForConditionalGeneration, Qwen2_5_VLProcessor  # noqa: F401
+
+    import vlm_grpo.assembly
+    import vlm_grpo.engines.sharded  # noqa: F401
+
+
+def be_rank(job, rank, port):
+    from vlm_grpo.cli.main import run
+
+    from tests.support import faults
+
+    folder, size = Path(job["logs"]), job["ranks"]
+    for descriptor, name in ((0, os.devnull), (1, folder / f"{rank}.out"), (2, folder / f"{rank}.err")):
+        os.dup2(os.open(name, os.O_RDWR | os.O_CREAT), descriptor)
+    if size > 1:
+        variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+        os.environ |= {name: str(value) for name, value in variables.items()}
+        os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    status = 1
+    try:
+        if job["fault"]:
+            name, *arguments = job["fault"]
+            getattr(faults, name)(rank, *arguments)
+        run([*job["words"], *job["own_words"].get(str(rank), [])])
+    except SystemExit as exit:
+        status = exit.code
+    except BaseException:  # noqa: BLE001
+        traceback.print_exc()
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def run_job(job):
+    """Each rank's exit status. None for one that had to be ended: after the deadline, or when it was left alone."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    pids = [os.fork() or be_rank(job, rank, port) for rank in range(job["ranks"])]
+    statuses, deadline = {}, time.monotonic() + job["timeout"]
+    while len(statuses) < len(pids) - job["stuck"] and time.monotonic() < deadline:
+        time.sleep(0.05)
+        for pid in set(pids) - statuses.keys():
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            statuses |= {pid: os.waitstatus_to_exitcode(status)} if ended else {}
+    for pid in set(pids) - statuses.keys():
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+    return [statuses.get(pid) for pid in pids]
+
+
+if __name__ == "__main__":
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    preload()
+    for line in sys.stdin:
+        print(json.dumps(run_job(json.loads(line))), file=answers)
