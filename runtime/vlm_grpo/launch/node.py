@@ -56,7 +56,7 @@ class Node:
             exit_code = ending.get("exit_codes", {}).get(str(rank), -ending.get("signal", 0) or None)
             if entries or exit_code:
                 findings = [Finding(**entry["finding"]) for entry in entries if "finding" in entry]
-                result = entries[-1].get("result") if entries else None
+                result = next((entry["result"] for entry in entries if "result" in entry), None)
                 ranks.append(RankState(rank, is_alive, findings, result, exit_code))
         # On several nodes torchrun outlives its ranks, to wait for the others'.
         is_done = not is_running or sum(rank.result is not None for rank in ranks) == len(self._ranks)

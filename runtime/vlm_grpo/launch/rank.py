@@ -1,6 +1,7 @@
 """One rank that vlm-grpo started: it runs the command, and reports to the launcher through a file."""
 
 import fcntl
+import importlib
 import json
 import os
 import signal
@@ -13,22 +14,24 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from vlm_grpo.cli.command import Outcome
-from vlm_grpo.cli.main import _run_command
 from vlm_grpo.config.resolve import resolve
-from vlm_grpo.findings import Finding, InputError, describe
+from vlm_grpo.findings import Finding, InputError, RunError, describe
+from vlm_grpo.interrupts import Interrupted, as_failure
 from vlm_grpo.launch.node import JOB_FILE, SETTINGS_FILE, report_file
+from vlm_grpo.launch.supervision import CRASH
 from vlm_grpo.tracking.console import Console
 
 
 class _ReportingConsole(Console):
     """The launcher prints the errors, since only it knows which of them ended the job."""
 
-    def __init__(self, report: TextIO, rank: int) -> None:
+    def __init__(self, report: TextIO, rank: int, muted: list[Finding]) -> None:
         super().__init__()
-        self._report, self._rank = report, rank
+        self._report, self._rank, self._muted = report, rank, muted
+        self.last_words = self.fail
 
     def report(self, finding: Finding) -> None:
-        if finding in self.findings:
+        if finding in self.findings or finding in self._muted:
             return
         self.tell(finding=finding.to_json())
         if self._rank == 0 and finding.level != "error":
@@ -37,29 +40,36 @@ class _ReportingConsole(Console):
             self.findings.append(finding)
 
     def tell(self, **entry: Any) -> None:
-        print(json.dumps(entry), file=self._report, flush=True)
+        self._report.write(json.dumps(entry) + "\n")
+        self._report.flush()
+
+    def fail(self, cause: BaseException) -> int:
+        """Returns the status of the process: 0, or torchrun would cut short the ranks that are still saving."""
+        if not (failure := as_failure(cause)):
+            traceback.print_exception(cause)
+            fix = "Its traceback is above; `vlm-grpo diagnose` reads a log."
+            failure = RunError(CRASH, f"Rank {self._rank} raised {describe(cause)}", fix)
+        for finding in failure.findings:
+            self.report(finding)
+        self.tell(result=asdict(Outcome(status=failure.exit_status)))
+        return 0
 
 
 def main() -> None:
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
-    job = json.loads((folder / JOB_FILE).read_bytes())
+    job, settings = json.loads((folder / JOB_FILE).read_bytes()), ["--config", str(folder / SETTINGS_FILE)]
     # Never closed: the lock says that this process lives.
     report = os.fdopen(os.open(report_file(folder, rank), os.O_WRONLY | os.O_CREAT, 0o600), "w", closefd=False)
     fcntl.flock(report, fcntl.LOCK_EX)
-    console = _ReportingConsole(report, rank)
+    console = _ReportingConsole(report, rank, _notes_on(settings))
+    console.findings += [Finding(**finding) for finding in job["shown"]]
     console.tell(pid=os.getpid())
     _stop_with_the_launcher()
-    settings = ["--config", str(folder / SETTINGS_FILE)]
-    console.findings += [Finding(**finding) for finding in job["shown"]] + _notes_on(settings)
     try:
-        status, outcome = _run_command(job["command"], [*job["flags"], *settings], console)
-    except Exception as error:  # noqa: BLE001 - shown in full, and reported as the job's failure
-        traceback.print_exc()
-        fix = "Its traceback is above; `vlm-grpo diagnose` reads a log."
-        console.report(Finding("error", "rank-crashed", f"Rank {rank} raised {describe(error)}", fix))
-        status, outcome = 1, Outcome()
-    # The process itself exits with 0, or torchrun would cut short the ranks that are still saving or reporting.
-    console.tell(result=asdict(outcome) | {"status": status})
+        command = importlib.import_module(f"vlm_grpo.cli.{job['command']}")
+        console.tell(result=asdict(command.run([*job["flags"], *settings], console)))
+    except (Exception, Interrupted, KeyboardInterrupt) as cause:  # noqa: BLE001 - it becomes the job's failure
+        os._exit(console.fail(cause))  # a normal exit would wait for collectives that can never finish
 
 
 def _notes_on(settings: Sequence[str]) -> list[Finding]:

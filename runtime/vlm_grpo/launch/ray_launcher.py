@@ -33,7 +33,7 @@ _INSTALL = f"Install vlm-grpo {__version__} in the Python that runs `ray start`,
 
 def run_on_ray(job: Job, settings: Settings, console: Console) -> Outcome:
     folder = Path(settings.output_dir).expanduser().absolute() if settings.output_dir else None
-    job = job.changed({"output_dir": str(folder)}) if folder else job
+    job = replace(job, settings=job.settings | {"output_dir": folder and str(folder)})
     files, stop = shipments(job.settings), StopRequest()
     with connected(settings) as ray, stop.listening():  # in this order, since Ray sets a handler of its own
         offered = offered_resources(ray)
