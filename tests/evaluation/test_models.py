@@ -9,7 +9,7 @@ from vlm_grpo.evaluation.results_folder import ResultsFolder
 from tests.support.loopback_server import chat, serving
 from tests.support.network import isolated
 from tests.support.rows import picture, read_jsonl, row, write_jsonl
-from tests.support.running import PROGRAM, command, flags, succeed
+from tests.support.running import PROGRAM, ROOT, command, flags, succeed
 
 SAMPLED = {"val_temperature": 1.5, "val_num_generations": 4}
 
@@ -123,6 +123,21 @@ def test_a_server_is_asked_about_a_coco_file_and_a_failure_loses_nothing(tmp_pat
         report = succeed("eval", **values, endpoint=url, output_dir=tmp_path / "out").json
     assert report["ap"] == pytest.approx(1) and [call.method for call in calls].count("POST") == 3
     assert '["blue", "red"]' in calls[-1].json["messages"][0]["content"][1]["text"]
+
+
+def test_episodes_are_played_as_in_validation_and_only_by_a_model(tiny, tmp_path):
+    values = {"model_name_or_path": tiny("qwen2_5_vl"), "env": f"{ROOT}/tests/envs/games.py:Recall"}
+    values |= {"max_completion_length": 2, "val_file_paths": "generated@5", **SAMPLED}
+    (expected,) = succeed(
+        "train", **values, data_file_paths="generated@1", val_only=True, output_dir=tmp_path / "run"
+    ).json["validation"]
+    report = succeed("eval", **values, sampling_batch_size=8, output_dir=tmp_path / "out").json
+    assert 0 < report["accuracy"] < 1 and report["turns"] == 2
+    for key in ("accuracy", "pass@2", "rewards/env", "completion_length"):
+        assert report[key] == pytest.approx(expected[key])
+    assert succeed("eval", predictions=tmp_path / "out").json["intervals"] == report["intervals"]
+    with serving(chat("")) as (url, _):
+        assert command("eval", env=values["env"], endpoint=url).error["code"] == "setting-unsupported"
 
 
 @pytest.mark.slow

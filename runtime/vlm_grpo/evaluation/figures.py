@@ -95,6 +95,11 @@ class Results:
         if failed := sum(bool(sample.score.timeouts or sample.score.errors) for sample in self._samples):
             message = f"A reward timed out or failed on {failed:,} {of}, and did not count them as right."
             yield Finding("warning", "reward-unscored", message, "Raise --reward_timeout or --judge_timeout.")
+        if lost := [s.episode.problem for s in self._samples if s.episode and s.episode.problem]:
+            message = (
+                f"The environment failed on {len(lost):,} {of}, which count as wrong: {excerpt(lost[0], 150)}."
+            )
+            yield Finding("warning", "reward-unscored", message, "Mend it, or raise --env_timeout.")
         if self.detection and (unknown := self.detection.unknown_labels):
             names = excerpt([label for label, _ in unknown.most_common(5)], 150)
             message = f"{unknown.total():,} boxes of {self.name} have labels that the truth lacks: {names}."
@@ -121,7 +126,7 @@ class Results:
         known = {
             "completion_length": [len(s.token_ids) for s in self._samples if s.token_ids is not None],
             "truncated_share": [not s.finished for s in self._samples if s.finished is not None],
-            "turns": [len(s.turns) for s in self._samples if s.turns is not None],
+            "turns": [sum(turn.role == "assistant" for turn in s.turns) for s in self._samples if s.turns],
         }
         return means | {name: fmean(values) for name, values in known.items() if values}
 

@@ -27,12 +27,24 @@ class CocoDetection(Record):
     score: float = 1.0
 
 
+class Turn(Record):
+    role: str
+    text: str
+    reward: float | None = None
+
+
+class Episode(Record):
+    ending: str
+    problem: str | None = None  # why its environment failed
+
+
 class Sample(Record):
     text: str
     score: Score = Field(default_factory=Score)
     finished: bool | None = None
     token_ids: list[int] | None = None
-    turns: list[Any] | None = None  # of an episode
+    episode: Episode | None = None
+    turns: list[Turn] | None = None
     detections: list[CocoDetection] | None = None  # of a detector, which also gives confidences
 
 
@@ -68,7 +80,7 @@ class Prediction(Record):
 
     @property
     def is_episode(self) -> bool:
-        return self.completions[0].turns is not None
+        return self.completions[0].episode is not None
 
     @property
     def view(self) -> View:
@@ -93,7 +105,7 @@ def describe_row(example: Example, scorer: Scorer) -> dict[str, Any]:
         "question": example.question,
         "answer": example.answer,
         # A reward file may grade the row. Its boxes still give IoU and AP.
-        "method": graders[0] if graders else example.method,
+        "method": graders[0] if graders else None if example.env else example.method,
         "tags_asked": any("<answer>" in message.text for message in example.messages),
     }
 
@@ -101,7 +113,8 @@ def describe_row(example: Example, scorer: Scorer) -> dict[str, Any]:
 def row_digest(example: Example) -> str:
     files = [os.path.getsize(media.source) for media in example.media if isinstance(media.source, str)]
     asked = (example.chat(), [os.path.basename(_name(media)) for media in example.media], files)
-    return hashlib.sha256(repr((asked, example.answer, example.method)).encode()).hexdigest()[:16]
+    graded = (example.answer, example.method, example.env, example.columns)
+    return hashlib.sha256(repr((asked, graded)).encode()).hexdigest()[:16]
 
 
 def box_method(answers: list[str]) -> str | None:

@@ -17,6 +17,7 @@ from vlm_grpo.config.schema import Settings
 from vlm_grpo.config.vllm_settings import VllmSettings
 from vlm_grpo.config.yaml_file import read_config
 from vlm_grpo.data.containers import open_file
+from vlm_grpo.data.generated import GeneratedRows
 from vlm_grpo.evaluation.predictions import box_method
 from vlm_grpo.export.usage import read_usage, run_settings
 from vlm_grpo.findings import Finding, InputError, excerpt
@@ -25,13 +26,13 @@ from vlm_grpo.rewards.catalog import SHAPES, plugin_name
 TEMPLATES = {"question_template", "format_prompt", "task_type"}
 ROWS = {*schema.DataSettings.model_fields, "seed"} - {"shuffle"}
 REWARDS = {*schema.RewardSettings.model_fields, "overlong_buffer_length", "overlong_penalty_factor"}
-# These say where and how fast replies are computed, not which.
-PLACEMENT = {
+_MACHINE = {
     *LaunchSettings.model_fields,
     *VllmSettings.model_fields,
-    *("accelerator", "ddp_timeout", "use_cpu", "attn_implementation"),
-    *("share_prompt", "vision_cache_mb", "sampling_batch_size"),
+    *("accelerator", "ddp_timeout", "engine", "fsdp_size", "fsdp_cpu_offload", "ds3_gather_for_generation"),
 }
+# These say where and how fast replies are computed, not which.
+PLACEMENT = _MACHINE | {"use_cpu", "attn_implementation", "share_prompt", "vision_cache_mb", "sampling_batch_size"}
 _LOCAL_MODEL = {
     *(name for name in schema.ModelSettings.model_fields if not name.startswith("freeze_")),
     *EpisodeSettings.model_fields,
@@ -111,8 +112,9 @@ def _settings_of_run(folder: str) -> dict[str, Any]:
     if not (trained := run_settings(Path(folder).expanduser())):
         fix = "Name a run folder or one of its checkpoints. For any other model, use --model_name_or_path."
         raise InputError("model-unreadable", "This is no folder of a vlm-grpo run.", fix, folder)
-    here = {*LaunchSettings.model_fields, *VllmSettings.model_fields, "accelerator"}
-    return {name: value for name, value in trained.items() if name not in here} | {"model_name_or_path": folder}
+    return {name: value for name, value in trained.items() if name not in _MACHINE} | {
+        "model_name_or_path": folder
+    }
 
 
 def _usage_of(flags: Mapping[str, Any], findings: list[Finding]) -> dict[str, Any]:
@@ -195,7 +197,7 @@ def _limit_findings(settings: Settings, flags: Mapping[str, Any], options: Optio
 
 def _reward_findings(settings: Settings) -> Iterator[Finding]:
     judging = [reward for reward in settings.reward_funcs if reward not in SHAPES]
-    if not judging:
+    if not judging and not (settings.env_of_all_rows or settings.env_classes):
         message = "No reward looks at the answer, so there is no accuracy to report."
         raise InputError("settings-conflict", message, "Add accuracy to --reward_funcs.")
     if len(judging) > 1 and any(map(plugin_name, judging)):
@@ -220,7 +222,7 @@ def _model_findings(name: str, settings: Settings, flags: Mapping[str, Any], opt
     seen = set(map(os.path.realpath, trained.get("data_file_paths") or []))
     same_split = settings.val_split_ratio and settings.val_split_ratio == trained.get("val_split_ratio")
     for file in [] if same_split else evaluated_files(settings):
-        if os.path.realpath(file) in seen:
+        if os.path.realpath(file) in seen and not GeneratedRows.is_named(file):
             message = "The model was trained on this file, so the figures flatter it."
             findings.append(Finding("warning", "held-out-overlap", message, "Pass --val_file_paths.", file))
     config = flags.get("config")

@@ -59,6 +59,12 @@ def score_pairs(pairs: Sequence[Pair], inputs: Inputs) -> None:
         sample.score = score if sample.text.strip() else replace(score, parsed=False)
 
 
+def require_one_turn(example: Example) -> None:
+    if example.env:
+        message = f"This row is an episode of {example.env}, which only a model's own weights can play."
+        raise example.origin.error("setting-unsupported", message, "Evaluate the model itself, or add --env none.")
+
+
 def _on_their_own(predictions: list[Prediction], inputs: Inputs) -> list[Pair]:
     for one in predictions:
         if one.answer is None:
@@ -102,11 +108,15 @@ def _with_rows(saved: Saved, inputs: Inputs, console: Console, is_baseline: bool
         fix = "Finish the predictions, or give only the rows that they answer."
         console.report(examples[missing[0]].origin.warning("predictions-missing", message, fix))
     inputs.scorer.column_names = {name for example in examples for name in example.columns}
-    return [_paired(replies.get(place) or [described[place]], examples[place], inputs) for place in places]
+    samples = min(sum(len(one.completions) for one in some) for some in replies.values())
+    return [
+        _paired(replies.get(place) or [described[place]] * samples, examples[place], inputs) for place in places
+    ]
 
 
 def _paired(replies: list[Prediction], example: Example, inputs: Inputs) -> Pair:
     """Several predictions for one row are samples of it."""
+    require_one_turn(example)
     inputs.scorer.check_label(example)
     first, row = replies[0], describe_row(example, inputs.scorer)
     tags_asked = first.tags_asked

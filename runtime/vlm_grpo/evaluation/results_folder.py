@@ -16,6 +16,7 @@ from vlm_grpo.checkpoints.manifest import FORMAT_VERSION, require_known_version
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.example import Origin
 from vlm_grpo.data.jsonl import parse_json
+from vlm_grpo.envs.catalog import file_and_class
 from vlm_grpo.evaluation.predictions import Prediction
 from vlm_grpo.evaluation.request import PLACEMENT, USED
 from vlm_grpo.evaluation.saved import read_ours
@@ -30,7 +31,7 @@ START_AGAIN = "Choose another --output_dir, or pass --overwrite_output_dir to st
 # Rows are compared one by one, and the model by its files, so both may move.
 _MAY_CHANGE = PLACEMENT | {
     *("model_name_or_path", "data_file_paths", "image_folders", "val_file_paths", "val_image_folders"),
-    *("val_max_rows", "reward_timeout", "reward_plugin_timeout", "judge_timeout", "judge_retries"),
+    *("val_max_rows", "reward_timeout", "reward_plugin_timeout", "judge_timeout", "judge_retries", "env_timeout"),
 }
 _PACKAGES = ("torch", "transformers", "vllm", "pycocotools", "math-verify")
 _SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 4096
@@ -127,11 +128,15 @@ def source_of(model: str, settings: Settings) -> dict[str, Any]:
     folder = Path(model).expanduser()
     weights = sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")])
     plugins = [plugin.path for plugin in map(plugin_name, settings.reward_funcs) if plugin]
+    sources = map(file_and_class, [settings.env or "", *settings.env_classes.values()])
+    environments = [source[0] for source in sources if source]
     template = [Path(settings.chat_template).expanduser()] if settings.chat_template else []
     return {
         "model": f"weights {_digest(weights)}" if weights else model,
         **settings.model_dump(include=USED - _MAY_CHANGE),
-        "reward and template files": _digest([file for file in plugins + template if file.is_file()]),
+        "reward, environment and template files": _digest(
+            [file for file in plugins + environments + template if file.is_file()]
+        ),
     }
 
 

@@ -1,11 +1,11 @@
 """`vlm-grpo eval`: from a request to its report."""
 
-from contextlib import ExitStack
-from dataclasses import asdict
+from contextlib import ExitStack, nullcontext
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from vlm_grpo.evaluation.asking import Asker
+from vlm_grpo.evaluation.collecting import Collector
 from vlm_grpo.evaluation.comparison import compare, comparison_findings
 from vlm_grpo.evaluation.figures import Results
 from vlm_grpo.evaluation.matching import match
@@ -15,51 +15,67 @@ from vlm_grpo.evaluation.rescoring import score_saved
 from vlm_grpo.evaluation.results_folder import BASELINE, MODEL, ResultsFolder
 from vlm_grpo.evaluation.rows import Inputs, opened_inputs
 from vlm_grpo.evaluation.saved import read_saved
+from vlm_grpo.evaluation.served_model import ask_server
 from vlm_grpo.findings import Finding, InputError
 from vlm_grpo.models.names import require_model_folder
 from vlm_grpo.ranks.world import World, joined_world
 from vlm_grpo.tracking.console import Console
 
+# By the file that keeps them, MODEL or BASELINE: whose predictions, and those.
+Subjects = dict[str, tuple[str, list[Prediction]]]
+
 
 def evaluate(request: Request, console: Console) -> dict[str, Any]:
     """The report. On all ranks but the main one it is empty."""
     options, settings = request.options, request.settings
-    model = None if options.predictions or options.endpoint else settings.model_name_or_path
-    for name in filter(None, [model, options.baseline_model]):
+    for name in _models(request).values():
         require_model_folder(name)
-    files = {MODEL: _file(options.predictions), BASELINE: _file(options.baseline_predictions)}
+    files = _given({MODEL: _file(options.predictions), BASELINE: _file(options.baseline_predictions)})
     with opened_inputs(request, console) as inputs, ExitStack() as resources:
         # Whatever can fail cheaply comes before any model is loaded.
-        saved = {
-            key: score_saved(read_saved(Path(file), inputs.annotations), inputs, console, key == BASELINE)
+        subjects = {
+            key: (file, score_saved(read_saved(Path(file), inputs.annotations), inputs, console, key == BASELINE))
             for key, file in files.items()
-            if file
         }
         if options.loads_weights or options.endpoint:
             inputs = _ready_to_ask(inputs, console)
-        world = resources.enter_context(joined_world(settings)) if options.loads_weights else World()
-        path = Path(options.output_dir).expanduser() if options.output_dir and world.is_main else None
-        folder = ResultsFolder(path)
-        read = [*filter(None, files.values()), *evaluated_files(settings)]
-        resources.enter_context(folder.opened(options.overwrite_output_dir, read))
-        for key, predictions in saved.items():
-            folder.replace(key, str(files[key]), predictions)
-        asker = Asker(inputs, folder, world, console)
-        name, ours = files[MODEL] or str(model), saved.get(MODEL, [])
-        if options.endpoint:
-            name, ours = asker.ask_endpoint(options.endpoint, options.endpoint_model, MODEL)
-        elif model:
-            ours = asker.ask_model(model, MODEL)
-        theirs = (
-            asker.ask_model(options.baseline_model, BASELINE) if options.baseline_model else saved.get(BASELINE)
-        )
+        with joined_world(settings) if options.loads_weights else nullcontext(World()) as world:
+            keeps = options.output_dir and world.is_main
+            folder = ResultsFolder(Path(str(options.output_dir)).expanduser() if keeps else None)
+            read = [*files.values(), *evaluated_files(settings)]
+            resources.enter_context(folder.opened(options.overwrite_output_dir, read))
+            for key, (file, predictions) in subjects.items():
+                folder.replace(key, file, predictions)
+            subjects |= _ask(Collector(inputs, folder, MODEL, world, console))
         if not world.is_main:
             return {}
-        report = _report(name, ours, files[BASELINE] or str(options.baseline_model), theirs, inputs, console)
+        report = _report(subjects, inputs, console)
         findings = [finding.to_json() for finding in console.findings]
         used = settings.model_dump(include=USED)
         folder.summarize(options=asdict(options), settings=used, report=report, findings=findings)
         return report
+
+
+def _models(request: Request) -> dict[str, str]:
+    options = request.options
+    model = None if options.predictions or options.endpoint else request.settings.model_name_or_path
+    return _given({MODEL: model, BASELINE: options.baseline_model})
+
+
+def _given(names: dict[str, str | None]) -> dict[str, str]:
+    return {key: name for key, name in names.items() if name}
+
+
+def _ask(collector: Collector) -> Subjects:
+    request = collector.inputs.request
+    subjects: Subjects = {}
+    if (url := request.options.endpoint) and collector.world.is_main:
+        subjects[MODEL] = ask_server(url, request.options.endpoint_model, replace(collector, world=World()))
+    for key, name in _models(request).items():
+        from vlm_grpo.evaluation.local_model import ask_model
+
+        subjects[key] = name, ask_model(name, replace(collector, file=key))
+    return subjects
 
 
 def _file(name: str | None) -> str | None:
@@ -78,20 +94,15 @@ def _ready_to_ask(inputs: Inputs, console: Console) -> Inputs:
     return inputs.checked(console)
 
 
-def _report(
-    name: str,
-    ours: list[Prediction],
-    baseline_name: str,
-    theirs: list[Prediction] | None,
-    inputs: Inputs,
-    console: Console,
-) -> dict[str, Any]:
+def _report(subjects: Subjects, inputs: Inputs, console: Console) -> dict[str, Any]:
+    name, ours = subjects[MODEL]
     model = Results(name, ours, inputs.annotations)
     report, findings = model.figures(), list(model.findings())
     if inputs.annotations and not model.detection:
         message = "coco_annotations has no effect: no row is graded on a list of boxes."
         findings.append(Finding("warning", "setting-no-effect", message, "Pass --reward_method od_ap."))
-    if theirs is not None:
+    if BASELINE in subjects:
+        baseline_name, theirs = subjects[BASELINE]
         pairs = _pairs(ours, theirs, console)
         baseline = Results(baseline_name, [other for _, other in pairs], inputs.annotations)
         if len(pairs) < len(ours):
