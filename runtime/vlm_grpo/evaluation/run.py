@@ -39,7 +39,7 @@ def evaluate(request: Request, console: Console) -> dict[str, Any]:
         }
         if options.loads_weights or options.endpoint:
             inputs = _ready_to_ask(inputs, console)
-        with joined_world(settings) if options.loads_weights else nullcontext(World()) as world:
+        with joined_world(settings, console) if options.loads_weights else nullcontext(World()) as world:
             keeps = options.output_dir and world.is_main
             folder = ResultsFolder(Path(str(options.output_dir)).expanduser() if keeps else None)
             read = [*files.values(), *evaluated_files(settings)]
