@@ -54,6 +54,7 @@ def test_the_demo_reports_accuracy_before_and_after(tiny, tmp_path, monkeypatch)
         0 <= result["before"] <= result["parse_rate_before"] and 0 <= result["after"] <= result["parse_rate_after"]
     )
     assert (tmp_path / "runs/demo-2/model.safetensors").exists()
+    assert result["verdict"] == "too_early" and "data:image/jpeg" in (tmp_path / result["report"]).read_text()
 
 
 @pytest.mark.parametrize(("text", "count"), [("3.", 3), ("There are Four", 4), ("10", 10), ("Someone", None)])

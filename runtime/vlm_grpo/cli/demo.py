@@ -25,6 +25,8 @@ def run(arguments: list[str], console: Console) -> Outcome:
     lines = (
         f"Accuracy on {result.held_out_rows} new pictures: {result.before:.2f} before, {result.after:.2f} after",
         f"Replies that state a count: {result.parse_rate_before:.0%} before, {result.parse_rate_after:.0%} after",
+        f"Verdict: {result.verdict}. {result.summary}",
+        f"Its curves, and its replies beside the pictures: {result.report}",
         f"The model, its settings and its replies are in {result.output_dir}",
     )
     return Outcome("\n".join(lines), asdict(result))

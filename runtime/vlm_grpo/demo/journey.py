@@ -1,4 +1,4 @@
-"""Draw the data, train, and compare held-out accuracy before and after."""
+"""Draw the data, train, compare held-out accuracy before and after, and judge the run."""
 
 import itertools
 import json
@@ -9,7 +9,10 @@ from statistics import fmean
 from vlm_grpo.checkpoints.run_folder import RunFolder
 from vlm_grpo.config.resolve import resolve_values
 from vlm_grpo.demo import counting, reward
+from vlm_grpo.diagnostics.sources import read_history
+from vlm_grpo.diagnostics.verdict import diagnose
 from vlm_grpo.findings import InputError
+from vlm_grpo.report.page import ReportOptions, write_report
 from vlm_grpo.session import run_training
 from vlm_grpo.tracking.console import Console
 
@@ -28,6 +31,9 @@ class DemoResult:
     parse_rate_after: float
     held_out_rows: int
     output_dir: str
+    verdict: str
+    summary: str
+    report: str
 
 
 def unused_folder() -> Path:
@@ -67,7 +73,12 @@ def run_demo(output_dir: Path, model: str, steps: int, seed: int, console: Conso
     console.say("Drew pictures of one to six shapes. On a CPU the first look at each takes about two seconds.")
     run_training(resolved, console)
     (before, parsed_before), (after, parsed_after) = (_held_out_scores(folder, step) for step in (0, steps))
-    return DemoResult(before, after, parsed_before, parsed_after, HELD_OUT_ROWS, str(output_dir))
+    history, report = read_history(output_dir), output_dir / "report.html"
+    diagnosis = diagnose(history)
+    for problem in write_report(history, diagnosis, report, ReportOptions()):
+        console.report(problem)
+    scores = (before, after, parsed_before, parsed_after, HELD_OUT_ROWS)
+    return DemoResult(*scores, str(output_dir), diagnosis.verdict, diagnosis.summary, str(report))
 
 
 def _held_out_scores(folder: RunFolder, step: int) -> tuple[float, float]:

@@ -1,0 +1,151 @@
+"""Holding a run against a baseline, metric by metric, by XTuner's methods."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from vlm_grpo.config.yaml_file import read_config
+from vlm_grpo.diagnostics.history import HELD_OUT, History, names_in, our_name
+from vlm_grpo.findings import Finding, InputError, did_you_mean, excerpt
+
+Series = list[tuple[int, float]]
+
+_NOISY = ("reward", "completion_length")  # held at their 80th percentile unless a check says otherwise
+_FORM = "Write METRIC:METHOD:THRESHOLD[:pNN], as in reward:absolute:0.1:p80."
+_FILE_FORM = "Write `check_metrics:` and under it a list of metric, method, threshold, [operator], [aggregate]."
+
+
+class Check(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    metric: str = Field(min_length=1)
+    method: Literal["absolute", "relative", "slowdown", "value"]
+    threshold: float = Field(allow_inf_nan=False)
+    operator: Literal["<", "<="] = "<="
+    aggregate: float | None = Field(None, ge=0, le=100)
+
+    @property
+    def percentile(self) -> float:
+        return (80 if our_name(self.metric) in _NOISY else 100) if self.aggregate is None else self.aggregate
+
+    def error(self, value: float, baseline: float) -> float:
+        if self.method == "relative":
+            return abs(value / baseline - 1) if baseline else math.inf if value else 0.0
+        return {"absolute": abs(value - baseline), "slowdown": max(0.0, value - baseline), "value": value}[
+            self.method
+        ]
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    check: Check
+    measured: float | None
+    problem: Finding | None
+
+    def to_json(self) -> dict[str, Any]:
+        measured = self.measured if self.measured is not None and math.isfinite(self.measured) else None
+        fields = self.check.model_dump() | {"aggregate": self.check.percentile}
+        return fields | {"measured": measured, "passed": self.problem is None}
+
+    def __str__(self) -> str:
+        check, measured = self.check, "not measured" if self.measured is None else f"{self.measured:.4g}"
+        over = "worst step" if check.percentile == 100 else f"p{check.percentile:g}"
+        limit = f"needs {check.operator} {check.threshold:g}"
+        return (
+            f"{'FAIL' if self.problem else 'ok  '}  {check.metric}: {check.method}, {over}: {measured} ({limit})"
+        )
+
+
+def parse_check(text: str) -> Check:
+    parts = text.split(":")
+    if len(parts) not in (3, 4):
+        raise InputError("bad-argument", f"The check {excerpt(text)} has {len(parts)} parts.", _FORM)
+    fields = dict(zip(("metric", "method", "threshold"), parts, strict=False))
+    return _validated(fields | ({"aggregate": parts[3].removeprefix("p")} if parts[3:] else {}), _FORM)
+
+
+def read_checks(path: Path) -> list[Check]:
+    values = read_config(path).values
+    nested = values.get("assert_info")
+    listed = (nested if isinstance(nested, dict) else values).get("check_metrics")
+    if not isinstance(listed, list) or not listed:
+        raise InputError("bad-config", "The file lists no checks.", _FILE_FORM, str(path))
+    return [_validated(fields, _FILE_FORM, str(path)) for fields in listed]
+
+
+def default_checks(baseline: History) -> list[Check]:
+    """The reward, and whichever of the others the baseline logged. Time depends on the machine, and is left out."""
+    optional = [
+        Check(metric="completion_length", method="relative", threshold=0.25),
+        Check(metric="val/accuracy", method="absolute", threshold=0.1),
+    ]
+    return [Check(metric="reward", method="absolute", threshold=0.1)] + [
+        check for check in optional if _series(baseline, check.metric)
+    ]
+
+
+def compare(run: History, baseline: History, checks: Sequence[Check]) -> tuple[list[CheckResult], list[Finding]]:
+    """The result of each check, and all that speaks against the run."""
+    results = [_apply(check, run, baseline) for check in checks]
+    problems = [event for event in run.events if event.level == "error"]
+    if len(run.steps) != len(baseline.steps):
+        message = f"The run logged {len(run.steps)} steps, and the baseline {len(baseline.steps)}."
+        problems.append(Finding("error", "steps-differ", message, "Run both for the same steps.", str(run.path)))
+    return results, problems + [result.problem for result in results if result.problem]
+
+
+def _apply(check: Check, run: History, baseline: History) -> CheckResult:
+    other = run if check.method == "value" else baseline
+    ours, theirs = _series(run, check.metric), _series(other, check.metric)
+    for history, series in ((run, ours), (other, theirs)):
+        if problem := _why_unusable(check.metric, history, series, max(len(ours), len(theirs))):
+            return CheckResult(check, None, problem)
+    errors = [check.error(value, base) for (_, value), (_, base) in zip(ours, theirs, strict=True)]
+    # Rounded, so that 0.4 against 0.3 is within 0.1. Infinities would interpolate to NaN.
+    measured = round(float(np.percentile(np.minimum(errors, 1e200), check.percentile)), 12)
+    measured = math.inf if measured > 1e100 else measured
+    if measured < check.threshold or (check.operator == "<=" and measured == check.threshold):
+        return CheckResult(check, measured, None)
+    worst = int(np.argmax(errors))
+    message = f"{check.metric} is beyond {check.threshold:g} ({check.method}): {measured:.4g}. "
+    message += f"At its worst, step {ours[worst][0]}, it is {ours[worst][1]:.4g}"
+    message += "." if check.method == "value" else f" against {theirs[worst][1]:.4g}."
+    fix = "Look at both with `vlm-grpo report`. If the change is meant, make this run the baseline."
+    return CheckResult(check, measured, Finding("error", "metric-differs", message, fix))
+
+
+def _why_unusable(metric: str, history: History, series: Series, wanted: int) -> Finding | None:
+    """Nothing passes for want of numbers."""
+    file = str(history.path)
+    if not series:
+        known = names_in(history.steps, "") + [HELD_OUT + name for name in names_in(history.held_out, "")]
+        fix = f"{did_you_mean(metric, known)}Log it in both runs, or drop its check."
+        return Finding("error", "metric-missing", f"{metric} was not logged.", fix, file)
+    if step := next((str(step) for step, value in series if not math.isfinite(value)), None):
+        message = f"{metric} is not finite at step {step}."
+        return Finding("error", "non-finite", message, "`vlm-grpo diagnose` traces it.", file)
+    if len(series) < wanted:
+        message = f"{metric} was logged {len(series)} times, and {wanted} in the other run."
+        return Finding("error", "metric-missing", message, "Log it at the same steps in both runs.", file)
+    return None
+
+
+def _series(history: History, metric: str) -> Series:
+    name = our_name(metric)
+    rows = history.held_out if name.startswith(HELD_OUT) else history.steps
+    name = name.removeprefix(HELD_OUT)
+    return [(int(row["step"]), row[name]) for row in rows if name in row]
+
+
+def _validated(fields: Any, fix: str, file: str | None = None) -> Check:
+    try:
+        return Check.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = f"In the check {excerpt(fields, 160)}, {'.'.join(map(str, problem['loc'])) or 'all'} is wrong"
+        raise InputError("bad-value", f"{message}: {problem['msg']}.", fix, file) from error

@@ -1,0 +1,127 @@
+"""One pass over a log as people keep it: coloured, prefixed, full of progress bars, and of any length."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from vlm_grpo.diagnostics import metric_lines, signatures
+from vlm_grpo.diagnostics.error_lines import ErrorReader
+from vlm_grpo.diagnostics.history import History
+from vlm_grpo.diagnostics.metric_lines import HUGGING_FACE, StepReader, flattened
+from vlm_grpo.files import text_encoding, unreadable
+from vlm_grpo.findings import InputError, describe
+
+MAX_STATE_BYTES = 256 * 2**20
+_CHUNK = 2**20
+_LONGEST_LINE = 2**16  # of a longer one the end is kept, since bars come first
+_LONGEST_MESSAGE = 2000
+_ANSI = re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]|[\x00\ufeff]")
+_RAY_ACTOR = re.compile(r"\([\w.:\[\]-]{1,80} pid=\d{1,9}(?:, ip=[\w.:]{1,45})?\) ?")
+# Timestamps, ranks, and the labels of srun, pdsh and docker compose.
+_PREFIX = re.compile(
+    r"(?:\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,Z+:]{0,17}\]? |\[(?:rank|default)\d{1,5}\]: ?| {0,3}\d{1,4}: "
+    r"|[\w.-]{0,40}\d: (?=.*[A-Za-z])|[\w-]{1,40} {1,9}\| ){1,4}"
+)
+_REPEATED = re.compile(r" ?\[repeated \d+x across cluster\].*")
+_STEP_CUE = re.compile("|".join(map(re.escape, metric_lines.CUES)))
+_ERROR_CUE = re.compile("|".join(map(re.escape, signatures.CUES)))
+_TRAINING_BAR = re.compile(r"(?<![a-z]: )(?<![a-z]:  )(?<![a-z]:   )(?<!\d)\d{1,3}%\|[^|]{0,400}\| *\d+/\d+ \[")
+
+
+def read_log(path: Path) -> History:
+    history = History(path)
+    try:
+        with path.open("rb", buffering=_CHUNK) as file, _as_text(file, path) as stream:
+            head = stream.read(_CHUNK)
+            if re.match(r'\s*\{\s*"', head) and '"log_history"' in head:
+                _read_trainer_state(head + stream.read(MAX_STATE_BYTES), history)
+            else:
+                _scan(_chunks(head, stream), history)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        message = f"The compressed log is cut or damaged ({describe(error, 120)})."
+        raise InputError("not-a-log", message, "Unpack what is left of it with `zcat`.", str(path)) from error
+    except OSError as error:
+        raise unreadable(path, "log", error) from error
+    return history
+
+
+def _as_text(file: Any, path: Path) -> IO[str]:
+    if file.peek(2).startswith(b"\x1f\x8b"):
+        file = gzip.GzipFile(fileobj=file)
+    head = file.peek(4096)[:4096]
+    encoding = text_encoding(head)
+    sample = head.decode(encoding, "replace").replace("\0", "")
+    if len(re.findall(r"[\x01-\x07\x0e-\x1a\x1c-\x1f]", sample)) > 0.02 * len(sample):
+        fix = "Give a run folder, a console log, or a metrics file in JSON or JSONL."
+        raise InputError("not-a-log", "The file is not text.", fix, str(path))
+    return io.TextIOWrapper(file, encoding, errors="replace", newline="")
+
+
+def _chunks(head: str, stream: IO[str]) -> Iterator[str]:
+    """Pieces that end where a line or a drawing of a bar does."""
+    text = head
+    while more := stream.read(_CHUNK):
+        end = max(text.rfind("\n"), text.rfind("\r")) + 1
+        yield text[:end]
+        text = text[end:][-_LONGEST_LINE:] + more
+    yield text
+
+
+def _scan(chunks: Iterator[str], history: History) -> None:
+    steps, errors = StepReader(history), ErrorReader(str(history.path))
+    number = 1
+    for chunk in chunks:
+        has_steps = any(cue in chunk for cue in metric_lines.CUES)
+        has_errors = any(cue in chunk for cue in signatures.CUES)
+        if not (has_steps or has_errors or steps.block or errors.wants_every_line):
+            steps.bar = _last_bar(chunk[-_LONGEST_LINE:]) or steps.bar
+            number += chunk.count("\n")
+            continue
+        for line in chunk.split("\n"):
+            for raw in line.split("\r"):
+                if "%|" in raw:
+                    steps.bar = _last_bar(raw[:_LONGEST_MESSAGE]) or steps.bar
+                for_steps = steps.block or (has_steps and _STEP_CUE.search(raw))
+                for_errors = errors.wants_every_line or (has_errors and _ERROR_CUE.search(raw))
+                if raw and (for_steps or for_errors):
+                    speaker, text = _bare(raw[-_LONGEST_LINE:])
+                    if text and not (for_steps and steps.read(text, speaker, number)) and for_errors:
+                        since = steps.block.line if steps.block else steps.last_step_line
+                        errors.read(text[:_LONGEST_MESSAGE], number, since)
+            number += 1
+        number -= 1  # the last piece had no line end
+    steps.close()
+    history.events += errors.findings(steps.last_step_line)
+
+
+def _last_bar(text: str) -> str:
+    """Hugging Face's training bar is the one without a caption."""
+    start = text.rfind("%|")
+    bar = _TRAINING_BAR.search(text, max(0, start - 3)) if start >= 0 else None
+    return bar[0] if bar else ""
+
+
+def _bare(raw: str) -> tuple[str, str]:
+    """The Ray actor that printed a line, and the line as it printed it."""
+    text, speaker = _ANSI.sub("", raw), ""
+    if actor := _RAY_ACTOR.search(text):
+        speaker, text = actor[0].strip(), _REPEATED.sub("", text[actor.end() :])
+    prefix = _PREFIX.match(text)
+    return speaker, text[prefix.end() if prefix else 0 :].rstrip()
+
+
+def _read_trainer_state(text: str, history: History) -> None:
+    try:
+        state = json.loads(text)
+        for record in state["log_history"]:
+            history.add(int(record["step"]), dict(flattened(record)))
+        history.trainer, history.finished = HUGGING_FACE, 0 < state.get("max_steps", 0) <= history.last_step
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        message = f"This is not a whole trainer_state.json of at most {MAX_STATE_BYTES >> 20} MiB: "
+        fix = "Give the console log, or an earlier checkpoint's file."
+        raise InputError("not-a-log", f"{message}{describe(error, 120)}.", fix, str(history.path)) from error

@@ -1,0 +1,78 @@
+"""Where a run's NaNs began, and what went before them."""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+
+from vlm_grpo.checkpoints.run_folder import RunFolder
+from vlm_grpo.diagnostics.history import OURS, History, Row, column
+from vlm_grpo.findings import Finding
+
+_WATCHED = ("reward", "reward_std", "advantage_max", "sampler_gap", "kl", "loss", "grad_norm")
+_LASTING = 3  # steps in a row
+_SPIKE = 20  # times the usual value
+_GO_BACK = "Resume from a checkpoint before step {step} with a lower learning rate"
+
+
+def non_finite_finding(history: History) -> Finding | None:
+    """An error if the run has not recovered, and a warning if it has."""
+    rows = history.steps
+    bad = [index for index, row in enumerate(rows) if _broken(row)]
+    if not bad:
+        return None
+    # The start of the last stretch of them: an odd skipped step long before it is another matter.
+    first = bad[-1]
+    for index in reversed(bad):
+        if first - index <= _LASTING:
+            first = index
+    count = sum(index >= first for index in bad)
+    ended_badly = any(event.level == "error" for event in history.events)
+    is_lasting = bad[-1] == len(rows) - 1 and (count >= _LASTING or ended_badly)
+    step = int(rows[first]["step"])
+    cause, fix = _likely_cause(rows[:first], rows[first])
+    names = " and ".join(_broken(rows[first]))
+    batch = RunFolder(history.path).rollout_file(step)
+    file = str(batch) if history.trainer == OURS and batch.exists() else None
+    if is_lasting:
+        message = f"The first bad step is {step}, where {names} stopped being finite. {cause}"
+        return Finding("error", "non-finite", message, fix.format(step=step), file)
+    message = f"{len(bad)} of {len(rows)} steps were not finite, lately {names} at step {step}. {cause}"
+    return Finding("warning", "update-skipped", message, f"If it repeats: {fix.format(step=step)}", file)
+
+
+def _broken(row: Row) -> list[str]:
+    return [name for name in _WATCHED if not math.isfinite(row.get(name, 0))]
+
+
+def _likely_cause(before: Sequence[Row], row: Row) -> tuple[str, str]:
+    broken = _broken(row)
+    if "reward" in broken:
+        return "A reward function returned it.", "Make the reward return a number for every reply."
+    if {"reward_std", "advantage_max"} & set(broken):
+        return "A group of one reply has no deviation to divide by.", "Sample at least two replies a prompt."
+    if row.get("truncated_share") == 1 and all(other.get("truncated_share") != 1 for other in before[-3:]):
+        cause = "Every reply was cut at the length limit, so masking them may have left nothing to average."
+        return cause, "Raise max_completion_length, or do not mask truncated replies."
+    if not before:
+        cause = "Nothing had been learned yet, so the cause is the precision, the attention kernel or the weights."
+        return cause, "Use bf16 or fp32 rather than fp16, and try --attn_implementation sdpa."
+    for name, what, remedy in (
+        ("sampler_gap", "the sampler had drifted from the learner", ", and check the weight sync"),
+        ("kl", "the policy had run away from its reference", " or a higher beta"),
+        ("grad_norm", "the updates were too large", " or a lower max_grad_norm"),
+    ):
+        if spike := _spike([*before, row], name):
+            return f"{spike} before that: {what}.", f"{_GO_BACK}{remedy}."
+    if broken == ["grad_norm"]:
+        cause = "The loss was finite and nothing spiked first, so the backward pass overflowed on that batch."
+        return cause, "Read that step's replies. Use bf16 rather than fp16; under ZeRO-3, try ZeRO-2."
+    return "The forward pass failed, so the update before it probably broke the weights.", f"{_GO_BACK}."
+
+
+def _spike(rows: Sequence[Row], name: str) -> str | None:
+    recent = column(rows[-6:], name)
+    usual = column(rows[:-6], name) or recent[:1]
+    floor = 0.05 if name == "sampler_gap" else 1
+    if recent and max(recent) > max(floor, _SPIKE * median(usual)):
+        return f"{name} went from {median(usual):.2g} to {max(recent):.3g}"
+    return None

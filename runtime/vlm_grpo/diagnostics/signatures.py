@@ -1,0 +1,297 @@
+"""Error messages with a known cause, and messages that only look like errors."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+# cause: it ends a run. echo: it follows from another process's error, if there is one.
+# lasting: the run goes on, wrongly. warning: the run goes on.
+Kind = Literal["cause", "echo", "lasting", "warning"]
+
+
+@dataclass(frozen=True)
+class Signature:
+    code: str
+    pattern: str
+    cause: str
+    fix: str
+    kind: Kind = "cause"
+
+
+# The first that matches a line is taken.
+SIGNATURES = (
+    Signature(
+        "wake-up-out-of-memory",
+        r"out of memory at \S*cumem_allocator",
+        "vLLM found no room on the GPU as it woke for the sampling phase: the trainer still holds the memory.",
+        "Lower vLLM's gpu_memory_utilization, or offload the trainer's weights and optimizer while it samples.",
+    ),
+    Signature(
+        "host-out-of-memory",
+        r"killed due to memory pressure|node running low on memory|DefaultCPUAllocator: (?:can't|not enough)"
+        r"|Cannot allocate memory|oom[-_]kill|OOMKilled|^MemoryError",
+        "The host's RAM ran out. This is not the accelerator's memory.",
+        "Use fewer data workers and fewer or smaller images a step, turn off offloading to the CPU, or add RAM.",
+    ),
+    Signature(
+        "out-of-memory",
+        r"(?:CUDA|HIP|NPU) out of memory|CUDA [Ee]rror: out of memory|torch\.(?:cuda\.)?OutOfMemoryError"
+        r"|Cuda failure \d* ?'out of memory'|CUBLAS_STATUS_ALLOC_FAILED",
+        "The accelerator ran out of memory.",
+        "Lower max_pixels or per_device_train_batch_size, or use gradient_checkpointing, LoRA or ZeRO-3.",
+    ),
+    Signature(
+        "non-finite",
+        r"probability tensor contains either|Current loss scale already at minimum",
+        "The model's numbers are no longer finite.",
+        "Resume from an earlier checkpoint with a lower learning rate, in bf16 rather than fp16.",
+    ),
+    Signature(
+        "cuda-assert",
+        r"device-side assert triggered|illegal memory access",
+        "A CUDA kernel failed, often on a token or position outside its table.",
+        "Run again with CUDA_LAUNCH_BLOCKING=1 to see the real line; check that tokenizer and model match.",
+    ),
+    Signature(
+        "gpu-unusable",
+        r"no kernel image is available|driver on your system is too old|CUDA driver version is insufficient"
+        r"|No CUDA GPUs are available|Found no NVIDIA driver|Torch not compiled with CUDA",
+        "This build of torch cannot use the GPU or its driver.",
+        "Check CUDA_VISIBLE_DEVICES, and install the torch build that `vlm-grpo env` names.",
+    ),
+    Signature(
+        "gpu-count",
+        r"invalid device ordinal|Duplicate GPU detected|Total available GPUs \S+ is less than total desired",
+        "More processes were asked for than there are GPUs.",
+        "Match nproc_per_node, or trainer.n_gpus_per_node and trainer.nnodes, to the visible GPUs.",
+    ),
+    Signature(
+        "flash-attn-broken",
+        r"flash_attn\S*: undefined symbol|No module named 'flash_attn|FlashAttention\d? has been toggled on, but"
+        r"|flash_attn\S*\.so\b.{0,80}(?:cannot open|not found)|GLIBC\S* not found.{0,300}flash_attn",
+        "flash-attn is missing, or was built for another torch or CUDA.",
+        "Use --attn_implementation sdpa, or reinstall it with --no-build-isolation --no-cache-dir.",
+    ),
+    Signature(
+        "flash-attn-unsupported",
+        r"FlashAttention only supports?|Input and cos/sin must have the same dtype",
+        "FlashAttention cannot run on this GPU or in this precision.",
+        "Use --attn_implementation sdpa. FlashAttention needs bf16 or fp16, and an Ampere or later GPU.",
+    ),
+    Signature(
+        "deepspeed-build",
+        r"CUDAMismatchException|CUDA_HOME does not exist|Error building extension '(?:cpu|fused)_adam"
+        r"|Unable to JIT load the \w+ op",
+        "DeepSpeed cannot compile its optimizer.",
+        "Point CUDA_HOME at a toolkit of torch's CUDA version and install ninja, or do not offload the optimizer.",
+    ),
+    Signature(
+        "deepspeed-config",
+        r"DeepSpeed config values that mismatch|Check batch related parameters|Expected a string path to an "
+        r"existing deepspeed config|DeepSpeed Zero-3 is not compatible with",
+        "The DeepSpeed file is missing, or disagrees with the other settings.",
+        'Check its path, write "auto" for its batch sizes and precision, and pass no device_map.',
+    ),
+    Signature(
+        "ranks-out-of-step",
+        r"Detected mismatch between collectives|disagreement between rank0 and rank|still have inflight params"
+        r"|Expected to have finished reduction|Expected to mark a variable ready only once",
+        "The ranks ran different modules, as when only some have an image.",
+        "Give every rank the same kinds of rows, or freeze the vision modules.",
+    ),
+    Signature(
+        "port-in-use",
+        r"EADDRINUSE|[Aa]ddress already in use",
+        "Another process holds the rendezvous port.",
+        "Choose another --master_port, or end the earlier run.",
+    ),
+    Signature(
+        "rendezvous-failed",
+        r"Rendezvous(?:Timeout|Connection)Error|client socket has (?:timed out|failed to connect to any)"
+        r"|Timed out after \d+ seconds waiting for clients|connectFullMesh failed",
+        "The nodes did not find each other.",
+        "Give every node the same master address, port and nnodes, and its own node_rank; check the firewall.",
+        "echo",
+    ),
+    Signature(
+        "shared-memory",
+        r"insufficient shared memory|out of shared memory|Error while creating shared memory segment"
+        r"|unable to (?:write to file|allocate shared memory).{0,20}</torch_",
+        "/dev/shm is too small.",
+        "Start the container with --shm-size 16g or --ipc host.",
+    ),
+    Signature(
+        "collective-timeout",
+        r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (?:recv|send) operation",
+        "A rank never reached a collective: it had no image and skipped the vision modules, held fewer samples, "
+        "or stopped generating early under ZeRO-3.",
+        "See each rank's phase with `py-spy dump --pid PID`. A longer timeout only delays the same error.",
+        "echo",
+    ),
+    Signature(
+        "nccl-failed",
+        r"nccl(?:System|Internal|Remote|UnhandledCuda)Error|NCCL error",
+        "NCCL could not talk between the GPUs.",
+        "Run with NCCL_DEBUG=INFO; set NCCL_SOCKET_IFNAME, or try NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1.",
+        "echo",
+    ),
+    Signature(
+        "ray-unreachable",
+        r"Could not find any running Ray instance|Failed to connect to GCS|Version mismatch: The cluster was",
+        "There is no Ray cluster of this version at the address.",
+        "Check RAY_ADDRESS and `ray status`, and use one Ray and Python version on all nodes.",
+    ),
+    Signature(
+        "ray-resources",
+        r"No available node types can fulfill resource request",
+        "Ray is waiting for more GPUs or CPUs than the cluster has.",
+        "Compare `ray status` with the nodes and GPUs that the settings ask for.",
+    ),
+    Signature(
+        "vllm-no-memory",
+        r"No available memory for the cache blocks|Free memory on device.{0,200}less than desired"
+        r"|larger than the (?:available KV cache|maximum number of tokens that can be stored)",
+        "vLLM's share of the GPU does not fit its cache, or is not free.",
+        "Lower max_model_len. Raise gpu_memory_utilization for the cache; lower it if memory is not free.",
+    ),
+    Signature(
+        "prompt-too-long",
+        r"is longer than the maximum model length|Input sequence length \d+ is longer than max length",
+        "A prompt, with its image tokens, is over the length limit.",
+        "Lower max_pixels, or raise the limit. `vlm-grpo check` lists the rows.",
+    ),
+    Signature(
+        "vision-lora-ignored",
+        r"only supports adding LoRA to language model|no matching PunicaWrapper is found"
+        r"|LoRA with tower connector is enabled, but",
+        "vLLM drops the vision modules' LoRA. If those train, it samples from another model than the trained one.",
+        "Keep LoRA off the vision modules, or merge the adapter before each sync.",
+        "lasting",
+    ),
+    Signature(
+        "wandb-login",
+        r"api_key not configured|No API key configured|API key must be|wandb.{0,200}(?:401|not logged in)",
+        "Weights & Biases has no valid login.",
+        "Run `wandb login`, set WANDB_MODE=offline, or pass --report_to none.",
+    ),
+    Signature(
+        "wandb-unreachable",
+        r"wandb\.errors\S*CommError|Run initialization has timed out",
+        "Weights & Biases could not be reached, or refused the project.",
+        "Set WANDB_MODE=offline, or pass --report_to none.",
+    ),
+    Signature(
+        "tracker-offline",
+        r"wandb: Network error",
+        "Weights & Biases is retrying its connection.",
+        "If the run waits for it, set WANDB_MODE=offline.",
+        "warning",
+    ),
+    Signature(
+        "image-missing",
+        r"(?i:(?:FileNotFoundError|AssertionError|Incorrect image source).{0,500}\.(?:jpe?g|png|webp|bmp|tiff?)\b)",
+        "An image is not where its row and the image folder say.",
+        "Correct the image folder. `vlm-grpo check --data_only` names every such row.",
+    ),
+    Signature(
+        "image-broken",
+        r"image file is truncated|cannot identify image file|broken data stream when reading image",
+        "An image file is damaged.",
+        "`vlm-grpo check --data_only` names every such row.",
+    ),
+    Signature(
+        "bad-row",
+        r"ArrowInvalid|ArrowTypeError|DatasetGenerationError|json\.decoder\.JSONDecodeError",
+        "The data does not parse, or a field changes its type between rows.",
+        "`vlm-grpo check --data_only` names the line.",
+    ),
+    Signature(
+        "list-lengths-differ",
+        r"Number of (?:data files|reward methods) must match",
+        "Files, image folders and methods pair by position, and their counts differ.",
+        "Give one of each for every file, joined by colons.",
+    ),
+    Signature(
+        "model-unreadable",
+        r"does not appear to have a file named|is not a local folder and is not a valid model|HFValidationError"
+        r"|couldn't connect to 'https://h|Error while deserializing header",
+        "The model's path is wrong, a file of it is missing or cut, or the Hub is out of reach.",
+        "Check the path. `vlm-grpo checkpoint inspect` says what a folder lacks.",
+    ),
+    Signature(
+        "cannot-resume",
+        r"Can't find a valid checkpoint|No valid checkpoint found|FileNotFoundError.{0,500}_world_size_\d+_rank",
+        "The checkpoint lacks the training state, or was saved by another number of ranks.",
+        "Resume on the same ranks, or start from its weights: `vlm-grpo checkpoint export`.",
+    ),
+    Signature(
+        "file-missing",
+        r"FileNotFoundError: ",
+        "A path does not exist.",
+        "Relative paths start where the process does, and every node must see the file.",
+    ),
+    Signature(
+        "save-failed", r"No space left on device|Disk quota exceeded", "A disk is full.", "Free some space."
+    ),
+    Signature(
+        "batch-not-divisible",
+        r"must be (?:evenly )?divisible by (?:the number of generations|num_generations|actor global batch)",
+        "The batch counts completions, and must hold whole groups.",
+        "`vlm-grpo config` prints the arithmetic and the nearest valid settings.",
+    ),
+    Signature(
+        "no-gradient",
+        r"element 0 of tensors does not require grad",
+        "No trainable weight took part in the loss.",
+        "Load the adapter with is_trainable=True, and use non-reentrant gradient checkpointing.",
+    ),
+    Signature(
+        "version-conflict",
+        r"ImportError: cannot import name|undefined symbol: |but Transformers does not recognize this architecture",
+        "Two packages are of versions that do not fit each other.",
+        "Install the versions that the trainer pins. `vlm-grpo env` lists what is here.",
+    ),
+    Signature(
+        "dependency-missing",
+        r"^ModuleNotFoundError: ",
+        "A package is not installed.",
+        "Install it in the environment of every node.",
+    ),
+    Signature(
+        "process-killed",
+        r"\(SIGKILL\)|exitcode ?: -9\b|return code = -9\b|(?:^|\d )Killed(?:$|  )|is killed by signal: Killed",
+        "A process was killed from outside, most often because the host's RAM ran out.",
+        "Look for it in `dmesg` or the scheduler's log. If so, use fewer data workers and less CPU offloading.",
+        "echo",
+    ),
+    Signature(
+        "worker-died",
+        r"ChildFailedError|ActorDiedError|RayActorError|WorkerCrashedError|EngineDeadError|exits with return code"
+        r"|Engine core initialization failed|Connection closed by peer|Segmentation fault",
+        "A worker died, and this log does not say why.",
+        "Read the log of the first rank or actor that ended; Ray keeps them in /tmp/ray/session_latest/logs.",
+        "echo",
+    ),
+    Signature(
+        "interrupted",
+        r"^KeyboardInterrupt|SignalException: Process \d+ got signal|CANCELLED AT .{0,40}DUE TO",
+        "The run was stopped from outside.",
+        "Resume it from its last checkpoint.",
+        "warning",
+    ),
+)
+# Lines with none of these are not matched against the signatures, which is what makes a long log quick.
+CUES = (
+    *("rror", "xception", "emory", "ailed", "illed", "Traceback", "imeout", "imed out", "gnored", "oom", "wandb"),
+    *("Interrupt", "CANCELLED", "exitcode", "SIGKILL", "return code", "fault", "Invalid:", "No available", "LoRA"),
+    *("ssert", "Duplicate GPU", "already in use", "No space", "do not match", "flash_attn", "warning ["),
+)
+# The traceback that follows one of these was caught.
+CAUGHT = re.compile(r"Exception ignored|Timeout during (?:parsing|comparison)|Error (?:during comparison|parsing)")
+HARMLESS = re.compile(
+    r"client socket (?:has failed to connect to \[|cannot be initialized)|socket has failed to (?:bind to|listen on) "
+    r"\[|NCCL INFO|destroy_process_group\(\) was not called|Unable to register cu\w+ factory|triton/autotune"
+    r"|Failed to import (?:from )?vllm\._|Port \d+ is already in use|\b(?:User|Future|Deprecation)Warning: "
+    # A model's or a user's words, as the trainers print samples.
+    r"|^\[(?:prompt|output|ground_truth)\] |^│|^  -?\d+\.\d{3}  ['\"]"
+)

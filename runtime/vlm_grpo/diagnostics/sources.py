@@ -1,0 +1,126 @@
+"""A run's history from whatever names it: one of our folders, another trainer's, or a file."""
+
+import fcntl
+import json
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from vlm_grpo.checkpoints.run_folder import RunFolder
+from vlm_grpo.config.yaml_file import read_config
+from vlm_grpo.diagnostics.error_lines import explain_crash, without_keys
+from vlm_grpo.diagnostics.history import OURS, History, Row, column
+from vlm_grpo.diagnostics.log_file import read_log
+from vlm_grpo.diagnostics.metric_lines import flattened
+from vlm_grpo.files import unreadable
+from vlm_grpo.findings import Finding, InputError
+
+_OTHERS_LOGS = (
+    *("trainer_state.json", "experiment_log.jsonl", "tracker.jsonl", "checkpoint-*/trainer_state.json"),
+    *("logs/exp_tracking/tracker.jsonl", "*/logs/exp_tracking/tracker.jsonl", "metrics.jsonl", "*.log"),
+)
+_STALLED_STEPS, _STALLED_SECONDS = 10, 600
+
+
+def read_history(path: Path) -> History:
+    path = path.expanduser()
+    if not path.is_dir():
+        return read_log(path)
+    if (path / "run.json").exists() or (path / "findings.jsonl").exists():
+        return _read_our_folder(RunFolder(path))
+    for pattern in _OTHERS_LOGS:
+        if found := list(path.glob(pattern)):
+            return read_log(max(found, key=lambda file: (file.stat().st_mtime, len(str(file)), file)))
+    message = "The folder holds no run: no run.json, trainer_state.json, experiment_log.jsonl or tracker.jsonl."
+    raise InputError("not-a-log", message, "Give the run's output folder, or its console log.", str(path))
+
+
+def records_in(path: Path, problems: list[Finding]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The objects of one of our JSONL files. A last line without its end is still being written."""
+    if not path.exists():
+        return
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace", newline="\n") as stream:
+            for number, line in enumerate(stream, start=1):
+                try:
+                    record = json.loads(line)
+                except (ValueError, RecursionError):
+                    record = None
+                if isinstance(record, dict):
+                    yield number, record
+                elif line.strip() and line.endswith("\n") and all(one.file != str(path) for one in problems):
+                    message = "This line is not a JSON object. It and any like it are left out."
+                    problems.append(Finding("warning", "bad-json", message, "Remove it.", str(path), number))
+    except OSError as error:
+        raise unreadable(path, "log", error) from error
+
+
+def _read_our_folder(folder: RunFolder) -> History:
+    config = folder.path / "config.yaml"
+    history = History(folder.path, OURS, finished=bool(folder.status().get("finished")))
+    history.settings = read_config(config).values if config.exists() else {}
+    problems: list[Finding] = []
+    history.steps = [row for row in _rows(folder.metrics, problems) if "reward" in row]
+    history.held_out = list(_rows(folder.validation, problems))
+    is_running = _is_locked(folder.path / ".lock")
+    history.events = _recorded(history, is_running, problems) + problems
+    has_ended = any(event.level == "error" or event.code == "interrupted" for event in history.events)
+    if is_running:
+        history.events += _stalled(history, folder)
+    elif not (history.finished or has_ended or history.settings.get("debug_rollout")) and history.steps:
+        message = f"The run ends at step {history.last_step}, unfinished and with no error on record."
+        fix = "If it is not running elsewhere, it was killed: see `dmesg` or the scheduler's log, then resume."
+        history.events.append(Finding("warning", "run-stopped", message, fix))
+    return history
+
+
+def _rows(path: Path, problems: list[Finding]) -> Iterator[Row]:
+    rows = (dict(flattened(record)) for _, record in records_in(path, problems))
+    return (row | {"step": int(row["step"])} for row in rows if math.isfinite(row.get("step", math.nan)))
+
+
+def _recorded(history: History, is_running: bool, problems: list[Finding]) -> list[Finding]:
+    """A resumed run keeps its earlier findings, so an error counts only while it is the last thing known."""
+    errors: list[Finding] = []
+    warnings: dict[str, Finding] = {}
+    for _, record in records_in(history.path / "findings.jsonl", problems):
+        code, message, fix = (without_keys(str(record.get(name, ""))) for name in ("code", "message", "fix"))
+        finding = Finding("warning", code, message, fix, record.get("file"), record.get("line"))
+        step = record["step"] if isinstance(record.get("step"), int) else history.last_step
+        # A step beyond the log's end belongs to a run that was since resumed from an earlier checkpoint.
+        is_last = 0 <= step - history.last_step <= 1 and not (history.finished or is_running)
+        if record.get("level") == "warning":
+            warnings.setdefault(code, finding)
+        elif record.get("level") == "error" and is_last and code == "interrupted":
+            errors, warnings[code] = [], finding
+        elif record.get("level") == "error" and is_last:
+            error = replace(finding, level="error")
+            errors += [*(explain_crash(error) if code == "crash" else []), error]
+    # A lost rank is what the others see of the one that failed.
+    errors.sort(key=lambda error: error.code in ("rank-lost", "rank-stalled"))
+    return [*dict.fromkeys(errors), *warnings.values()]
+
+
+def _is_locked(path: Path) -> bool:
+    """Asked without filelock, which would write to the folder."""
+    try:
+        with path.open("rb") as stream:
+            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _stalled(history: History, folder: RunFolder) -> list[Finding]:
+    if not (seconds := column(history.steps[-50:], "time/step")):
+        return []
+    silence = time.time() - max(path.stat().st_mtime for path in (folder.metrics, folder.path / ".lock"))
+    if silence < max(_STALLED_SECONDS, _STALLED_STEPS * median(seconds)):
+        return []
+    message = f"No step has ended for {silence / 60:.0f} minutes, though one takes {median(seconds):.1f} s."
+    fix = "Unless it is validating or saving, it is stuck: `py-spy dump --pid PID` shows where."
+    return [Finding("warning", "run-stalled", message, fix)]

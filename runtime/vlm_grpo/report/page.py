@@ -1,0 +1,138 @@
+"""Putting the page together. It has no script, and its policy forbids any request."""
+
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from vlm_grpo import __version__
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.diagnostics.error_lines import without_keys
+from vlm_grpo.diagnostics.history import History, column
+from vlm_grpo.diagnostics.verdict import Diagnosis
+from vlm_grpo.files import write_atomically
+from vlm_grpo.findings import Finding, InputError, printable
+from vlm_grpo.report import charts
+from vlm_grpo.report.frames import Frames
+from vlm_grpo.report.gallery import Gallery, Sheet, spaced, step_of_file
+from vlm_grpo.report.pictures import Pictures
+
+_STEPS_SHOWN = 3
+_STEP_FILE = re.compile(r"step-\d+\.jsonl")
+_SECRET_NAME = re.compile(r"(?i)api_?key|secret|password|authorization|(?<![a-z])token$")
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    steps: Sequence[int] = ()  # whose groups are shown
+    groups: int = 4
+    base_dir: Path | None = None
+    reply_box_frame: str | None = None
+
+
+def write_report(history: History, diagnosis: Diagnosis, path: Path, options: ReportOptions) -> list[Finding]:
+    """Returns what kept the page from being complete."""
+    problems: list[Finding] = []
+    sheets = _sheets(history, diagnosis, options, problems)
+    page = _template().render(
+        name=history.settings.get("run_name") or history.path.resolve().name,
+        history=history,
+        diagnosis=diagnosis,
+        findings=diagnosis.findings + problems,
+        figures=_figures(history),
+        reward_charts=charts.reward_charts(history),
+        health_charts=charts.health_charts(history),
+        plot=charts,
+        sheets=sheets,
+        settings=_chosen_settings(history.settings),
+        style=Markup(Path(__file__).with_name("page.css").read_text(encoding="utf-8")),
+        version=__version__,
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, page)
+    return problems
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("vlm_grpo.report", "."),
+        autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html")
+
+
+def _sheets(
+    history: History, diagnosis: Diagnosis, options: ReportOptions, problems: list[Finding]
+) -> list[Sheet]:
+    held_out, rollouts = (_step_files(history.path / name) for name in ("validation", "rollouts"))
+    chosen = _chosen_files(rollouts, options.steps, diagnosis)
+    if not options.groups or not (held_out or chosen):
+        return []
+    base = options.base_dir or _launch_folder(history)
+    settings = history.settings | ({"reply_box_frame": options.reply_box_frame} if options.reply_box_frame else {})
+    with closing(Pictures(settings, base, problems)) as pictures:
+        gallery = Gallery(pictures, Frames(history.path, settings, base), options.groups, problems)
+        sheets = [gallery.before_and_after(held_out[0], held_out[-1])] if held_out else []
+        return [sheet for sheet in sheets + [gallery.of_step(path) for path in chosen] if sheet and sheet.cards]
+
+
+def _step_files(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.glob("step-*") if _STEP_FILE.fullmatch(path.name)), key=step_of_file)
+
+
+def _chosen_files(files: list[Path], steps: Sequence[int], diagnosis: Diagnosis) -> list[Path]:
+    """The latest first. Unless steps are named: the ends, the middle, and any that a finding points at."""
+    saved = [step_of_file(path) for path in files]
+    for step in (step for step in steps if step not in saved):
+        nearest = f"The nearest is {min(saved, key=lambda one: abs(one - step))}." if saved else "Drop --steps."
+        raise InputError("bad-value", f"The run saved no groups at step {step}.", nearest)
+    named = {finding.file for finding in diagnosis.findings}
+    wanted = steps or [*spaced(saved, _STEPS_SHOWN), *(step_of_file(path) for path in files if str(path) in named)]
+    return [path for path in reversed(files) if step_of_file(path) in wanted]
+
+
+def _launch_folder(history: History) -> Path:
+    """Where the run's relative paths start, which a relative output_dir gives away."""
+    output, here = Path(str(history.settings.get("output_dir") or ".")), history.path.resolve()
+    if output.parts and not output.is_absolute() and here.parts[-len(output.parts) :] == output.parts:
+        return here.parents[len(output.parts) - 1]
+    return Path()
+
+
+def _figures(history: History) -> dict[str, str]:
+    """The few numbers at the top."""
+    figures = {"Steps": f"{history.last_step:,}"}
+    if rewards := column(history.steps, "reward"):
+        size = max(1, len(rewards) // 8)
+        figures["Reward"] = f"{sum(rewards[:size]) / size:.2f} → {sum(rewards[-size:]) / size:.2f}"
+    for name, title in (("accuracy", "Held-out accuracy"), ("reward", "Held-out reward")):
+        if any(scores := column(history.held_out, name)):
+            figures[title] = " → ".join(f"{score:.2f}" for score in spaced(scores, 2))
+            break
+    if seconds := sum(column(history.steps, "time/step")):
+        unit, size = ("h", 3600) if seconds > 5400 else ("min", 60) if seconds > 90 else ("s", 1)
+        figures["Time in steps"] = f"{seconds / size:.1f} {unit}"
+    return figures
+
+
+def _chosen_settings(values: dict[str, Any]) -> dict[str, str]:
+    """Those that differ from the defaults. A page gets passed around, so whatever may be a key is hidden."""
+
+    def hidden(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {k: "[hidden]" if _SECRET_NAME.search(str(k)) else hidden(v) for k, v in value.items()}
+        return [hidden(one) for one in value] if isinstance(value, list) else value
+
+    defaults = Settings().model_dump(mode="json")
+    return {name: without_keys(str(v)) for name, v in hidden(values).items() if values[name] != defaults.get(name)}

@@ -1,0 +1,155 @@
+"""Each trainer's logs, in the states in which people keep them."""
+
+import gzip
+import subprocess
+import sys
+import tracemalloc
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from vlm_grpo.diagnostics.sources import read_history
+
+from tests.support import logs
+from tests.support.logs import RUNS, diagnosed, prefixed
+from tests.support.running import command, succeed
+
+FORMS = {
+    logs.vlm_r1: "VLM-R1 or TRL",
+    logs.trl: "VLM-R1 or TRL",
+    logs.trainer_state: "VLM-R1 or TRL",
+    logs.easyr1: "EasyR1",
+    logs.easyr1_file: "EasyR1",
+    logs.verl: "EasyR1",
+    logs.xtuner: "XTuner",
+    logs.xtuner_file: "XTuner",
+}
+KEEPING = {
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "stray bytes": lambda text: b"\0" * 5000 + b"\xff\xfa\n" + text.encode(),
+    "rank": lambda text: prefixed("[rank0]: ", text),
+    "srun": lambda text: prefixed(" 0: ", text),
+    "pdsh": lambda text: prefixed("gpu-node-12: ", text),
+    "timestamps": lambda text: prefixed("2026-01-05T10:00:00.123456789Z ", text),
+}
+
+
+@pytest.mark.parametrize("verdict", RUNS)
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_gets_the_verdict_of_its_numbers(tmp_path, form, verdict):
+    result = diagnosed(tmp_path, form(RUNS[verdict])).json
+    # XTuner logs one reward, here the flat accuracy.
+    expected = "too_early" if FORMS[form] == "XTuner" and verdict == "format_only" else verdict
+    assert (result["verdict"], result["trainer"], result["steps"]) == (expected, FORMS[form], len(RUNS[verdict]))
+    assert result["evidence"] and result["next"]
+
+
+@pytest.mark.parametrize("keep", KEEPING)
+@pytest.mark.parametrize("form", [logs.vlm_r1, logs.easyr1, logs.xtuner])
+def test_a_log_as_it_is_really_kept_reads_like_a_clean_one(tmp_path, form, keep):
+    text = form(RUNS["learning"]) + logs.traceback("ZeroDivisionError: division by zero")
+    clean, kept = diagnosed(tmp_path, text).json, diagnosed(tmp_path, KEEPING[keep](text)).json
+    assert clean["verdict"] == "failed" and (kept["summary"], kept["evidence"]) == (
+        clean["summary"],
+        clean["evidence"],
+    )
+
+
+def test_the_values_arrive_under_our_names(tmp_path):
+    diagnosed(tmp_path, logs.easyr1(RUNS["learning"]))
+    history = read_history(tmp_path / "train.log")
+    wanted = {name: value for name, value in RUNS["learning"][3].items() if name != "reward_std"}
+    assert history.steps[3].items() >= (wanted | {"step": 4, "time/step": 100}).items()
+    assert history.held_out == [{"step": 0, "rewards/accuracy": 0.25}]
+    diagnosed(tmp_path, logs.xtuner(RUNS["learning"]))
+    history = read_history(tmp_path / "train.log")
+    assert history.steps[-1]["time/step"] == 61.2 and history.held_out[-1] == {"step": 30, "accuracy": 0.5}
+
+
+def test_steps_come_from_the_bar_and_a_restart_replaces_what_it_repeats(tmp_path):
+    text = logs.vlm_r1(RUNS["diverged"], every=10) + logs.traceback("RuntimeError: CUDA out of memory.")
+    assert "up to step 300" in diagnosed(tmp_path, text).json["evidence"][0]
+    result = diagnosed(tmp_path, text + logs.vlm_r1(RUNS["learning"][:25], every=10))
+    assert (result.json["verdict"], result.json["steps"], result.codes()) == ("learning", 25, [])
+
+
+def test_a_row_that_every_node_prints_counts_once(tmp_path):
+    lines = logs.vlm_r1(RUNS["learning"]).split("\n")
+    assert diagnosed(tmp_path, "\n".join(f"{x}\n{x}" if "loss" in x else x for x in lines)).json["steps"] == 30
+
+
+def test_rows_without_a_bar_are_counted(tmp_path):
+    result = diagnosed(tmp_path, "".join(f"{row}\n" for row in RUNS["learning"])).json
+    assert (result["verdict"], result["steps"]) == ("learning", 30)
+
+
+def test_a_long_log_is_streamed_and_its_lines_are_counted(tmp_path):
+    filler = "INFO nothing of note happened in this line, nor in the ones around it\n" * 200_000
+    bar = "\r 50%|█████     | 1/2 [00:01<00:01]" * 200_000
+    text = logs.easyr1(RUNS["learning"]) + filler + bar + "\n" + "x" * 9_000_000 + "\nKilled\n"
+    (tmp_path / "log").write_text(text)
+    tracemalloc.start()
+    history = read_history(tmp_path / "log")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (len(history.steps), history.events[0].line) == (30, text.count("\n")) and peak < 20 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("checkpoint-30/trainer_state.json", logs.trainer_state),
+        ("experiment_log.jsonl", logs.easyr1_file),
+        ("20260105/logs/exp_tracking/tracker.jsonl", logs.xtuner_file),
+    ],
+)
+def test_another_trainers_folder_is_searched(tmp_path, name, form):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text(form(RUNS["learning"]))
+    result = succeed("diagnose", tmp_path).json
+    assert (result["verdict"], result["source"]) == ("learning", str(tmp_path / name))
+
+
+@pytest.mark.parametrize(
+    ("contents", "code"),
+    [
+        (None, "file-missing"),
+        (bytes(range(256)) * 20, "not-a-log"),
+        (gzip.compress(b"text\n" * 999)[:-20], "not-a-log"),
+        (logs.trainer_state(RUNS["learning"]).encode()[:900], "not-a-log"),
+    ],
+    ids=["missing", "binary", "cut gzip", "cut state"],
+)
+def test_what_is_no_log_is_bad_input(tmp_path, contents, code):
+    assert command("diagnose", tmp_path).error["code"] == "not-a-log"
+    if contents:
+        (tmp_path / "log").write_bytes(contents)
+    result = command("diagnose", tmp_path / "log")
+    assert (result.status, result.error["code"]) == (2, code)
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.floats(), st.floats()), max_size=24))
+def test_any_numbers_get_a_verdict_and_a_page(tmp_path_factory, pairs):
+    folder = tmp_path_factory.mktemp("log")
+    rewards, others = [a for a, _ in pairs], [b for _, b in pairs]
+    diagnosed(folder, logs.vlm_r1(logs.steps_of(rewards, kl=others, grad_norm=others, parse_rate=others)))
+    succeed("report", folder / "train.log")
+
+
+def test_expect_turns_the_verdict_into_the_exit_status(tmp_path):
+    diagnosed(tmp_path, logs.trl(RUNS["no_signal"]))
+    assert command("diagnose", tmp_path / "train.log", expect=["learning", "too_early"]).status == 1
+    assert command("diagnose", tmp_path / "train.log", expect="no_signal").status == 0
+
+
+def test_the_commands_do_not_import_torch(tmp_path):
+    folder = str(logs.run_folder(tmp_path, RUNS["learning"], model_name_or_path="no/such-model"))
+    (tmp_path / "rollouts").mkdir()
+    (tmp_path / "rollouts/step-000001.jsonl").touch()
+    calls = [["diagnose", folder], ["report", folder], ["compare", folder, folder]]
+    code = f"import sys; from vlm_grpo.cli.main import main; assert not any(map(main, {calls})); "
+    subprocess.run([sys.executable, "-c", code + "assert 'torch' not in sys.modules"], check=True)

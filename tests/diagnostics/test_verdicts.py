@@ -1,0 +1,139 @@
+"""The statistics, and what a run folder's own records add to them."""
+
+import numpy as np
+import pytest
+from vlm_grpo.diagnostics.history import History, reward_names
+from vlm_grpo.diagnostics.verdict import diagnose
+
+from tests.support.logs import RUNS, curve, run_folder, steps_of, traceback
+from tests.support.rows import write_jsonl
+from tests.support.running import succeed
+
+NOISES = {
+    "normal": lambda draw, steps: draw.normal(0.5, 0.15, steps),
+    "rare hits": lambda draw, steps: draw.binomial(4, 0.05, steps) / 4,
+    "one prompt a step": lambda draw, steps: draw.binomial(1, 0.5, steps),
+    "rollouts used twice": lambda draw, steps: np.repeat(draw.normal(0.5, 0.15, steps // 2), 2),
+}
+
+
+def verdicts(rewards_of, steps):
+    draw = np.random.default_rng(0)
+    runs = ([{"step": n, "reward": float(r)} for n, r in enumerate(rewards_of(draw, steps))] for _ in range(200))
+    return [diagnose(History(None, steps=rows)).verdict for rows in runs]
+
+
+@pytest.mark.parametrize("steps", [20, 120])
+@pytest.mark.parametrize("noise", NOISES)
+def test_noise_is_neither_learning_nor_divergence(noise, steps):
+    assert verdicts(NOISES[noise], steps).count("too_early" if steps < 100 else "no_signal") >= 196
+
+
+def test_a_gain_of_four_deviations_is_seen_in_24_steps():
+    assert verdicts(lambda draw, steps: draw.normal(np.linspace(0.3, 0.7, steps), 0.1), 24).count("learning") > 180
+
+
+def test_a_gain_at_the_very_start_of_a_long_run_is_seen(tmp_path):
+    rows = steps_of(curve(0.2, 0.8, 10) + curve(0.8, 0.8, 390))
+    assert succeed("diagnose", run_folder(tmp_path, rows)).json["verdict"] == "learning"
+
+
+@pytest.mark.parametrize(("right", "verdict"), [(curve(0.5, 0.5), "format_only"), (curve(0.3, 0.8), "learning")])
+def test_a_gain_that_readable_replies_account_for_is_format(tmp_path, right, verdict):
+    parsed = curve(0.3, 0.95, seed=3)
+    rows = steps_of([a * b for a, b in zip(right, parsed, strict=True)], parse_rate=parsed)
+    assert succeed("diagnose", run_folder(tmp_path, rows)).json["verdict"] == verdict
+
+
+def test_rewards_are_sorted_into_task_and_shape():
+    names = "odLength iou_reward rec_format length geo3k geo3k/accuracy geo3k/format mine mine/words FormatReward"
+    task, shape = reward_names([{f"rewards/{name}": 1 for name in names.split()}])
+    assert [name[8:] for name in task] == ["odLength", "iou_reward", "geo3k/accuracy", "mine"]
+    assert [name[8:] for name in shape] == ["rec_format", "length", "geo3k/format", "FormatReward"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "verdict", "codes"),
+    [
+        (steps_of(curve(0.4, 0.4), learning_rate=0), "no_signal", ["no-learning"]),
+        (steps_of(curve(0.4, 0.4), grad_norm=0), "no_signal", ["no-gradient"]),
+        (steps_of(curve(0.4, 0.4)), "no_signal", []),
+        (steps_of(curve(0.6, 0.45)), "no_signal", []),
+        (steps_of(curve(0.4, 0.4), kl=curve(0, 9)), "diverged", ["kl-exploding"]),
+        (steps_of(curve(0.2, 0.9), kl=curve(0, 4)), "learning", ["kl-exploding"]),
+        (steps_of(curve(0.2, 0.9), truncated_share=0.8), "learning", ["replies-truncated"]),
+        (steps_of(curve(0.2, 1, 20) + [1] * 10, reward_std=[0.2] * 20 + [0] * 10), "learning", ["no-signal"]),
+    ],
+    ids=["no rate", "no gradient", "plateau", "falling", "runaway", "far but better", "cut", "solved"],
+)
+def test_other_courses_of_a_run(tmp_path, rows, verdict, codes):
+    result = succeed("diagnose", run_folder(tmp_path, rows, finished=True))
+    assert (result.json["verdict"], result.codes()) == (verdict, codes)
+
+
+@pytest.mark.parametrize(
+    ("after", "verdict", "codes"),
+    [(0.7, "learning", []), (0.55, "no_signal", []), (0.3, "no_signal", ["held-out-falls"])],
+)
+def test_held_out_accuracy_counts_when_it_is_beyond_chance(tmp_path, after, verdict, codes):
+    folder = run_folder(tmp_path, steps_of(curve(0.4, 0.4)), finished=True)
+    scores = [{"step": 0, "rows": 200, "accuracy": 0.5}, {"step": 30, "rows": 200, "accuracy": after}]
+    write_jsonl(folder / "validation.jsonl", scores)
+    result = succeed("diagnose", folder)
+    assert (result.json["verdict"], result.codes()) == (verdict, codes)
+
+
+def recorded(code, step, level="error", message="It broke."):
+    return {"level": level, "code": code, "message": message, "fix": "Mend it.", "step": step}
+
+
+@pytest.mark.parametrize(
+    ("findings", "finished", "verdict", "codes"),
+    [
+        ([], False, "learning", ["run-stopped"]),
+        ([recorded("out-of-memory", 30)], False, "failed", ["out-of-memory"]),
+        ([recorded("out-of-memory", 30)], True, "learning", []),
+        ([recorded("out-of-memory", 12)], False, "learning", ["run-stopped"]),
+        ([recorded("out-of-memory", 45)], False, "learning", ["run-stopped"]),
+        ([recorded("non-finite", 30)], False, "diverged", ["non-finite"]),
+        ([recorded("interrupted", 30)], False, "learning", ["interrupted"]),
+        (
+            [recorded("rank-lost", 30), recorded("reward-raised", 30)],
+            False,
+            "failed",
+            ["reward-raised", "rank-lost"],
+        ),
+        (
+            [recorded("format-only", 16, "warning"), recorded("box-frame", 0, "warning")],
+            True,
+            "learning",
+            ["box-frame"],
+        ),
+        ([recorded("crash", 30, message=traceback("KeyError: 3"))], False, "failed", ["crash"]),
+        (
+            [recorded("crash", 30, message="OSError: No space left on device")],
+            False,
+            "failed",
+            ["save-failed", "crash"],
+        ),
+    ],
+    ids="killed failed finished resumed rewound nans stopped ranks warnings crash known".split(),  # noqa: SIM905
+)
+def test_a_recorded_error_counts_only_while_it_is_the_last_thing_known(
+    tmp_path, findings, finished, verdict, codes
+):
+    result = succeed("diagnose", run_folder(tmp_path, RUNS["learning"], findings, finished))
+    assert (result.json["verdict"], result.codes()) == (verdict, codes)
+
+
+def test_a_damaged_line_is_named_and_one_being_written_is_not(tmp_path):
+    metrics = run_folder(tmp_path, RUNS["learning"], finished=True) / "metrics.jsonl"
+    metrics.write_text(metrics.read_text() + '{"step": 31, "rew')
+    assert succeed("diagnose", tmp_path).codes() == []
+    metrics.write_text("oops\n" + metrics.read_text())
+    result = succeed("diagnose", tmp_path)
+    assert (result.json["verdict"], result.codes(), result.json["findings"][0]["line"]) == (
+        "learning",
+        ["bad-json"],
+        1,
+    )
