@@ -5,7 +5,7 @@ import pytest
 from vlm_grpo.cli.main import COMMANDS, main
 from vlm_grpo.demo.reward import stated_count
 
-from tests.support.running import PROGRAM, command, flags, succeed
+from tests.support.running import PROGRAM, assert_same_weights, command, flags, succeed
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -55,6 +55,7 @@ def test_the_demo_reports_accuracy_before_and_after(tiny, tmp_path, monkeypatch)
     )
     assert (tmp_path / "runs/demo-2/model.safetensors").exists()
     assert result["verdict"] == "too_early" and "data:image/jpeg" in (tmp_path / result["report"]).read_text()
+    assert_same_weights(result["export"], result["output_dir"])
 
 
 @pytest.mark.parametrize(("text", "count"), [("3.", 3), ("There are Four", 4), ("10", 10), ("Someone", None)])

@@ -141,9 +141,9 @@ def test_an_episode_is_shown_turn_by_turn(tmp_path):
         {"role": "user", "text": "Here it is.", "images": [f"data:image/png;base64,{seen}"]},
         {"role": "assistant", "text": "a tabby", "images": []},
     ]
-    page = page_of(folder_with(tmp_path, [group([reply("a tabby", turns=turns)])]))
+    page = page_of(folder_with(tmp_path, [group([reply("a tabby", turns=turns)], images=turns[1]["images"])]))
     assert "model zoom in environment Here it is. model a tabby" in " ".join(page.text.split())
-    assert page.image_sizes == [(200, 100), (31, 17)]
+    assert page.image_sizes == [(31, 17)] * 2
 
 
 def test_row_16_each_rewards_mean_and_spread_stand_beside_the_replies(tmp_path):

@@ -27,6 +27,6 @@ def run(arguments: list[str], console: Console) -> Outcome:
         f"Replies that state a count: {result.parse_rate_before:.0%} before, {result.parse_rate_after:.0%} after",
         f"Verdict: {result.verdict}. {result.summary}",
         f"Its curves, and its replies beside the pictures: {result.report}",
-        f"The model, its settings and its replies are in {result.output_dir}",
+        f"The run is in {result.output_dir}, and its verified export in {result.export}",
     )
     return Outcome("\n".join(lines), asdict(result))

@@ -1,4 +1,4 @@
-"""Draw the data, train, compare held-out accuracy before and after, and judge the run."""
+"""Draw the data, train, compare held-out accuracy before and after, judge the run, and export it."""
 
 import itertools
 import json
@@ -11,6 +11,7 @@ from vlm_grpo.config.resolve import resolve_values
 from vlm_grpo.demo import counting, reward
 from vlm_grpo.diagnostics.sources import read_history
 from vlm_grpo.diagnostics.verdict import diagnose
+from vlm_grpo.export.exporter import ExportOptions, export_checkpoint
 from vlm_grpo.findings import InputError
 from vlm_grpo.report.page import ReportOptions, write_report
 from vlm_grpo.session import run_training
@@ -34,6 +35,7 @@ class DemoResult:
     verdict: str
     summary: str
     report: str
+    export: str
 
 
 def unused_folder() -> Path:
@@ -77,8 +79,10 @@ def run_demo(output_dir: Path, model: str, steps: int, seed: int, console: Conso
     diagnosis = diagnose(history)
     for problem in write_report(history, diagnosis, report, ReportOptions()):
         console.report(problem)
+    export = output_dir / "export"
+    export_checkpoint(output_dir, export, console, ExportOptions(overwrite=True))
     scores = (before, after, parsed_before, parsed_after, HELD_OUT_ROWS)
-    return DemoResult(*scores, str(output_dir), diagnosis.verdict, diagnosis.summary, str(report))
+    return DemoResult(*scores, str(output_dir), diagnosis.verdict, diagnosis.summary, str(report), str(export))
 
 
 def _held_out_scores(folder: RunFolder, step: int) -> tuple[float, float]:

@@ -79,7 +79,7 @@ def read_checks(path: Path) -> list[Check]:
 
 
 def default_checks(baseline: History) -> list[Check]:
-    """The reward, and whichever of the others the baseline logged. Time depends on the machine, and is left out."""
+    """The reward, and whichever of the others the baseline logged. Time depends on the machine, so not that."""
     optional = [
         Check(metric="completion_length", method="relative", threshold=0.25),
         Check(metric="val/accuracy", method="absolute", threshold=0.1),

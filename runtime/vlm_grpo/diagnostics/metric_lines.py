@@ -123,6 +123,7 @@ class StepReader:
             self._add(int(match[1]), _pairs(text[match.end() :]), line)
         elif match := _OUR_STEP.search(text):
             values = {f"rewards/{name}": _number(value) for name, value in _OUR_FIELD.findall(match[4])}
+            values.pop("rewards/turns", None)  # an episode's, which stands among the rewards
             values |= {_OUR_FIELDS[n]: _number(v) for n, v in _OUR_FIELD.findall(match[5]) if n in _OUR_FIELDS}
             self._add(int(match[1]), values | {"reward": _number(match[3])}, line)
             self._history.trainer, self._history.finished = OURS, match[1] == match[2]

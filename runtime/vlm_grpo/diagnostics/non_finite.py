@@ -30,14 +30,15 @@ def non_finite_finding(history: History) -> Finding | None:
     is_lasting = bad[-1] == len(rows) - 1 and (count >= _LASTING or ended_badly)
     step = int(rows[first]["step"])
     cause, fix = _likely_cause(rows[:first], rows[first])
+    fix = fix.format(step=step)
     names = " and ".join(_broken(rows[first]))
     batch = RunFolder(history.path).rollout_file(step)
     file = str(batch) if history.trainer == OURS and batch.exists() else None
     if is_lasting:
         message = f"The first bad step is {step}, where {names} stopped being finite. {cause}"
-        return Finding("error", "non-finite", message, fix.format(step=step), file)
+        return Finding("error", "non-finite", message, fix, file)
     message = f"{len(bad)} of {len(rows)} steps were not finite, lately {names} at step {step}. {cause}"
-    return Finding("warning", "update-skipped", message, f"If it repeats: {fix.format(step=step)}", file)
+    return Finding("warning", "update-skipped", message, f"Only if it repeats: {fix[0].lower()}{fix[1:]}", file)
 
 
 def _broken(row: Row) -> list[str]:

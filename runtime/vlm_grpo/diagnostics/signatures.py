@@ -189,7 +189,8 @@ SIGNATURES = (
     ),
     Signature(
         "image-missing",
-        r"(?i:(?:FileNotFoundError|AssertionError|Incorrect image source).{0,500}\.(?:jpe?g|png|webp|bmp|tiff?)\b)",
+        r"(?i:(?:FileNotFoundError|AssertionError|Incorrect image source).{0,500}"
+        r"\.(?:jpe?g|png|webp|bmp|tiff?)\b)",
         "An image is not where its row and the image folder say.",
         "Correct the image folder. `vlm-grpo check --data_only` names every such row.",
     ),
@@ -247,7 +248,7 @@ SIGNATURES = (
     ),
     Signature(
         "version-conflict",
-        r"ImportError: cannot import name|undefined symbol: |but Transformers does not recognize this architecture",
+        r"ImportError: cannot import name|undefined symbol: |Transformers does not recognize this architecture",
         "Two packages are of versions that do not fit each other.",
         "Install the versions that the trainer pins. `vlm-grpo env` lists what is here.",
     ),
@@ -289,9 +290,10 @@ CUES = (
 # The traceback that follows one of these was caught.
 CAUGHT = re.compile(r"Exception ignored|Timeout during (?:parsing|comparison)|Error (?:during comparison|parsing)")
 HARMLESS = re.compile(
-    r"client socket (?:has failed to connect to \[|cannot be initialized)|socket has failed to (?:bind to|listen on) "
-    r"\[|NCCL INFO|destroy_process_group\(\) was not called|Unable to register cu\w+ factory|triton/autotune"
-    r"|Failed to import (?:from )?vllm\._|Port \d+ is already in use|\b(?:User|Future|Deprecation)Warning: "
+    r"client socket (?:has failed to connect to \[|cannot be initialized)|Port \d+ is already in use"
+    r"|socket has failed to (?:bind to|listen on) \[|NCCL INFO|destroy_process_group\(\) was not called"
+    r"|Unable to register cu\w+ factory|triton/autotune|Failed to import (?:from )?vllm\._"
+    r"|\b(?:User|Future|Deprecation)Warning: "
     # A model's or a user's words, as the trainers print samples.
     r"|^\[(?:prompt|output|ground_truth)\] |^│|^  -?\d+\.\d{3}  ['\"]"
 )

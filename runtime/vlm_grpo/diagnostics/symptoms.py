@@ -24,7 +24,7 @@ _GAP_FIXES = {
     "builtin": "Compare with --share_prompt false and --bf16 false.",
     "saved": "Use the model and temperature that saved the rollouts, or set --rollout_is_threshold.",
     "vllm": "The likely cause is stale weights or caches in the engine: see that each update reaches it and "
-    "clears its prefix and encoder caches. If the gap is there from the first step, compare temperature and top_p.",
+    "clears its prefix and encoder cache. If the first step has the gap too, compare temperature and top_p.",
 }
 _KL_LIMIT = 2.0
 _SHORT_REPLY = 32  # tokens: a bare answer, which a limit may be meant to cut

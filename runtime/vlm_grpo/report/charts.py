@@ -19,6 +19,7 @@ _TITLES = {
     "kl": "KL to the reference",
     "completion_length": "Reply length, tokens",
     "time/step": "Seconds a step",
+    "episode/turns": "Turns of an episode",
     "reward_std": "Reward deviation in a group",
     "frac_reward_zero_std": "Share of groups with no spread",
     "distinct_completions": "Different replies in a group",

@@ -144,7 +144,7 @@ class Gallery:
     def _reply(self, completion: dict[str, Any], count: int, view: View | None) -> Reply:
         text = completion["text"]
         turns = [
-            Turn(turn["role"], _clipped(turn["text"]), list(map(self.pictures.of_turn, turn.get("images", []))))
+            Turn(turn["role"], _clipped(turn["text"]), list(map(self.pictures.of_episode, turn.get("images", []))))
             for turn in completion.get("turns") or [{"role": "assistant", "text": text}]
         ]
         drawn = view and self.frames.knows_replies

@@ -38,29 +38,32 @@ class Pictures:
     def of_group(self, record: dict[str, Any]) -> list[Picture]:
         parts = [part["type"] for message in record["prompt"] for part in message["content"]]
         kinds = [kind for kind in parts if kind != "text"]
-        origin, pictures = Origin(record["file"], record["line"]), []
-        for index, (label, kind) in enumerate(zip(record["images"][:_MOST_A_ROW], kinds, strict=False)):
-            try:
-                media = self._embedded(record, index) if label.startswith("<embedded") else self._file(label, kind)
-                pictures.append(_picture(label, _decoded(media, origin), _SIDE))
-            except Failure as failure:
-                pictures.append(self._missing(label, failure.findings[0].message))
-        return pictures
+        labels = enumerate(zip(record["images"][:_MOST_A_ROW], kinds, strict=False))
+        return [self._of_row(record, index, label, kind) for index, (label, kind) in labels]
 
-    def of_turn(self, uri: str) -> Picture:
-        """Decoded and encoded again, so that only a picture gets into the page."""
+    def of_episode(self, source: str, side: int = _TURN_SIDE) -> Picture:
+        """A data URI is decoded and encoded again, so that only a picture gets into the page."""
+        is_uri = source.startswith("data:")
+        label = "An observation" if is_uri else source
         try:
-            media = Media(base64.b64decode(uri.partition(";base64,")[2]))
-            return _picture("An observation", load_image(media, Origin("", 0)), _TURN_SIDE)
+            data = base64.b64decode(source.partition(";base64,")[2]) if is_uri else str(self._base / source)
+            return _picture(label, load_image(Media(data), Origin("", 0)), side)
         except (Failure, ValueError):
-            return self._missing("An observation", "An image in an episode does not decode.")
+            return self._missing(label, "An image of an episode is missing or does not decode.")
 
     def close(self) -> None:
         for rows in self._rows.values():
             rows.close()
 
-    def _file(self, label: str, kind: Literal["image", "video"]) -> Media:
-        return Media(str(self._base / label), kind)
+    def _of_row(self, record: dict[str, Any], index: int, label: str, kind: Literal["image", "video"]) -> Picture:
+        if label.startswith("data:"):  # an environment drew it
+            return self.of_episode(label, _SIDE)
+        try:
+            is_embedded = label.startswith("<embedded")
+            media = self._embedded(record, index) if is_embedded else Media(str(self._base / label), kind)
+            return _picture(label, _decoded(media, Origin(record["file"], record["line"])), _SIDE)
+        except Failure as failure:
+            return self._missing(label, failure.findings[0].message)
 
     def _embedded(self, record: dict[str, Any], index: int) -> Media:
         """By the row's line: its number among the run's rows would take a pass over all the data to redo."""
