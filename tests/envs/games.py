@@ -81,6 +81,7 @@ class Unruly:
         if action == "deaf":
             signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         if action in ("hang", "deaf"):
+            self.log.with_name("started").touch()
             time.sleep(600)
         if action == "crash":
             os._exit(1)

@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.example import Example, Message
@@ -22,6 +22,7 @@ _LOAD_SECONDS = 300.0
 _SLACK_SECONDS = 120.0  # for the supervisor's own work
 _WARNINGS = 5
 _HOPELESS_BATCHES = 5
+Ending = Literal["done", "out_of_turns", "out_of_tokens", "failed", "timed_out"]
 UNEQUAL_STARTS = "init gave other messages than for the rest of its group"
 
 
@@ -33,15 +34,13 @@ class Fault:
     line: int | None = None
 
     def finding(self, example: Example) -> Finding:
-        fix = "Mend it, or raise --env_timeout." if self.hung else "Try it with scripts/try_environment.py."
+        fix = "Mend it, or raise --env_timeout." if self.hung else "Try it with scripts/try_environment.sh."
         if self.problem == UNEQUAL_STARTS:
             fix = 'Draw every random choice of init from extras["seed"].'
         origin = example.origin
         message = f"An episode of {origin} was lost: {self.problem.rstrip('.')}."
-        return Finding("warning", "episode-failed", message, fix, *self._place(example))
-
-    def _place(self, example: Example) -> tuple[str, int | None]:
-        return (self.file, self.line) if self.file else (example.origin.file, example.origin.line)
+        file, line = (self.file, self.line) if self.file else (origin.file, origin.line)
+        return Finding("warning", "episode-failed", message, fix, file, line)
 
 
 @dataclass
@@ -58,8 +57,15 @@ class Session:
     fault: Fault | None = None
 
     @property
+    def ending(self) -> Ending | None:
+        """None while it could go on."""
+        if self.fault:
+            return "timed_out" if self.fault.hung else "failed"
+        return "done" if self.done else "out_of_turns" if len(self.rewards) >= self.max_turns else None
+
+    @property
     def goes_on(self) -> bool:
-        return not (self.done or self.fault) and len(self.rewards) < self.max_turns
+        return self.ending is None
 
 
 class Environments:

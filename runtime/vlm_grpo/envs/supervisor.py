@@ -17,8 +17,11 @@ from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import IO, Any
 
+from PIL import Image
+
 from vlm_grpo.envs.host import INTERRUPT, Host, environment_class
 from vlm_grpo.findings import Failure
+from vlm_grpo.rewards.seeding import seed_libraries
 
 GRACE_SECONDS = 5.0  # for an interrupted call to return, and again for `close`
 
@@ -157,5 +160,8 @@ def main() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # an episode takes one
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16) if hard > 0 else 10_000), hard))
+    # Both import modules, which each host would otherwise do for itself.
+    Image.preinit()
+    seed_libraries(0)
     Supervisor(os.fdopen(int(sys.argv[1])), os.fdopen(int(sys.argv[2]), "w")).serve()
     os._exit(0)  # without waiting for threads that an environment's file has started

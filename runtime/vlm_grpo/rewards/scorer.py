@@ -78,6 +78,10 @@ class Scorer:
         self.box_syntax: Syntax = "json"
         self.environments = Environments(settings, self._stop)
 
+    @property
+    def settings(self) -> Settings:
+        return self._settings
+
     def applies_to(self, example: Example) -> bool:
         """An episode gets reward_funcs only when they were asked for."""
         return not example.env or adds_reward_funcs(self._settings)

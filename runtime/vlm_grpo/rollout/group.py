@@ -3,15 +3,13 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from torch import Tensor
 
 from vlm_grpo.data.example import Message
+from vlm_grpo.envs.pool import Ending
 from vlm_grpo.models.encoding import EncodedMedia, Prompt, Stretch
 from vlm_grpo.rewards.scorer import Score
-
-Ending = Literal["done", "out_of_turns", "out_of_tokens", "failed", "timed_out"]
 
 
 @dataclass(frozen=True)

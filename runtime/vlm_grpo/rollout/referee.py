@@ -111,10 +111,6 @@ def _unusable(what: str, error: InputError) -> Fault:
 
 def _conclude(play: Play) -> None:
     session, episode = play.session, play.episode
-    episode.rewards = session.rewards
-    if session.fault:
-        episode.ending, episode.problem = "timed_out" if session.fault.hung else "failed", session.fault.problem
-    elif session.goes_on:
-        episode.ending, play.completion.finished = "out_of_tokens", False
-    elif not session.done:
-        episode.ending = "out_of_turns"
+    episode.rewards, episode.ending = session.rewards, session.ending or "out_of_tokens"
+    episode.problem = session.fault.problem if session.fault else None
+    play.completion.finished &= episode.ending != "out_of_tokens"

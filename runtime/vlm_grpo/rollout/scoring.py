@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import compress
 from statistics import fmean
 
+from vlm_grpo.config.schema import Settings
 from vlm_grpo.rewards.scorer import Attempt, Score, Scorer
 from vlm_grpo.rollout.group import Completion, Group, completions_of
 
@@ -43,13 +44,19 @@ def score_episodes(
     for completion, own in zip(completions_of(groups), metrics, strict=True):
         if not completion.failed:
             _add_environment(completion, own)
+    _score_failed(groups, sound, scorer.settings)
+
+
+def _score_failed(groups: Sequence[Group], sound: Sequence[Group], settings: Settings) -> None:
+    """They are left out of the loss, and with their group's mean they do not move its baseline. Parts count 0."""
+    names = [name for completion in completions_of(sound) for name in completion.score.parts]
+    names = list(dict.fromkeys(names)) or ["env", *({settings.filter_key} - {"overall"})]
     for group, peers in zip(groups, sound, strict=True):
-        # A failed episode is left out of the loss, and with its group's mean it does not move the baseline.
         totals = [completion.score.total for completion in peers.completions] or [0.0]
         mean = totals[0] + fmean(total - totals[0] for total in totals)  # exact when they are all equal
         for completion in group.completions:
             if completion.failed:
-                completion.score = Score(mean, parsed=False)
+                completion.score = Score(mean, dict.fromkeys(names, 0.0), parsed=False)
 
 
 def _add_environment(completion: Completion, metrics: Mapping[str, float]) -> None:

@@ -11,7 +11,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import get_args
 
-from vlm_grpo.rollout.group import Completion, Ending, Group
+from vlm_grpo.envs.pool import Ending
+from vlm_grpo.rollout.group import Completion, Group
 
 Metrics = dict[str, float]
 

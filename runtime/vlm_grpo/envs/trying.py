@@ -1,0 +1,66 @@
+"""One episode with given replies in place of a model's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vlm_grpo.config.resolve import Resolved
+from vlm_grpo.data.example import Example
+from vlm_grpo.data.images import load_image
+from vlm_grpo.findings import Finding, InputError
+from vlm_grpo.interrupts import StopRequest
+from vlm_grpo.session import opened_rows
+from vlm_grpo.tracking.console import Console
+
+
+def try_episode(
+    resolved: Resolved, row: int, replies: Sequence[str], frames: Path | None, console: Console
+) -> dict[str, Any]:
+    resolved.require("data_file_paths" if resolved.settings.env or resolved.settings.data_file_paths else "env")
+    with opened_rows(resolved, StopRequest(), console) as (rows, scorer):
+        if not 0 <= row < len(rows.training):
+            message = f"There is no row {row} among {len(rows.training):,}."
+            raise InputError("bad-argument", message, "Count --row from 0.")
+        example, environments = rows.training[row], scorer.environments
+        if not example.env:
+            raise example.origin.error("env-unknown", "The row has no known env_class.", "Add --env.")
+        for media in example.media:
+            if media.kind == "image":
+                load_image(media, example.origin)
+        ((opened, (session,)),) = environments.open([(example, 1, row)])
+        turns = [] if session.fault else _shown(opened, 0, frames)
+        for number, reply in enumerate(replies, start=1):
+            if session.goes_on:
+                environments.step([session], [reply])
+                turns.append({"role": "assistant", "text": reply, "images": []})
+                turns += _shown(replace(opened, messages=session.observation), number, frames)
+        environments.end([session])
+    for turn, reward in zip(
+        (t for t in turns[::-1] if t["role"] == "assistant"), session.rewards[::-1], strict=False
+    ):
+        turn["reward"] = reward
+    if session.fault:
+        console.report(replace(session.fault.finding(example), level="error"))
+    elif unplayed := len(replies) - len(session.rewards):
+        message = f"The episode ended before the last {unplayed} of the replies."
+        console.report(Finding("note", "setting-no-effect", message, "None needed."))
+    ending = session.ending or "out_of_replies"
+    return {"turns": turns, "ending": ending, "reward": sum(session.rewards), "metrics": session.metrics}
+
+
+def _shown(seen: Example, turn: int, frames: Path | None) -> list[dict[str, Any]]:
+    """Each image is decoded, as training would, and named by its size and file."""
+    shown, count = [], 0
+    for message in seen.messages:
+        names = []
+        for media in replace(seen, messages=(message,)).media:
+            if media.kind == "image":
+                image, count = load_image(media, seen.origin), count + 1
+                names.append(f"{image.width}x{image.height}")
+                if frames:
+                    frames.mkdir(parents=True, exist_ok=True)
+                    image.save(path := frames / f"turn-{turn}-{count}.png")
+                    names[-1] += f" {path}"
+        shown.append({"role": message.role, "text": message.text, "images": names})
+    return shown
