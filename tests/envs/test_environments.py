@@ -318,6 +318,13 @@ def test_reward_funcs_are_added_only_when_named_and_a_saved_config_remembers_whi
     assert adds_reward_funcs(settings_of(config=saved, reward_funcs=["accuracy", "format"]))
 
 
+def test_the_manuals_example_plays(tmp_path):
+    page = (ROOT / "sub-skills/multi-turn-environments/references/writing-environments.md").read_text()
+    (tmp_path / "colours.py").write_text(page.partition("```python")[2].partition("```")[0])
+    report = played(env=tmp_path / "colours.py:Colours", replies=["red green blue", "black"])
+    assert (report["ending"], report["reward"], report["metrics"]) == ("done", 0.5, {"success": 0})
+
+
 def test_playing_imports_no_torch():
     code = "import sys; from vlm_grpo.cli import play; play.run(['--env', 'maze'], play.Console())"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)

@@ -39,6 +39,7 @@ def test_a_run_resumes_within_a_rollout_and_trains_on_saved_ones(run, tmp_path):
     succeed("train", **run | {"max_steps": 3}, num_iterations=2)
     stopped = run | {"output_dir": tmp_path / "stopped", "num_iterations": 2}
     succeed("train", **stopped | {"max_steps": 1})
+    stopped |= {"resume_from_checkpoint": True}
     assert command("train", **stopped | {"env": f"{GAMES}:Recall"}).error["code"] == "resume-mismatch"
     succeed("train", **stopped | {"max_steps": 3})
     assert_same_weights(tmp_path / "stopped", run["output_dir"])

@@ -144,7 +144,7 @@ def _for_episodes(settings: Settings, layers: Layers) -> Settings:
         update["add_reward_funcs"] = True
     if (env := settings.env_of_all_rows) and not settings.data_file_paths:
         built_in = BUILT_IN.get(settings.env_classes.get(env, env))
-        if not (built_in.needs_rows if built_in else settings.val_file_paths):
+        if not (built_in and built_in.needs_rows):
             update["data_file_paths"] = [generated_name(max(_GENERATED_ROWS, settings.prompts_per_step or 1))]
     return settings.model_copy(update=update)
 

@@ -74,7 +74,7 @@ class EnvironmentCheck(RowCheck):
         seen = [session.observation if session.goes_on else None for session in firsts]
         self._environments.end([session for _, sessions in opened for session in sessions])
         return [
-            Trial(example, first.max_turns, started, observation, first.fault or second.fault)
+            Trial(example, first.max_turns, started, observation, second.fault or first.fault)
             for (example, (first, second)), started, observation in zip(opened, starts, seen, strict=True)
         ]
 
