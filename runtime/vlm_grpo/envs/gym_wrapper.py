@@ -17,7 +17,7 @@ class Gymnasium(FrameGame):
     default_id: str | None = None
 
     def __init__(self, env_config: dict[str, Any], extras: dict[str, Any]) -> None:
-        defaults = {"id": None, "kwargs": {}, "task": None, "actions": {}, "success_return": None}
+        defaults: dict[str, Any] = {"id": None, "kwargs": {}, "task": None, "actions": {}, "success_return": None}
         super().__init__(configured(env_config, **defaults, format_weight=0.0), extras)
         self._game: Any = None
         self._return = 0.0

@@ -112,8 +112,9 @@ class Supervisor:
             os.setpgid(0, 0)  # what the environment starts is killed with it
             signal.signal(signal.SIGTERM, signal.SIG_DFL)  # or what it starts could not be terminated
             others = [child.connection for child in (*self._busy.values(), *self._idle)]
-            for inherited in (ours, self._requests, self._responses, *others):
-                inherited.close()
+            inherited: list[Any] = [ours, self._requests, self._responses, *others]
+            for end in inherited:
+                end.close()
             Host().serve(theirs)
         except (EOFError, ConnectionError):
             pass  # dismissed

@@ -62,7 +62,7 @@ def replayed_routing(policy: Policy, batch: MicroBatch) -> AbstractContextManage
 
 def _segment(policy: Policy, group: Group) -> Segment:
     segment = policy.segment(group.prompt, [completion.token_ids for completion in group.completions])
-    if len(group.pieces) == 1:
+    if not any(completion.observations for completion in group.completions):
         return segment
     axes = segment.prompt_positions.shape[:-1]
     positions = [policy.positions(group.stretches(completion), axes) for completion in group.completions]
@@ -73,7 +73,7 @@ def _plain_states(policy: Policy, group: Group, features: FeatureSource) -> Tens
     replies = [torch.tensor(completion.token_ids) for completion in group.completions]
     # Padding on the right comes after every real token, so it needs no mask.
     tails = pad_sequence(replies, batch_first=True, padding_value=policy.distribution.end_ids[0])[:, :-1]
-    if len(group.pieces) == 1:
+    if not any(completion.observations for completion in group.completions):
         inputs = policy.plain_inputs(group.prompt, tails, features)
     else:
         rows = [[group.prompt, *group.stretches(c, stop=len(c.token_ids) - 1)] for c in group.completions]

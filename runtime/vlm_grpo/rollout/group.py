@@ -103,9 +103,9 @@ class Group:
 
     @property
     def pieces(self) -> list[Prompt]:
-        """The prompt, then each completion's observations. A group without tensors has only its prompt."""
+        """The prompt, then each completion's observations. Until `records.encoded`, only the prompt."""
         encoded = self.prompt.observations
-        seen = [one for completion in self.completions for one in completion.observations if self.prompt.inputs]
+        seen = [one for completion in self.completions for one in completion.observations if encoded]
         return [self.prompt, *(encoded[observation.messages] for observation in seen)]
 
     def stretches(self, completion: Completion, start: int = 0, stop: int | None = None) -> list[Stretch]:

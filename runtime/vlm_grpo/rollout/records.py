@@ -83,7 +83,7 @@ def group_from_record(record: dict[str, Any], prompt: Prompt) -> Group:
     """Cheap: no image is decoded. The group can be counted and written; `encoded` readies it for the learner."""
     completions = [_completion(fields) for fields in record["completions"]]
     if "env" in record:  # whose first messages may have replaced the row's
-        prompt = Prompt(opened_example(prompt.example, record), {}, ())
+        prompt = replace(prompt, example=opened_example(prompt.example, record))
     experts = _unpacked(record.get("prompt_experts"))
     return Group(prompt, completions, record.get("row"), record.get("greedy_reward"), experts)
 

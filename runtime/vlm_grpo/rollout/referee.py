@@ -31,7 +31,7 @@ class Referee:
     def play(self, starts: Sequence[Start], sampler: Sampler, policy_version: int) -> list[list[Play]]:
         """The finished plays of each start."""
         try:
-            with self.clock.phase("environment", within=True):
+            with self.clock.part("environment"):
                 opened = self.environments.open([(one.example, one.count, one.state_seed) for one in starts])
             parties = [
                 self._party(start, *pair, policy_version) for start, pair in zip(starts, opened, strict=True)
@@ -58,14 +58,14 @@ class Referee:
     def _advance(self, plays: Sequence[Play], turns: Sequence[Turn]) -> list[Play]:
         for play, turn in zip(plays, turns, strict=True):
             self._append_reply(play, turn)
-        with self.clock.phase("environment", within=True):
+        with self.clock.part("environment"):
             self.environments.step([play.session for play in plays], [play.completion.text for play in plays])
         goes_on = {
             play: play.session.goes_on and self._append_observation(play, turn.finished)
             for play, turn in zip(plays, turns, strict=True)
         }
         over = [play for play in plays if not goes_on[play]]
-        with self.clock.phase("environment", within=True):
+        with self.clock.part("environment"):
             self.environments.end([play.session for play in over])
         for play in over:
             _conclude(play)

@@ -61,11 +61,17 @@ class Stopwatch:
         self.current = ""
 
     @contextmanager
-    def phase(self, name: str, within: bool = False) -> Iterator[None]:
-        outer, self.current, start = self.current, name, time.perf_counter()
+    def phase(self, name: str) -> Iterator[None]:
+        self.current = name
+        with self.part(name):
+            yield
+            self._synchronize()
+
+    @contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        """Times a part of the current phase."""
+        start = time.perf_counter()
         yield
-        self._synchronize()
-        self.current = outer if within else name
         self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - start
 
     def metrics(self) -> Metrics:
