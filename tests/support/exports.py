@@ -43,7 +43,8 @@ def prompt(folder):
 @torch.no_grad()
 def logits(folder, model=None):
     """With the folder's own processor, and its own weights unless a model is given."""
-    return (model or load(folder)).eval()(**prompt(folder)).logits
+    (model := model or load(folder)).eval()
+    return model(**prompt(folder)).logits
 
 
 def assert_close(ours, theirs, tolerance=0.0):

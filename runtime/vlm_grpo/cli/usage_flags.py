@@ -19,6 +19,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def share(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError("must be above 0 and at most 1")
+    return float(text)
+
+
 def add_usage_flags(parser: Parser) -> None:
     usual = "default: as in training"
     parser.flag("min_pixels", type=positive, metavar="N", help=f"smallest image area; {usual}")

@@ -53,8 +53,10 @@ class Inspection:
         problems = self.weights.problems + (self.zero.problems if self.zero else [])
         if self.zero and (self.weights.is_whole or not self.zero.problems):
             problems = [replace(problem, level="warning") for problem in problems]
-        named = {problem.file for problem in problems}
-        return problems + [problem for problem in self.other_problems if problem.file not in named]
+        by_file: dict[str | None, Finding] = {}
+        for problem in (*problems, *self.other_problems):
+            by_file.setdefault(problem.file, problem)
+        return list(by_file.values())
 
     @property
     def complete(self) -> bool:
@@ -85,7 +87,8 @@ def _our_checkpoint(folder: Path) -> Inspection | None:
         step, settings, resumable = int(stored["progress"]["step"]), dict(stored["settings"]), stored["resumable"]
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise broken_file(folder / MANIFEST, describe(error, 120)) from error
-    problems = []
+    found = _model_folder(folder, is_lora=bool(settings.get("use_peft")))
+    problems = list(found.other_problems)
     for name, size in lost.items():
         path = folder / name
         problem = damaged(path, f"it had {size} bytes when it was saved") if path.exists() else missing(path)
@@ -93,7 +96,7 @@ def _our_checkpoint(folder: Path) -> Inspection | None:
         problems.append(problem if stops_export else replace(problem, level="warning"))
     optimizer = folder / "training/optimizer.safetensors"
     return replace(
-        _model_folder(folder, is_lora=bool(settings.get("use_peft"))),
+        found,
         kind="vlm-grpo",
         step=step,
         resumable=bool(resumable) and not lost,
@@ -144,28 +147,20 @@ def _easyr1(folder: Path) -> Inspection | None:
         base_model=_text(base or _nested(experiment, "worker", "actor", "model", "model_path")),
         resumable=weights.is_whole and all(rank_files(actor, part).is_whole for part in ("optim", "extra_state")),
         usage=usage_from(data, experiment_file),
+        other_problems=_config_problems(actor / "huggingface"),
     )
 
 
 def _hugging_face(folder: Path) -> Inspection | None:
     """A model or an adapter, alone or as transformers' Trainer saves it, with DeepSpeed's files inside."""
-    tag = (
-        folder / Path(read_text(folder / "latest", "tag file").strip()).name
-        if (folder / "latest").is_file()
-        else None
-    )
-    tag = tag or next((path.parent for path in sorted(folder.glob("global_step*/*_states.pt"))), None)
+    tag = next((path.parent for path in sorted(folder.glob("global_step*/*_states.pt"))), None)
+    if (folder / "latest").is_file():
+        tag = folder / Path(read_text(folder / "latest", "tag file").strip()).name
     names = (*MODEL_NAMES, *ADAPTER_NAMES, "model.safetensors.index.json", "adapter_config.json", "config.json")
     if not tag and not any((folder / name).exists() for name in names):
         return None
     is_lora = any((folder / name).exists() for name in ("adapter_config.json", *ADAPTER_NAMES))
     found = _model_folder(folder, is_lora)
-    if is_lora and named_files(folder, MODEL_NAMES).paths:
-        message = "The folder has a model and an adapter, which is merged into its base. The model is not used."
-        fix = "If the model is the merged one, move the adapter's files out."
-        found = replace(
-            found, other_problems=(Finding("warning", "adapter-beside-model", message, fix, str(folder)),)
-        )
     step = optional_object(folder / "trainer_state.json").get("global_step")
     found = replace(found, step=step if isinstance(step, int) else _step_of(folder.resolve()))
     if tag is None:
@@ -190,8 +185,13 @@ def _newest_step(folder: Path) -> Inspection | None:
 def _model_folder(folder: Path, is_lora: bool) -> Inspection:
     settings, adapter = run_settings(folder), folder / "adapter_config.json"
     weights = named_files(folder, ADAPTER_NAMES if is_lora else MODEL_NAMES)
-    if is_lora and not adapter.exists():
-        weights = replace(weights, problems=[*weights.problems, missing(adapter)])
+    problems = _config_problems(folder)
+    if is_lora:
+        problems = () if adapter.exists() else (missing(adapter),)
+    if is_lora and named_files(folder, MODEL_NAMES).paths:
+        message = "The folder has a model and an adapter, which is merged into its base. The model is not used."
+        fix = "If the model is the merged one, move the adapter's files out."
+        problems += (Finding("warning", "adapter-beside-model", message, fix, str(folder)),)
     base = optional_object(adapter).get("base_model_name_or_path") if is_lora else None
     return Inspection(
         folder,
@@ -201,17 +201,24 @@ def _model_folder(folder: Path, is_lora: bool) -> Inspection:
         adapter if is_lora else None,
         base_model=_text(base or settings.get("model_name_or_path")),
         usage=read_usage(folder),
+        other_problems=problems,
         settings=settings,
     )
 
 
+def _config_problems(folder: Path) -> tuple[Finding, ...]:
+    if (folder / "config.json").exists():
+        return ()
+    fix = "An export takes it from the base model, which --base_model names."
+    return (replace(missing(folder / "config.json"), level="warning", fix=fix),)
+
+
 def _with_zero(found: Inspection, tag: Path) -> Inspection:
     zero = zero_files(tag)
-    has_own_weights = found.weights.paths or found.weights.problems[1:]
     return replace(
         found,
         kind="deepspeed",
-        weights=found.weights if has_own_weights else FileSet(),
+        weights=found.weights if found.weights.paths else FileSet(),
         zero=zero,
         step=_step_of(tag) if found.step is None else found.step,
         world_size=zero.world_size,

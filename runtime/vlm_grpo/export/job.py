@@ -137,8 +137,9 @@ class ExportJob:
         write_object(folder / "adapter_config.json", config | {"base_model_name_or_path": base_name})
         write_tensors(folder / "adapter_model.safetensors", {name: w.stored() for name, w in weights.items()})
         with reading_model(str(self._found.path)):
-            empty = Layout(self._source).model
-            wrapper = get_peft_model(empty, LoraConfig.from_pretrained(folder), low_cpu_mem_usage=True)
+            reloaded = LoraConfig.from_pretrained(folder)
+            reloaded.base_model_name_or_path = None  # or peft warns that it has been renamed
+            wrapper = get_peft_model(Layout(self._source).model, reloaded, low_cpu_mem_usage=True)
             expected = get_peft_model_state_dict(wrapper, save_embedding_layers=False)
         require_none(
             self._found.path,

@@ -111,10 +111,9 @@ def change_from(base: Weights, weights: Weights, stop: StopRequest) -> Change | 
     for name in names:
         stop.check()
         dtype, differs = weights[name].dtype, False
-        # A run in bfloat16 began with the base rounded to that.
-        start = base[name].read()
-        for exact, before in zip(_chunks(trained := weights[name].read()), _chunks(start), strict=True):
-            if not torch.equal(exact, before := before.to(trained.dtype)):
+        for exact, start in zip(_chunks(weights[name].read()), _chunks(base[name].read()), strict=True):
+            before = start.to(exact.dtype)  # a run in bfloat16 began with the base rounded to that
+            if not torch.equal(exact, before):
                 differs = differs or not torch.equal(exact.to(dtype), before.to(dtype))
                 change += float((exact.float() - before.float()).square().sum())
                 error += float((exact.to(dtype).float() - exact.float()).square().sum())

@@ -5,8 +5,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-
 from vlm_grpo.export.fsdp_shards import read_fsdp_shards
 from vlm_grpo.export.inspection import Inspection, inspect_checkpoint
 from vlm_grpo.export.layout import Layout
@@ -102,8 +100,6 @@ def _require_same_base(expected: str, base: Weights, folder: Path, layout: Layou
     shapes = {name: tuple(weight.shape) for name, weight in layout.model.named_parameters()}
     if any(name not in base or base[name].shape != shape for name, shape in shapes.items()):
         return  # its files are laid out otherwise than the model that was fingerprinted, as experts are
-    with torch.no_grad():
-        found = fingerprint(SimpleNamespace(parameters=lambda: (base[name].read() for name in shapes)))
-    if found != expected:
+    if fingerprint(SimpleNamespace(parameters=lambda: (base[name].read() for name in shapes))) != expected:
         message = "These are not the weights that the adapter was trained on."
         raise InputError("base-mismatch", message, "Name that model in --base_model.", str(folder))

@@ -19,7 +19,7 @@ from vlm_grpo.files import unreadable
 from vlm_grpo.findings import InputError, RunError, excerpt
 
 _FIRST_PAUSE_SECONDS = 0.5
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Endpoint:
             base_url=base,
             timeout=timeout,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            trust_env=base.host not in _LOOPBACK,  # a proxy cannot reach this machine's own server
+            trust_env=base.host not in LOOPBACK,  # a proxy cannot reach this machine's own server
         )
 
     def close(self) -> None:
