@@ -120,11 +120,13 @@ def test_files_travel_with_the_modules_that_they_import(tmp_path, monkeypatch):
         Path(name).write_text(text)
     settings = {"output_dir": "run", "reward_funcs": ["format", "r.py:a", "r.py", "absent.py"], "env": "game.py:G"}
     settings |= {"chat_template": "t.jinja", "format_prompt": "math", "deepspeed": "zero3", "model_adapter": None}
+    settings |= {"env_classes": {"a": "maze", "b": "game.py:B"}}
     game, reward, template = shipping.shipments(settings)
     assert set(reward.beside) == {"near.py", "far.py", "kit/deep.py"} and reward.is_here()
     assert shipping.redirected(settings, [game, reward, template]) == {
         "reward_funcs": ["format", f"{reward.destination}:a", reward.destination, "absent.py"],
         "env": f"{game.destination}:G",
+        "env_classes": {"a": "maze", "b": f"{game.destination}:B"},
         "chat_template": template.destination,
     }
     reward.unpack()

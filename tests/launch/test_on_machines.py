@@ -1,6 +1,7 @@
 """Real torchrun and real Ray, held against one process."""
 
 import os
+import secrets
 import signal
 import sys
 
@@ -109,6 +110,7 @@ def test_no_rank_outlives_a_killed_launcher(machine, settings):
     wait_until((machine.home / "loading").exists, launcher)
     launcher.kill()
     wait_until(lambda: not machine.processes())
+    assert not list(machine.home.glob("vlm-grpo-ranks-*"))
 
 
 def test_the_rendered_commands_train_together(settings, assert_as_one_process):
@@ -151,6 +153,8 @@ def start_ray(machine, *words):
 def test_a_ray_cluster_ships_the_reward_and_resumes_after_losing_a_node(settings, assert_as_one_process):
     with two_machines() as (head, worker):
         address = f"{head.address}:6379"
+        (head.home / ".ray").mkdir()
+        (head.home / ".ray/auth_token").write_text(secrets.token_hex())
         start_ray(head, "--head", "--include-dashboard=false", "--disable-usage-stats")
         start_ray(worker, f"--address={address}")
         settings = settings | {"launcher": "ray", "ray_address": address, "nnodes": 2}
@@ -174,7 +178,7 @@ def test_a_ray_cluster_ships_the_reward_and_resumes_after_losing_a_node(settings
 
 def test_a_local_ray_cluster_stays_on_loopback_and_leaves_nothing(machine, settings):
     # An address that Ray would take for the node's own, on a wire that leads nowhere.
-    wire = "ip link add a type veth peer name b; ip address add 10.77.0.1/24 dev a; ip link set a up"
+    wire = "ip link add w0 type veth peer name w1; ip address add 10.77.0.1/24 dev w0; ip link set w0 up"
     assert machine.start("sh", "-ec", wire).wait() == 0
     (machine.home / "slow.py").write_text("import time\nopen('loading', 'w')\ntime.sleep(9999)")
     driver = train(machine, **settings | {"reward_funcs": "slow.py"}, launcher="ray", nproc_per_node=2)

@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.support.network import QUIET, isolated
 from tests.support.running import Result
 
-PATIENCE = 600
+PATIENCE = 400
 _READY = "echo ready; exec sleep infinity"
 
 

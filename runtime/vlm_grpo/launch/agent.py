@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import shutil
 import socket
 import sys
 from pathlib import Path
@@ -12,14 +14,14 @@ from vlm_grpo.files import write_atomically
 from vlm_grpo.findings import describe
 from vlm_grpo.launch.job import Seat, through_torchrun
 from vlm_grpo.launch.network import bracketed, family_of
-from vlm_grpo.launch.node import AGENT_FILE, JOB_FILE
+from vlm_grpo.launch.node import AGENT_FILE, JOB_FILE, kill_ranks
 
 
 def main() -> None:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    folder = Path(sys.argv[1])
+    folder, launcher = Path(sys.argv[1]), int(sys.argv[2])
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     ending: dict[str, Any] = {}
     try:
@@ -31,6 +33,9 @@ def main() -> None:
     except (OSError, RuntimeError) as error:  # torch's errors of the rendezvous are RuntimeErrors
         ending["error"] = describe(error, 300)
     write_atomically(folder / AGENT_FILE, json.dumps(ending))
+    if os.getppid() != launcher:  # it was killed, so nobody else will tidy up
+        kill_ranks(folder)
+        shutil.rmtree(folder)
 
 
 def _torchrun(seat: Seat, folder: Path) -> None:

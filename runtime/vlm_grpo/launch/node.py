@@ -27,6 +27,15 @@ def report_file(folder: Path, rank: int) -> Path:
     return folder / f"rank-{rank}.jsonl"
 
 
+def kill_ranks(folder: Path) -> None:
+    """Each rank leads a process group, in which its reward workers and samplers may outlive it."""
+    for path in folder.glob("rank-*.jsonl"):
+        first, is_whole, _ = path.read_bytes().partition(b"\n")
+        if is_whole:
+            with suppress(ProcessLookupError, PermissionError):  # macOS says the second of a dead group
+                os.killpg(json.loads(first)["pid"], signal.SIGKILL)
+
+
 class Node:
     """Starts torchrun. All that the ranks print goes to `output`, so that stdout is left to the result."""
 
@@ -38,7 +47,7 @@ class Node:
         (folder / JOB_FILE).write_text(json.dumps(described))
         (folder / SETTINGS_FILE).write_text(yaml.safe_dump(job.settings))
         self._agent = subprocess.Popen(
-            python_command("vlm_grpo.launch.agent", folder),
+            python_command("vlm_grpo.launch.agent", folder, os.getpid()),
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -74,10 +83,7 @@ class Node:
 
     def kill(self) -> None:
         self._agent.kill()
-        for is_alive, entries in map(self._report_of, self._ranks):
-            if is_alive and entries:
-                with suppress(ProcessLookupError):
-                    os.killpg(entries[0]["pid"], signal.SIGKILL)
+        kill_ranks(self._folder)
 
     def close(self) -> None:
         self.stop()

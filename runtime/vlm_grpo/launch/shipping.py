@@ -12,7 +12,7 @@ from typing import Any
 from vlm_grpo.findings import InputError
 
 MAX_BYTES = 16 * 2**20
-_CODE = ("reward_funcs", "model_adapter", "env")  # FILE.py or FILE.py:name
+_CODE = ("reward_funcs", "model_adapter", "env", "env_classes")  # FILE.py or FILE.py:name
 _TEXT = ("chat_template", "format_prompt", "deepspeed")  # a file, or the name of something built in
 _CACHE = "~/.cache/vlm-grpo/shipped"
 
@@ -54,12 +54,20 @@ def redirected(settings: Mapping[str, Any], shipped: Sequence[Shipment]) -> dict
         paths = [_file_in(name, word) for word in words]
         moved = [destinations.get(path, path) + word[len(path) :] for word, path in zip(words, paths, strict=True)]
         if moved != words:
-            changes[name] = moved if isinstance(settings[name], list) else moved[0]
+            changes[name] = _shaped_like(settings[name], moved)
     return changes
 
 
 def _words(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return list(value.values())
     return value if isinstance(value, list) else [value] if isinstance(value, str) else []
+
+
+def _shaped_like(value: Any, words: list[str]) -> Any:
+    if isinstance(value, dict):
+        return dict(zip(value, words, strict=True))
+    return words if isinstance(value, list) else words[0]
 
 
 def _file_in(name: str, word: str) -> str:
