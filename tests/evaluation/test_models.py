@@ -1,15 +1,13 @@
 import json
 import os
 import signal
-import subprocess
 
 import pytest
 from vlm_grpo.evaluation.results_folder import ResultsFolder
 
 from tests.support.loopback_server import chat, serving
-from tests.support.network import isolated
 from tests.support.rows import picture, read_jsonl, row, write_jsonl
-from tests.support.running import PROGRAM, ROOT, command, flags, succeed
+from tests.support.running import ROOT, command, succeed
 
 SAMPLED = {"val_temperature": 1.5, "val_num_generations": 4}
 
@@ -143,9 +141,7 @@ def test_episodes_are_played_as_in_validation_and_only_by_a_model(tiny, tmp_path
 @pytest.mark.slow
 def test_two_ranks_give_the_results_of_one(trained, tmp_path):
     alone = succeed("eval", trained[0], "--baseline_model", output_dir=tmp_path / "1").json
-    words = ["eval", trained[0], "--baseline_model", "--json", *flags(output_dir=tmp_path / "2", nproc_per_node=2)]
-    done = subprocess.run(isolated([*PROGRAM, *words]), capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == alone
+    values = {"output_dir": tmp_path / "2", "nproc_per_node": 2, "use_cpu": True}
+    assert succeed("eval", trained[0], "--baseline_model", **values).json == alone
     for name in ("predictions.jsonl", "baseline.jsonl"):
         assert results(tmp_path / "2", name) == results(tmp_path / "1", name)

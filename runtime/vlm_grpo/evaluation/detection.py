@@ -65,7 +65,10 @@ def score_detections(predictions: Sequence[Prediction], annotations: Truth | Non
         else:
             listed = _in_pixels(_given(sample), prediction.view, prediction.view.reply_frame)
             unknown.update(label for label, _ in listed if label not in ids)
-            confidences = [one.score for one in sorted(sample.detections or [], key=lambda one: -one.score)]
+            # The text of a detector's results lists its boxes that have an area, the most confident first.
+            confidences = sorted(
+                (one.score for one in sample.detections or [] if min(one.bbox[2:]) > 0), reverse=True
+            )
             detections = [
                 CocoDetection(category_id=ids.get(label, _NO_CATEGORY), bbox=bbox, score=score)
                 for (label, bbox), score in zip(listed, confidences + [1.0] * len(listed), strict=False)

@@ -85,7 +85,7 @@ def resolve_request(options: Options, arguments: Sequence[str]) -> Request:
         if has_config or "model_name_or_path" in flags:
             message = "A run folder names its own model and settings."
             raise InputError("settings-conflict", message, "Leave out the folder, or --config and the model.")
-        inherited = _settings_of_run(options.run)
+        inherited = _settings_of_run(options.run, needs_model=not options.predictions)
     elif has_config or options.predictions:
         inherited = {}
     else:
@@ -94,8 +94,7 @@ def resolve_request(options: Options, arguments: Sequence[str]) -> Request:
     given = inherited | _chosen_rows(flags, None if has_rows else options.coco_annotations or options.predictions)
     # A flag of None hides what a file says.
     resolved = resolve_values(given | dict.fromkeys(_FOR_TRAINING), overrides)
-    # Here, data_file_paths count as held out.
-    findings += [finding for finding in resolved.findings if "no held-out rows" not in finding.message]
+    findings += [finding for finding in resolved.findings if _applies(finding, flags)]
     findings += [*_reward_findings(resolved.settings), *_limit_findings(resolved.settings, flags, options)]
     if not options.predictions and (name := resolved.settings.model_name_or_path):
         findings += _model_findings(name, resolved.settings, flags, options)
@@ -108,10 +107,18 @@ def evaluated_files(settings: Settings) -> list[str]:
     return settings.val_file_paths or settings.data_file_paths
 
 
-def _settings_of_run(folder: str) -> dict[str, Any]:
+def _applies(finding: Finding, flags: Mapping[str, Any]) -> bool:
+    """Here data_file_paths count as held out, and the flags that hide training's settings are not the user's."""
+    return "no held-out rows" not in finding.message and (finding.code != "dialects-mixed" or bool(flags))
+
+
+def _settings_of_run(folder: str, needs_model: bool) -> dict[str, Any]:
     if not (trained := run_settings(Path(folder).expanduser())):
         fix = "Name a run folder or one of its checkpoints. For any other model, use --model_name_or_path."
         raise InputError("model-unreadable", "This is no folder of a vlm-grpo run.", fix, folder)
+    if needs_model and not any(Path(folder).expanduser().glob("*.safetensors")):
+        fix = "Name one of the run's checkpoints, or make a model with `vlm-grpo checkpoint export`."
+        raise InputError("model-unreadable", "The folder holds no whole model yet.", fix, folder)
     return {name: value for name, value in trained.items() if name not in _MACHINE} | {
         "model_name_or_path": folder
     }
