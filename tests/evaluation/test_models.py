@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -104,6 +105,16 @@ def test_vlm_r1s_inputs_get_its_template_and_the_familys_frame(tiny, tmp_path):
         report = succeed("eval", **values, endpoint=url, baseline_predictions=tmp_path / "local").json
     assert report["mean_iou"] == report["difference"]["from_answering"] == 1
     assert calls[-1].json["messages"][0]["content"][1]["text"].endswith("in JSON format.")
+
+
+def test_an_exports_own_box_frame_is_used(tiny, tmp_path):
+    model = shutil.copytree(tiny("qwen2_5_vl"), tmp_path / "model")
+    (model / "vlm_grpo.json").write_text('{"format_version": 1, "reply_box_frame": "unit"}')
+    rows = write_jsonl(
+        tmp_path / "rows.jsonl", [row("It", [0, 0, 32, 24], image=picture(tmp_path / "a.png").name)]
+    )
+    with serving(chat("<answer>[0, 0, 0.5, 0.5]</answer>")) as (url, _):
+        assert succeed("eval", model_name_or_path=model, data_file_paths=rows, endpoint=url).json["mean_iou"] == 1
 
 
 def test_a_server_is_asked_about_a_coco_file_and_a_failure_loses_nothing(tmp_path):

@@ -4,8 +4,11 @@ import subprocess
 import sys
 
 import pytest
+from vlm_grpo.config.recipes import RECIPES
+from vlm_grpo.config.resolve import resolve
 from vlm_grpo.evaluation.leniency import LenientReader
 from vlm_grpo.evaluation.predictions import Prediction, Sample
+from vlm_grpo.evaluation.request import PLACEMENT, USED, Options, resolve_request
 from vlm_grpo.evaluation.text import report_text
 
 from tests.support.rows import picture, read_jsonl, row, write_jsonl
@@ -91,6 +94,7 @@ def test_a_gain_is_split_into_format_answering_and_answers(tmp_path):
     parts = [difference[key] for key in ("accuracy", "from_format", "from_answering", "from_answers")]
     assert parts == pytest.approx([0.7, 0.1, 0.1, 0.5]) and result.codes() == []
     assert (difference["better_rows"], difference["worse_rows"]) == (8, 1)
+    assert difference["intervals"]["reward"] == difference["intervals"]["accuracy"]
 
 
 @pytest.mark.parametrize(
@@ -149,6 +153,19 @@ def test_training_settings_are_no_errors_and_flags_that_cannot_matter_are_named(
     result = succeed("eval", predictions=replies(tmp_path / "a.jsonl", ["B"]), **values, reward_method="mcq")
     named = [finding["message"] for finding in result.json["findings"]]
     assert [message.split()[-1] for message in named] == ["val_temperature.", "learning_rate.", "max_pixels."]
+
+
+def test_every_recipe_and_upstream_launch_keeps_what_shapes_a_result(shared):
+    launches = [["--recipe", name] for name in RECIPES]
+    launches += json.loads((shared / "commands/vlm_r1.json").read_text()).values()
+    config = f"config={shared}/commands/easyr1_config.yaml"
+    launches += [
+        [config, *words[1:]] for words in json.loads((shared / "commands/easyr1.json").read_text()).values()
+    ]
+    for words in launches:
+        trained = resolve([*words, "--nproc_per_node", "8"]).settings
+        evaluated = resolve_request(Options(), words).settings
+        assert evaluated.model_dump(include=USED - PLACEMENT) == trained.model_dump(include=USED - PLACEMENT)
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,12 @@ def compare(model: Results, baseline: Results) -> dict[str, Any]:
     pairs = list(zip(model.rows, baseline.rows, strict=True))
     gains = [ours.right - theirs.right for ours, theirs in pairs]
     lenient = [ours.leniently_right - theirs.leniently_right for ours, theirs in pairs]
+    rewards = [ours.reward - theirs.reward for ours, theirs in pairs]
     estimates = {
         "accuracy": paired_difference(gains),
         "parse_rate": paired_difference([ours.parsed - theirs.parsed for ours, theirs in pairs]),
         "lenient_accuracy": paired_difference(lenient),
+        "reward": paired_difference(rewards, bound=max(1.0, *map(abs, rewards))),
     }
     if overlaps := [ours.iou - theirs.iou for ours, theirs in pairs if ours.prediction.boxes == "one"]:
         estimates["mean_iou"] = paired_difference(overlaps)

@@ -36,16 +36,16 @@ def share(parts: Sequence[float], wholes: Sequence[float] | None = None) -> Esti
     return Estimate(value, max(0.0, min(value, centre - reach)), min(1.0, max(value, centre + reach)))
 
 
-def paired_difference(differences: Sequence[float]) -> Estimate:
-    """The mean of differences between -1 and 1, with Agresti and Min's interval.
+def paired_difference(differences: Sequence[float], bound: float = 1.0) -> Estimate:
+    """The mean of differences between -bound and bound, with Agresti and Min's interval.
 
     It adds half a pair to each of the four outcomes, so the interval has a width even when all pairs agree.
     """
     count = len(differences) + 2
     centre = sum(differences) / count
-    variance = (sum(difference**2 for difference in differences) + 1) / count - centre**2
+    variance = (sum(difference**2 for difference in differences) + bound**2) / count - centre**2
     reach, value = _Z * math.sqrt(variance / count), fmean(differences)
-    return Estimate(value, max(-1.0, min(value, centre - reach)), min(1.0, max(value, centre + reach)))
+    return Estimate(value, max(-bound, min(value, centre - reach)), min(bound, max(value, centre + reach)))
 
 
 def sign_test(better: int, worse: int) -> float:

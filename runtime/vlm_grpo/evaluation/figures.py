@@ -47,6 +47,10 @@ class RowResult:
         return fmean(sample.score.parsed or reading.right for sample, reading in pairs)
 
     @property
+    def reward(self) -> float:
+        return fmean(sample.score.total for sample in self.prediction.completions)
+
+    @property
     def iou(self) -> float:
         return fmean(box_iou(self.prediction.reply(sample)).score for sample in self.prediction.completions)
 

@@ -12,6 +12,7 @@ from vlm_grpo.evaluation.collecting import Ask, Collector
 from vlm_grpo.evaluation.held_out import held_out_sampling, held_out_task
 from vlm_grpo.evaluation.predictions import Prediction, Sample
 from vlm_grpo.evaluation.results_folder import source_of
+from vlm_grpo.export.usage import read_usage
 from vlm_grpo.findings import raise_errors
 from vlm_grpo.models.device import naming_out_of_memory
 from vlm_grpo.models.encoding import Encoder
@@ -36,8 +37,10 @@ def ask_model(name: str, collector: Collector) -> list[Prediction]:
 def measured_rows(settings: Settings, collector: Collector) -> tuple[ModelSource, Encoder, Dataset]:
     """Loads no weights. The scorer learns how the model's family writes boxes."""
     source, encoder = open_model(settings)
-    measured = measure_rows(collector.inputs.rows, encoder, collector.inputs.scorer, settings, collector.console)
+    scorer = collector.inputs.scorer
+    measured = measure_rows(collector.inputs.rows, encoder, scorer, settings, collector.console)
     raise_errors(collector.console.errors)
+    scorer.family_frame = read_usage(str(settings.model_name_or_path)).reply_box_frame or scorer.family_frame
     return source, encoder, measured.rows.held_out
 
 

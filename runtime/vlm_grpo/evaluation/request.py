@@ -127,7 +127,8 @@ def _settings_of_run(folder: str, needs_model: bool) -> dict[str, Any]:
 def _usage_of(flags: Mapping[str, Any], findings: list[Finding]) -> dict[str, Any]:
     """A model folder may say how it sees rows. It may not name rewards, which are code."""
     usage = read_usage(flags["model_name_or_path"]).settings() if flags.get("model_name_or_path") else {}
-    replaced = flags.keys() | (TEMPLATES if TEMPLATES & flags.keys() else set())
+    # The frame is taken for each model on its own, since a baseline may be of another family.
+    replaced = {"reply_box_frame", *flags} | (TEMPLATES if TEMPLATES & flags.keys() else set())
     defaults = {name: field.default for name, field in Settings.model_fields.items()}
     if taken := [name for name, value in usage.items() if name not in replaced and value != defaults[name]]:
         message = f"These are set as in the model's training: {', '.join(taken)}."
