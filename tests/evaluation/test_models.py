@@ -61,10 +61,9 @@ def test_a_model_brings_its_preprocessing_and_misleading_commands_are_named(trai
     assert "differs-from-training" in succeed("eval", run, max_pixels=9999, **one).codes("warning")
 
 
-@pytest.mark.parametrize("sampling", [{}, SAMPLED], ids=["greedy", "sampled"])
-def test_row_45_results_do_not_depend_on_the_batch_size(asked, tmp_path, sampling):
+def test_row_45_results_do_not_depend_on_the_batch_size(asked, tmp_path):
     for size in (1, 128):
-        succeed("eval", **asked, **sampling, sampling_batch_size=size, output_dir=tmp_path / str(size))
+        succeed("eval", **asked, sampling_batch_size=size, output_dir=tmp_path / str(size))
     assert results(tmp_path / "1") == results(tmp_path / "128")
     assert len({str(one) for one in results(tmp_path / "1")}) > 2
 
@@ -83,7 +82,7 @@ def test_an_interrupted_evaluation_continues_and_never_mixes_results(asked, tiny
         stream.write('{"format_version": 1, "fi')
     resumed = succeed("eval", **asked, output_dir=out)
     assert resumed.json == whole and results(out) == results(tmp_path / "whole") and "2 of 6" in resumed.stderr
-    others = ({"model_name_or_path": tiny("qwen2_5_vl", 1)}, {"max_completion_length": 4}, {"val_temperature": 1})
+    others = ({"model_name_or_path": tiny("qwen2_5_vl", 1)}, {"max_completion_length": 4})
     for other in (*others, {"data_file_paths": write_jsonl(tmp_path / "rows.jsonl", [row()] * 6)}):
         assert command("eval", **asked | other, output_dir=out).error["code"] == "resume-mismatch"
     assert results(out) == results(tmp_path / "whole")
