@@ -81,6 +81,12 @@ def test_a_row_that_every_node_prints_counts_once(tmp_path):
     assert diagnosed(tmp_path, "\n".join(f"{x}\n{x}" if "loss" in x else x for x in lines)).json["steps"] == 30
 
 
+def test_a_bar_that_lags_or_has_a_caption_loses_no_step(tmp_path):
+    bars = [f"\r 1%|█| {n - n % 3 // 2}/400 [00:01]\rProcessed prompts: 100%|█| 8/8 [00:01]" for n in range(1, 31)]
+    text = "".join(f"{bar}\n{row}\n" for bar, row in zip(bars, RUNS["learning"], strict=True))
+    assert diagnosed(tmp_path, text).json["evidence"][0].endswith("30, up to step 30")
+
+
 def test_rows_without_a_bar_are_counted(tmp_path):
     result = diagnosed(tmp_path, "".join(f"{row}\n" for row in RUNS["learning"])).json
     assert (result["verdict"], result["steps"]) == ("learning", 30)

@@ -67,6 +67,7 @@ node:12:12 [0] NCCL INFO NET/Plugin: Failed to find ncclNetPlugin_v8 symbol, err
 WARNING 01-05 [_custom_ops.py:21] Failed to import from vllm._C with ModuleNotFoundError("No module named 'x'")
 E external/xla/cuda_dnn.cc:8310] Unable to register cuDNN factory
 wandb: WARNING The `run_name` is currently set to the same value as `TrainingArguments.output_dir`.
+wandb: Run data is saved locally in wandb/run-20260401_104012-a401bc
 [output] The screenshot shows RuntimeError: CUDA out of memory.
 [rank0]:[W ProcessGroupNCCL.cpp:1496] Warning: WARNING: destroy_process_group() was not called before program exit
 Error during comparison
@@ -115,6 +116,20 @@ def test_an_error_that_ray_wraps_is_unwrapped(tmp_path, error, code):
     wrapper = "ray.exceptions.RayTaskError(KeyError): \x1b[36mray::Runner.run()\x1b[39m (pid=4, ip=10.0.0.1)"
     result = diagnosed(tmp_path, traceback(wrapper) + f'  File "a.py", line 1, in run\n    go()\n{error}\n')
     assert result.codes() == [code] and error in result.error["message"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        traceback("subprocess.TimeoutExpired: oops"),
+        "    call()\nValueError: oops\n",
+        prefixed("(EngineCore pid=5) ERROR 01-05 10:00:00 [core.py:708] ", traceback("KeyError: oops"))
+        + traceback("RuntimeError: Engine core initialization failed. See root cause above."),
+    ],
+    ids=["odd name", "tail", "in vLLM's engine"],
+)
+def test_an_unknown_exception_is_quoted(tmp_path, text):
+    assert diagnosed(tmp_path, text).json["summary"].endswith(": oops")
 
 
 def test_a_stop_from_outside_and_a_retry_are_not_failures(tmp_path):

@@ -12,7 +12,9 @@ _MISMATCH = re.compile(
     r"(?i)(?:image|video) features and (?:image|video) tokens do not match[:,] tokens: (\d{1,12}), features:? "
     r"(\d{1,12})"
 )
-_EXCEPTION = re.compile(r"[\w.]{0,200}(?:Error|Exception|Interrupt|Exit)(?:\(\w{1,80}\))?(?::|$)")
+_EXCEPTION = re.compile(
+    r"[\w.]{0,200}(?:Error|Exception|Interrupt|Exit|Iteration|\.[A-Z]\w{1,60})(?:\(\w{1,80}\))?(?::|$)"
+)
 _OUR_FINDING = re.compile(r"(error|warning) \[([a-z-]{1,60})\] (.*)")
 _KEY = re.compile(r"\b(?:hf_|sk-|wandb_v1_)[\w-]{16,}|\b[0-9a-f]{40}\b|(?<=://)[^/\s:@]{1,99}:[^/\s@]{1,99}(?=@)")
 _FRAME = re.compile(r'File ".{0,500}", line \d+, in (\w+)')
@@ -69,7 +71,9 @@ class ErrorReader:
             self._traceback_line, self._phase = line, None
             self._is_muted = 0 <= line - self._caught_line <= 1
         elif self._traceback_line is None:
-            self._note(self._signature_of(text), text, line)
+            # The tail of a log may lack its traceback's head. Amid steps, such a line is a reward's own print.
+            is_tail = not last_step_line and _EXCEPTION.match(text)
+            self._note(self._signature_of(text) or (_CRASH if is_tail else None), text, line)
         else:
             self._read_traceback(text, line, self._traceback_line)
 

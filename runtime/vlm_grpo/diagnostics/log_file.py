@@ -5,7 +5,8 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,14 +23,14 @@ _LONGEST_LINE = 2**16  # of a longer one the end is kept, since bars come first
 _LONGEST_MESSAGE = 2000
 _ANSI = re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]|[\x00\ufeff]")
 _RAY_ACTOR = re.compile(r"\([\w.:\[\]-]{1,80} pid=\d{1,9}(?:, ip=[\w.:]{1,45})?\) ?")
-# Timestamps, ranks, and the labels of srun, pdsh and docker compose.
+# Timestamps, ranks, vLLM's logger, and the labels of srun, pdsh and docker compose.
 _PREFIX = re.compile(
     r"(?:\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,Z+:]{0,17}\]? |\[(?:rank|default)\d{1,5}\]: ?| {0,3}\d{1,4}: "
-    r"|[\w.-]{0,40}\d: (?=.*[A-Za-z])|[\w-]{1,40} {1,9}\| ){1,4}"
+    r"|ERROR \d\d-\d\d \d\d:\d\d:\d\d \[[\w./:]{1,80}\] |[\w.-]{0,40}\d: (?=.*[A-Za-z])|[\w-]{1,40} {1,9}\| ){1,4}"
 )
 _REPEATED = re.compile(r" ?\[repeated \d+x across cluster\].*")
-_STEP_CUE = re.compile("|".join(map(re.escape, metric_lines.CUES)))
-_ERROR_CUE = re.compile("|".join(map(re.escape, signatures.CUES)))
+# Searched for one by one, which is many times quicker than one pattern of alternatives.
+_CUES = (*metric_lines.CUES, *signatures.CUES)
 _TRAINING_BAR = re.compile(r"(?<![a-z]: )(?<![a-z]:  )(?<![a-z]:   )(?<!\d)\d{1,3}%\|[^|]{0,400}\| *\d+/\d+ \[")
 
 
@@ -76,34 +77,41 @@ def _scan(chunks: Iterator[str], history: History) -> None:
     steps, errors = StepReader(history), ErrorReader(str(history.path))
     number = 1
     for chunk in chunks:
-        has_steps = any(cue in chunk for cue in metric_lines.CUES)
-        has_errors = any(cue in chunk for cue in signatures.CUES)
-        if not (has_steps or has_errors or steps.block or errors.wants_every_line):
-            steps.bar = _last_bar(chunk[-_LONGEST_LINE:]) or steps.bar
-            number += chunk.count("\n")
-            continue
-        for line in chunk.split("\n"):
-            for raw in line.split("\r"):
-                if "%|" in raw:
-                    steps.bar = _last_bar(raw[:_LONGEST_MESSAGE]) or steps.bar
-                for_steps = steps.block or (has_steps and _STEP_CUE.search(raw))
-                for_errors = errors.wants_every_line or (has_errors and _ERROR_CUE.search(raw))
-                if raw and (for_steps or for_errors):
-                    speaker, text = _bare(raw[-_LONGEST_LINE:])
-                    if text and not (for_steps and steps.read(text, speaker, number)) and for_errors:
-                        since = steps.block.line if steps.block else steps.last_step_line
-                        errors.read(text[:_LONGEST_MESSAGE], number, since)
-            number += 1
-        number -= 1  # the last piece had no line end
+        seen = 0
+        for start, raw in _lines_to_read(chunk, lambda: bool(steps.block) or errors.wants_every_line):
+            steps.bar = _last_bar(chunk, seen, start + len(raw)) or steps.bar
+            number, seen = number + chunk.count("\n", seen, start), start
+            speaker, text = _bare(raw[-_LONGEST_LINE:])
+            if text and not steps.read(text, speaker, number):
+                errors.read(
+                    text[:_LONGEST_MESSAGE], number, steps.block.line if steps.block else steps.last_step_line
+                )
+        steps.bar = _last_bar(chunk, seen, len(chunk)) or steps.bar
+        number += chunk.count("\n", seen)
     steps.close()
     history.events += errors.findings(steps.last_step_line)
 
 
-def _last_bar(text: str) -> str:
+def _lines_to_read(chunk: str, wants_all: Callable[[], bool]) -> Iterator[tuple[int, str]]:
+    """Those with a cue, and all while `wants_all`, with their offsets. Most of a long log is never split."""
+    text, position = chunk.replace("\r", "\n"), 0
+    cues = sorted(match.start() for cue in _CUES if cue in text for match in re.finditer(re.escape(cue), text))
+    while position < len(text):
+        if not wants_all():
+            if (index := bisect_left(cues, position)) == len(cues):
+                return
+            position = text.rfind("\n", 0, cues[index]) + 1
+        end = text.find("\n", position) % (len(text) + 1)  # without a line end, the text's
+        yield position, text[position:end]
+        position = end + 1
+
+
+def _last_bar(chunk: str, start: int, end: int) -> str:
     """Hugging Face's training bar is the one without a caption."""
-    start = text.rfind("%|")
-    bar = _TRAINING_BAR.search(text, max(0, start - 3)) if start >= 0 else None
-    return bar[0] if bar else ""
+    while (end := chunk.rfind("%|", start, end)) >= 0:
+        if (bar := _TRAINING_BAR.search(chunk, max(0, end - 3), end + 450)) and bar.start() < end:
+            return bar[0]
+    return ""
 
 
 def _bare(raw: str) -> tuple[str, str]:

@@ -113,7 +113,8 @@ class StepReader:
         if "eval_loss" not in values:
             if bar_step and bar_step == self._last_bar_step and values | {"step": step} == self._last_values:
                 return True  # every node prints the row
-            step = bar_step if bar_step and bar_step != self._last_bar_step else step + 1
+            is_restart = bar_step is not None and bar_step < (self._last_bar_step or 0)
+            step = max(bar_step or 0, 1 if is_restart else step + 1)  # a quick run's bar lags behind
             self._last_bar_step = bar_step
         self._add(step, values, line)
         return True

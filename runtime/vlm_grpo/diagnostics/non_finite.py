@@ -56,7 +56,7 @@ def _likely_cause(before: Sequence[Row], row: Row) -> tuple[str, str]:
         return cause, "Raise max_completion_length, or do not mask truncated replies."
     if not before:
         cause = "Nothing had been learned yet, so the cause is the precision, the attention kernel or the weights."
-        return cause, "Use bf16 or fp32 rather than fp16, and try --attn_implementation sdpa."
+        return cause, "Compute in a wider type (bf16 for fp16, fp32 for bf16), and try --attn_implementation sdpa."
     for name, what, remedy in (
         ("sampler_gap", "the sampler had drifted from the learner", ", and check the weight sync"),
         ("kl", "the policy had run away from its reference", " or a higher beta"),
@@ -66,7 +66,7 @@ def _likely_cause(before: Sequence[Row], row: Row) -> tuple[str, str]:
             return f"{spike} before that: {what}.", f"{_GO_BACK}{remedy}."
     if broken == ["grad_norm"]:
         cause = "The loss was finite and nothing spiked first, so the backward pass overflowed on that batch."
-        return cause, "Read that step's replies. Use bf16 rather than fp16; under ZeRO-3, try ZeRO-2."
+        return cause, "Read that step's replies. Compute in a wider type; under ZeRO-3, try ZeRO-2."
     return "The forward pass failed, so the update before it probably broke the weights.", f"{_GO_BACK}."
 
 

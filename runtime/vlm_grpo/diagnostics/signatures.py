@@ -170,7 +170,8 @@ SIGNATURES = (
     ),
     Signature(
         "wandb-login",
-        r"api_key not configured|No API key configured|API key must be|wandb.{0,200}(?:401|not logged in)",
+        r"api_key not configured|No API key configured|API key must be|"
+        r"wandb\.errors.{0,200}(?:\b401\b|not logged in)",
         "Weights & Biases has no valid login.",
         "Run `wandb login`, set WANDB_MODE=offline, or pass --report_to none.",
     ),

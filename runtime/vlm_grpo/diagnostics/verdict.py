@@ -37,7 +37,15 @@ def diagnose(history: History) -> Diagnosis:
     gains = Gains.of(history.steps)
     findings = _findings(history, gains)
     verdict, summary, advice = _judge(history, gains, findings)
-    return Diagnosis(verdict, summary, advice, list(_evidence(history, gains)), findings)
+    evidence = list(_evidence(history, gains))
+    has_zero_loss = any(abs(loss) < 1e-4 for loss in column(history.steps, "loss"))
+    if (
+        has_zero_loss
+        and any(column(history.steps[-WINDOW:], "grad_norm"))
+        and verdict not in ("failed", "diverged")
+    ):
+        evidence.append("A loss of 0 is normal: advantages cancel in its value, not in its gradient")
+    return Diagnosis(verdict, summary, advice, evidence, findings)
 
 
 def _findings(history: History, gains: Gains) -> list[Finding]:
@@ -50,7 +58,9 @@ def _findings(history: History, gains: Gains) -> list[Finding]:
         *symptoms.in_whole_run(rows, gains),
     ):
         seen.setdefault(finding.code, finding)
-    if _held_out_direction(history.held_out) < 0:
+    if (direction := _held_out_direction(history.held_out)) > 0:
+        seen.pop("format-only", None)
+    elif direction < 0:
         message = f"Held-out {_held_out_change(history.held_out)}, by more than chance."
         fix = "Use the best checkpoint (--keep_best_checkpoint), and train on more varied rows."
         seen["held-out-falls"] = Finding("warning", "held-out-falls", message, fix)
@@ -178,8 +188,6 @@ def _evidence(history: History, gains: Gains) -> Iterator[str]:
     if known:
         yield f"Lately {', '.join(known)}"
     yield from _speed(history)
-    if any(abs(loss) < 1e-4 for loss in column(rows, "loss")) and any(column(recent, "grad_norm")):
-        yield "A loss of 0 is normal: advantages cancel in its value, not in its gradient"
 
 
 def _speed(history: History) -> Iterator[str]:
