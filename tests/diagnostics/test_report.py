@@ -9,6 +9,7 @@ from PIL import Image
 from vlm_grpo.report.frames import FAMILY_FRAMES, Frames
 
 from tests.support import logs
+from tests.support.episodes import GAMES
 from tests.support.forms import as_skyrl
 from tests.support.logs import RUNS, run_folder
 from tests.support.rows import picture, row, write_jsonl
@@ -82,6 +83,15 @@ def test_a_real_runs_page_has_its_curves_and_the_images_inside_its_rows(run, tmp
     assert all(words in page.text for words in ("too_early", "Is it b?", "Before", "After step 1"))
     rows.write_text("".join(rows.read_text().splitlines(keepends=True)[::-1]))
     assert page_of(run["output_dir"], ["report-incomplete"]).image_sizes == []
+
+
+def test_a_real_episodes_page_has_its_observations(run):
+    run |= {"data_file_paths": None, "reward_funcs": None, "question_template": None, "max_steps": 1}
+    succeed("train", **run, env=f"{GAMES}:Recall", max_turns=3, save_strategy="no")
+    page = page_of(run["output_dir"])
+    assert (
+        "environment" in page.text and page.image_sizes and "episode/turns" in page.values("figure", "data-metric")
+    )
 
 
 def test_text_stays_text_and_nothing_is_fetched(tmp_path):

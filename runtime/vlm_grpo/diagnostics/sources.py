@@ -99,7 +99,7 @@ def _recorded(history: History, is_running: bool, problems: list[Finding]) -> li
             errors, warnings[code] = [], finding
         elif record.get("level") == "error" and is_last:
             error = replace(finding, level="error")
-            errors += [*(explain_crash(error) if code == "crash" else []), error]
+            errors += [*(explain_crash(error) if code in ("crash", "rank-crashed") else []), error]
     # A lost rank is what the others see of the one that failed.
     errors.sort(key=lambda error: error.code in ("rank-lost", "rank-stalled"))
     return [*dict.fromkeys(errors), *warnings.values()]
