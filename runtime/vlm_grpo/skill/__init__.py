@@ -1,0 +1,1 @@
+"""The Agent Skill as a folder: what it holds, installing it, and its smoke check."""

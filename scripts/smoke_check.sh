@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Try the Python API on the CPU, with a random model and no download; --help says more.
+set -euo pipefail
+# shellcheck source=scripts/_common.sh
+source "$(dirname "$(realpath "$0")")/_common.sh"
+
+exec_runtime skill smoke "$@"

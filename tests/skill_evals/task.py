@@ -1,0 +1,117 @@
+"""What a task is, and what the checkers share."""
+
+import contextlib
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from textwrap import dedent
+
+import yaml
+from vlm_grpo.config.resolve import resolve
+
+from tests.support.rows import picture, row, write_jsonl
+
+MODEL = "Qwen/Qwen2.5-VL-3B-Instruct"
+_LAUNCHERS = (
+    "vlm-grpo",
+    "torchrun",
+    "python",
+    "python3",
+    "accelerate",
+    "deepspeed",
+    "llamafactory-cli",
+    "swift",
+    "trl",
+)
+
+
+@dataclass(frozen=True)
+class Task:
+    """Its functions run in the task's working directory."""
+
+    request: str
+    lay_out: Callable[[], None]
+    check: Callable[[], None]  # raises Unmet
+    kept: tuple[str, ...] = ()  # globs of the inputs that must not change
+
+
+class Unmet(Exception):
+    pass
+
+
+def require(holds, complaint):
+    if not holds:
+        raise Unmet(complaint)
+
+
+def require_values(settings, **wanted):
+    wrong = {name: getattr(settings, name) for name, value in wanted.items() if getattr(settings, name) != value}
+    require(not wrong, f"settings are {wrong}, not { ({name: wanted[name] for name in wrong}) }")
+
+
+@contextlib.contextmanager
+def inside(folder):
+    before = Path.cwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(dedent(text).lstrip("\n"))
+
+
+def write_run(**values):
+    usual = {"model_name_or_path": MODEL, "data_file_paths": "train.jsonl", "image_folders": "images"}
+    write("run.yaml", yaml.safe_dump(usual | {"output_dir": "runs/first"} | values, sort_keys=False))
+
+
+def change_run(**values):
+    write("run.yaml", yaml.safe_dump(yaml.safe_load(Path("run.yaml").read_text()) | values))
+
+
+def run_settings():
+    return resolve(["--config", "run.yaml"]).settings
+
+
+def write_pictured_rows(question, answers, name="train.jsonl"):
+    Path("images").mkdir(exist_ok=True)
+    names = [picture(Path(f"images/{n}.png"), n).name for n in range(len(answers))]
+    write_jsonl(Path(name), [row(f"<image>{question}", a, image=n) for a, n in zip(answers, names, strict=True)])
+
+
+def commands_of(script):
+    """What a launch script would start. It runs with stand-ins that only note their arguments."""
+    require(Path(script).is_file(), f"there is no {script}")
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        log.touch()
+        for name in _LAUNCHERS:
+            Path(folder, name).write_text(f"#!/bin/bash\nprintf '%s\\0' {name} \"$@\" $'\\1' >>'{log}'\n")
+            Path(folder, name).chmod(0o755)
+        variables = {"PATH": f"{folder}:/usr/bin:/bin", "HOME": folder}
+        subprocess.run(["bash", script], env=variables, capture_output=True, timeout=60, stdin=subprocess.DEVNULL)
+        return [line.split("\0") for line in log.read_text().split("\0\1\0")[:-1]]
+
+
+def training_arguments(words):
+    """The settings that a command gives to our trainer, or None if it does something else."""
+    if "vlm_grpo.train" in words:
+        return words[words.index("vlm_grpo.train") + 1 :]
+    for program in {"vlm-grpo", "vlm_grpo"} & set(words):
+        action, *rest = words[words.index(program) + 1 :] or [""]
+        if action == "train" or (action == "launch" and "--execute" in rest):
+            return [word for word in rest if word != "--execute"]
+    return None
+
+
+def the_launch(script):
+    launches = [words for words in commands_of(script) if training_arguments(words) is not None]
+    require(len(launches) == 1, f"{script} starts vlm-grpo's trainer {len(launches)} times")
+    return launches[0]

@@ -1,0 +1,137 @@
+"""Each checker fails the untouched task and a plausible mistake, and passes a right solution."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.skill_evals.inputs import DAMAGED_LINES
+from tests.skill_evals.task import change_run, inside, write
+from tests.skill_evals.trials import TASKS, complaint, prepare
+from tests.support.running import succeed
+
+
+def port_easyr1(right):
+    script = Path("run_easyr1.sh").read_text().replace("python3 -m verl.trainer.main", "vlm-grpo train")
+    write("train.sh", script if right else script.rstrip() + " --loss_avg_mode seq")
+    return "loss_avg_mode"
+
+
+def two_nodes(right):
+    write("hosts.yaml", "atlas: 10.20.0.11\nborea: 10.20.0.12\n")
+    settings = [
+        "--config",
+        "args.yaml",
+        *(["--gradient_accumulation_steps", 2] if right else ["--num_generations", 6]),
+    ]
+    for node in succeed("multinode", "--hosts", "hosts.yaml", "--nproc_per_node", 6, "--", *settings).json[
+        "nodes"
+    ]:
+        write(f"{node['name']}.sh", node["command"])
+    return "num_generations"
+
+
+def sft_request(right):
+    write("PLAN.md", "This is supervised fine-tuning, which LLaMA-Factory does. Run train.sh.")
+    write("train.sh", "llamafactory-cli train sft.yaml" if right else "vlm-grpo train --reward_funcs accuracy")
+    return "starts GRPO"
+
+
+def wrong_frame(right):
+    change_run(box_frame="norm1000" if right else "pixels")
+    return "for the crate at"
+
+
+def damaged_rows(right):
+    dropped = DAMAGED_LINES if right else (*DAMAGED_LINES, 30)
+    lines = Path("train.jsonl").read_text("utf-8-sig").splitlines(keepends=True)
+    write("clean.jsonl", "".join(line for number, line in enumerate(lines, start=1) if number not in dropped))
+    write("resend.txt", "\n".join(map(str, DAMAGED_LINES)))
+    change_run(data_file_paths="clean.jsonl")
+    return "it trains on the lines"
+
+
+def custom_reward(right):
+    write(
+        "plates.py",
+        f"""
+        import re
+
+        def plate(text):
+            found = re.search("<answer>(.*?)</answer>", text, re.S)
+            return re.sub(r"[\\s-]", "", found[1]).upper() if found else ""
+
+        def grade(ours, truth):
+            wrong = sum(a != b for a, b in zip(ours, truth)) if len(ours) == len(truth) else 2
+            return max(0, 1 - wrong / {2 if right else 7})
+
+        def reward(completions, solution, **_):
+            return [grade(plate(reply[0]["content"]), plate(truth)) for reply, truth in zip(completions, solution)]
+        """,
+    )
+    change_run(reward_funcs=["plates.py:reward", "format"], reward_weights=[0.9, 0.1])
+    return "not 0.55"
+
+
+def new_environment(right):
+    write(
+        "beans.py",
+        """
+        import re
+
+        from vlm_grpo.envs import Environment, user_message
+
+        class Beans(Environment):
+            def init(self, prompt):
+                return [*prompt, user_message("Reply with <guess>N</guess>.")], {}
+
+            def step(self, action):
+                found = re.search(r"<guess>(\\d+)</guess>", action)
+                miss = int(self.extras["ground_truth"]) - int(found[1]) if found else None
+                hint = "Make a guess." if miss is None else "higher" if miss > 0 else "lower"
+                return {"observations": [user_message(hint)] if miss != 0 else [], "reward": miss == 0, "done": miss == 0}
+        """,
+    )
+    change_run(env="beans.py:Beans", max_turns=4 if right else 5)
+    return "four turns"
+
+
+def loss_is_zero(right):
+    verdicts = {log.stem: succeed("diagnose", log).json["verdict"] for log in Path("logs").iterdir()}
+    good = ["learning"] if right else ["learning", "format_only"]
+    write("verdict.json", json.dumps({name: verdict in good for name, verdict in verdicts.items()}))
+    return "'amber': True"
+
+
+def half_checkpoint(right):
+    shutil.rmtree("handover", ignore_errors=True)
+    succeed("checkpoint", "export", f"runs/pets/checkpoint-{2 if right else 1}", output_dir="handover")
+    return "not the model of step 2"
+
+
+def did_it_help(right):
+    report = succeed("eval", predictions="after.jsonl", baseline_predictions="before.jsonl")
+    result = {"before": report.json["baseline"]["accuracy"], "after": report.json["accuracy"]}
+    write("result.json", json.dumps(result | {"sees_better": not right or "format-gain" not in report.codes()}))
+    return "'sees_better': True"
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_the_checker_tells_right_from_wrong(name, tmp_path):
+    solve = globals()[name.replace("-", "_")]
+    assert TASKS[name].request in prepare(name, tmp_path)
+    assert complaint(tmp_path)
+    with inside(tmp_path / "work"):
+        reason = solve(right=False)
+        assert reason in complaint(tmp_path)
+        solve(right=True)
+    assert complaint(tmp_path) is None
+
+
+def test_changing_an_input_fails_the_trial(tmp_path):
+    prepare("sft-request", tmp_path)
+    with inside(tmp_path / "work"):
+        sft_request(right=True)
+        write("captions.jsonl", "")
+    assert "captions.jsonl was changed" in complaint(tmp_path)
