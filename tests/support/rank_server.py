@@ -3,6 +3,8 @@
 Jobs come as JSON lines on stdin. Each rank is a process of its own, with the variables that torchrun would set.
 """
 
+import gc
+import importlib
 import json
 import os
 import signal
@@ -13,14 +15,19 @@ import traceback
 from pathlib import Path
 
 
+PRELOADED = (
+    *("deepspeed.runtime.zero.muon.muon_optimizer", "peft", "vlm_grpo.assembly", "vlm_grpo.cli.train"),
+    *("vlm_grpo.engines.sharded", "vlm_grpo.engines.zero", "torch.distributed.tensor._ops"),
+    *(f"transformers.models.qwen2_5_vl.{part}_qwen2_5_vl" for part in ("modeling", "processing")),
+    *(f"transformers.models.qwen2_vl.{part}_processing_qwen2_vl" for part in ("image", "video")),
+)
+
+
 def preload():
     os.environ["DS_ACCELERATOR"] = "cpu"
-    import deepspeed  # noqa: F401
-    import peft  # noqa: F401
-    from transformers import AutoProcessor, Qwen2_5_VLForConditionalGeneration, Qwen2_5_VLProcessor  # noqa: F401
-
-    import vlm_grpo.assembly
-    import vlm_grpo.engines.sharded  # noqa: F401
+    for name in PRELOADED:
+        importlib.import_module(name)
+    gc.freeze()
 
 
 def be_rank(job, rank, port):
@@ -50,7 +57,7 @@ def be_rank(job, rank, port):
 
 
 def run_job(job):
-    """Each rank's exit status. None for one that had to be ended: after the deadline, or when it was left alone."""
+    """Each rank's exit status. None for one that had to be ended, after the deadline or when left alone."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     pids = [os.fork() or be_rank(job, rank, port) for rank in range(job["ranks"])]
@@ -69,6 +76,8 @@ def run_job(job):
 if __name__ == "__main__":
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    # With more threads than cores, one of gloo's may preempt the thread whose lock it then spins on.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     preload()
     for line in sys.stdin:
         print(json.dumps(run_job(json.loads(line))), file=answers)

@@ -66,16 +66,23 @@ def check(settings: Settings) -> Iterator[Finding]:
     for applies, message, fix in conflicts:
         if applies:
             yield Finding("error", "settings-conflict", message, fix)
+    if _shards_weights(s) and not s.ds3_gather_for_generation and s.rollout in (None, "builtin"):
+        message = f"Every step will gather all weights for each of up to {s.max_completion_length} tokens."
+        fix = "Remove --ds3_gather_for_generation false. If the weights do not fit one device, sample with vLLM."
+        yield Finding("warning", "slow-generation", message, fix)
+
+
+def _shards_weights(settings: Settings) -> bool:
+    return settings.deepspeed != "zero2" if settings.deepspeed else settings.engine == "fsdp"
 
 
 def unused(settings: Settings) -> list[tuple[object, str, str]]:
     """When which settings cannot matter, and why."""
     s = settings
-    shards_weights = s.deepspeed != "zero2" if s.deepspeed else s.engine == "fsdp"
     return [
         (s.deepspeed, "engine", "deepspeed is set"),
         (s.engine != "fsdp" or s.deepspeed, _FSDP, "the engine is not fsdp"),
         (not s.beta or s.use_peft, "fsdp_reference_offload", "there is no second model"),
         (s.deepspeed, "offload_optimizer", "DeepSpeed's config says what is offloaded"),
-        (not shards_weights, "ds3_gather_for_generation", "the weights are not sharded"),
+        (not _shards_weights(s), "ds3_gather_for_generation", "the weights are not sharded"),
     ]

@@ -35,7 +35,7 @@ class FsdpShards:
             "offload_policy": CPUOffloadPolicy(placement.device.type != "cpu") if offload else OffloadPolicy(),
         }
         self._root = Root(model)
-        for unit in (*_layers(model), self._root):
+        for unit in (*layers_of(model), self._root):
             for weight in unit.parameters():  # one layer at a time, so that the whole is never in fp32
                 if weight in stored:
                     weight.data = weight.data.to(stored.pop(weight))
@@ -51,7 +51,7 @@ class FsdpShards:
         return self._root()
 
     def backward(self, compute: Callable[[], Tensor]) -> None:
-        (self.run(compute) * dist.get_world_size()).backward()  # FSDP takes the mean over ranks
+        self.run(compute).backward()
 
     def rest(self) -> None:
         for module in self._root.modules():
@@ -124,14 +124,14 @@ def _mesh(device_type: str, size: int | None, world: Any) -> DeviceMesh:
     return mesh
 
 
-def _layers(module: nn.Module, names: frozenset[str] = frozenset()) -> Iterator[nn.Module]:
+def layers_of(module: nn.Module, names: frozenset[str] = frozenset()) -> Iterator[nn.Module]:
     names |= set(getattr(module, "_no_split_modules", None) or ())
     for child in module.children():
         is_layer = isinstance(child, GradientCheckpointingLayer) or type(child).__name__ in names
         if is_layer and isinstance(module, nn.ModuleList):
             yield child
         else:
-            yield from _layers(child, names)
+            yield from layers_of(child, names)
 
 
 def _whole(like: DTensor, local: Tensor) -> Tensor:

@@ -147,8 +147,10 @@ class ShardedEngine(Engine):
 
     def backward(self, kind: Pass, loss: Callable[[], Tensor]) -> None:
         self._lockstep.wait_for(Turn(kind, True, 0))
+        # The shards take the mean over ranks. A vision pass carries on gradients that are scaled already.
+        scale = 1 if kind == Pass.VISION else self.world.size
         with self._models[0].in_pass():
-            self._models[0].shards.backward(loss)
+            self._models[0].shards.backward(lambda: loss() * scale)
 
     def weight(self, name: str) -> Tensor:
         self.world.tick()

@@ -16,7 +16,7 @@ class Shards(Protocol):
         """One pass through the model, whichever of its modules `compute` calls."""
 
     def backward(self, compute: Callable[[], Tensor]) -> None:
-        """The same, for a loss. Gradients are summed over ranks."""
+        """The same, for a loss. Gradients are averaged over the ranks."""
 
     def rest(self) -> None:
         """After a series of passes: free what is still gathered."""

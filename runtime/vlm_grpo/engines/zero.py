@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO-2 and ZeRO-3."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -54,14 +55,14 @@ class ZeroShards:
             return self._engine()
 
     def backward(self, compute: Callable[[], Tensor]) -> None:
-        loss = self.run(compute) * dist.get_world_size()  # DeepSpeed takes the mean over ranks
+        loss = self.run(compute)
         with self._own_linear():
             self._engine.backward(loss, scale_wrt_gas=False)
         self._has_gradients = True
 
     def rest(self) -> None:
         if self._stage == 3:
-            self._engine.empty_partition_cache()
+            self._engine.optimizer.empty_partition_cache()  # the engine's own also collects garbage, slowly
 
     def weight(self, name: str) -> Tensor:
         weight = self._weights[name]
@@ -109,6 +110,7 @@ class ZeroShards:
 def _import_deepspeed(device: torch.device) -> Any:
     os.environ["DS_ACCELERATOR"] = device.type
     os.environ.setdefault("LOCAL_RANK", "0")
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's own calls
     import deepspeed
 
     # On the CPU it would spend minutes compiling a shared-memory all-reduce.

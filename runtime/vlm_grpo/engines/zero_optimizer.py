@@ -20,6 +20,9 @@ class ZeroOptimizer:
         self, weights: dict[str, nn.Parameter], dtypes: Dtypes, adam: torch.optim.AdamW, step: Callable[[], float]
     ) -> None:
         self._weights, self._dtypes, self._adam, self._step = weights, dtypes, adam, step
+        # ZeRO-2 links weights to their state after its first group's step, and would miss the second group's.
+        for flat in (flat for group in adam.param_groups for flat in group["params"]):
+            adam.state[flat] = {"step": flat.new_zeros(()), **{key: torch.zeros_like(flat) for key in _MOMENTS}}
         self._before: list[Tensor] = []
         self._after: list[Tensor] = []
         adam.register_step_pre_hook(partial(_take_samples, self._before))
@@ -40,7 +43,7 @@ class ZeroOptimizer:
     def whole_state(self) -> dict[str, PendingTensor]:
         from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
-        steps = [state["step"] for state in self._adam.state.values() if "step" in state]
+        steps = [state["step"] for state in self._adam.state.values() if state.get("step")]
         tensors = {}
         for name, weight in self._weights.items():
             pending = partial(PendingTensor, getattr(weight, "ds_shape", weight.shape), torch.float32)

@@ -143,7 +143,8 @@ class Learner:
             self._stop.check()
             for media in (media for group in batch for media in group.media if policy.shares_media):
                 features(media)  # one pass cannot start inside another
-            has_pixels = not policy.shares_media and any(g.prompt.example.media or g.media for g in batch)
+            inputs = (name for group in batch for piece in group.pieces for name in piece.inputs)
+            has_pixels = not policy.shares_media and any(name.startswith("pixel_") for name in inputs)
             with replayed_routing(policy, batch):
                 loss = partial(self._loss, batch, features, counts, totals)
                 self.engine.backward(Pass.BOTH if has_pixels else Pass.LANGUAGE, loss)

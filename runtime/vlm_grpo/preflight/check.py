@@ -64,6 +64,7 @@ def _check_with_model(
     import torch
 
     from vlm_grpo.assembly import count_steps, describe_policy, load_learner, open_model
+    from vlm_grpo.engines.choice import plan_engine
     from vlm_grpo.learner.schedule import learning_rate_schedule
     from vlm_grpo.models.device import choose_placement, device_memory_gb, naming_out_of_memory
     from vlm_grpo.preflight.memory import Forecaster, forecast_memory
@@ -79,10 +80,15 @@ def _check_with_model(
         return
     report["steps"] = count_steps(settings, len(measured.rows.training))
     learning_rate_schedule(settings, max(1, report["steps"]))
+    ranks = settings.nproc_per_node * settings.nnodes
+    plan = plan_engine(settings, ranks, console.report)
+    settings = plan.with_precision(settings)
     placement = choose_placement(settings, console.report)
     device_gb = options.device_memory_gb or device_memory_gb(placement.device)
     bf16 = settings.bf16 is not False if options.device_memory_gb else placement.dtype == torch.bfloat16
-    forecaster = Forecaster(encoder.adapter, encoder.encode(measured.prompts.worst), len(measured.rows.training))
+    forecaster = Forecaster(
+        encoder.adapter, encoder.encode(measured.prompts.worst), len(measured.rows.training), plan, ranks
+    )
     report["memory"], findings = forecast_memory(forecaster, settings, device_gb, bf16)
     for finding in findings:
         console.report(finding)

@@ -10,10 +10,13 @@ from torch import Tensor
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.diagnostics.environment import host_memory_bytes
+from vlm_grpo.engines.choice import EnginePlan, plan_engine
+from vlm_grpo.engines.fsdp import layers_of
 from vlm_grpo.findings import Finding
 from vlm_grpo.models.adapter import Adapter
 from vlm_grpo.models.encoding import Prompt
 from vlm_grpo.models.lora import lora_targets
+from vlm_grpo.preflight.sharding import Sizes, holdings
 
 _GB = 1e9
 _RUNTIME_HOST = 1.0 * _GB  # the interpreter, torch and transformers
@@ -23,11 +26,14 @@ _HEADROOM = 0.9  # of a device, since fragmentation takes the rest
 
 @dataclass(frozen=True)
 class Forecast:
-    """In bytes. `sampling` and the two update entries are never held together."""
+    """In bytes, for one rank. `sampling` and the two update entries are never held together."""
 
     weights: float
     reference: float
-    optimizer: float  # gradients, master weights and moments
+    optimizer: float
+    gathered: float
+    in_flight: float
+    offloaded: float
     sampling: float
     activations: float
     logits: float
@@ -37,33 +43,38 @@ class Forecast:
 
     @property
     def model_side(self) -> float:
-        passing = max(self.sampling, self.activations + self.logits, self.vision_update)
-        return self.weights + self.reference + self.optimizer + passing
+        updating = self.in_flight + max(self.activations + self.logits, self.vision_update)
+        return self.weights + self.reference + self.optimizer + max(self.gathered + self.sampling, updating)
 
     def totals(self, on_accelerator: bool) -> tuple[float, float]:
         """Accelerator, then host. Weights pass through the host on their way to a device."""
         host = _RUNTIME_HOST + self.pixels + self.feature_cache
         if on_accelerator:
-            return _RUNTIME_DEVICE + self.model_side, host + self.weights + self.reference
+            device = _RUNTIME_DEVICE + self.model_side - self.offloaded
+            return device, host + max(self.weights + self.reference, self.offloaded)
         return 0.0, host + self.model_side
 
 
 class Forecaster:
-    def __init__(self, adapter: Adapter, worst: Prompt, num_rows: int) -> None:
-        self._adapter, self._worst, self._num_rows = adapter, worst, num_rows
+    def __init__(self, adapter: Adapter, worst: Prompt, num_rows: int, plan: EnginePlan, ranks: int) -> None:
+        self._adapter, self._worst, self._num_rows, self.plan, self.ranks = adapter, worst, num_rows, plan, ranks
         with torch.device("meta"):
             self._model = adapter.auto_class.from_config(adapter.config)
         self._sizes: Counter[str] = Counter()
         for name, weight in self._model.named_parameters():
             self._sizes[adapter.part_of(name)] += weight.numel()
+        self._layers = [sum(weight.numel() for weight in layer.parameters()) for layer in layers_of(self._model)]
 
     def forecast(self, settings: Settings, bf16: bool) -> Forecast:
         width = 2 if bf16 else 4
         text, adapter = self._adapter.config.get_text_config(), self._adapter
         trained = self._trainable(settings)
-        full = 0 if settings.use_peft else trained.total()
+        total = self._sizes.total()
+        sizes = Sizes(total, trained.total(), total - sum(self._layers), max(self._layers, default=0))
+        plan = self.plan if self.plan.zero else plan_engine(settings, self.ranks, lambda _: None)
+        prompts = math.ceil((settings.prompts_per_step or 1) / self.ranks)
         prompt, reply, group = len(self._worst), settings.max_completion_length, settings.num_generations
-        completions = (settings.prompts_per_step or 1) * group
+        completions = prompts * group
         batch = min(settings.per_device_train_batch_size or group, completions)
         shared = settings.share_prompt and not adapter.prompt_sharing_obstacle
         if settings.pack_max_length:
@@ -90,15 +101,13 @@ class Forecaster:
         shares_media = settings.share_prompt and adapter.shares_media
         keeps_features = shares_media and (not trains_vision or settings.beta > 0)
         return Forecast(
-            weights=self._sizes.total() * width + (trained.total() - full) * 4,
-            reference=full * width if settings.beta else 0,
-            optimizer=trained.total() * 12 + (full * (-2 if settings.optim == "adamw_bf16" else 4) if bf16 else 0),
+            **vars(holdings(sizes, settings, plan, self.ranks, bf16)),
             sampling=cached_tokens * layers * keys * (4 + width) + sampled * text.vocab_size * 16,
             activations=width * _over_layers(a_layer, tokens * text.hidden_size, layers, settings)
             + (0 if shares_media else batch * vision),
             logits=head_tokens * text.vocab_size * 16,  # fp32 logits and log-probs, and a gradient of each
             vision_update=vision if shares_media else 0,
-            pixels=2 * pixels * (settings.prompts_per_step or 1),
+            pixels=2 * pixels * prompts,
             feature_cache=keeps_features
             * min(settings.vision_cache_mb << 20, self._num_rows * image_tokens * text.hidden_size * width),
         )
@@ -136,11 +145,13 @@ def forecast_memory(
     device, host = forecast.totals(device_gb is not None)
     report = {"device_gb": device, "host_gb": host, **{f"{k}_gb": v for k, v in vars(forecast).items()}}
     findings = []
-    limits = (("accelerator", device, (device_gb or 0) * _GB * _HEADROOM), ("host", host, host_memory_bytes()))
+    host_share = host_memory_bytes() / min(forecaster.ranks, settings.nproc_per_node)
+    limits = (("accelerator", device, (device_gb or 0) * _GB * _HEADROOM), ("host", host, host_share))
     for side, (name, needed, limit) in enumerate(limits):
         if needed > limit:
+            who = "The run" if forecaster.ranks == 1 else "Each rank"
             message = (
-                f"The run may need {needed / _GB:.1f} GB of {name} memory, and {limit / _GB:.1f} GB can be used."
+                f"{who} may need {needed / _GB:.1f} GB of {name} memory, and {limit / _GB:.1f} GB can be used."
             )
             fix = _remedy(forecaster, settings, bf16, device_gb is not None, side, limit)
             findings.append(Finding("warning", "memory-forecast", message, fix))
@@ -155,12 +166,20 @@ def _remedy(
     def need(candidate: Settings) -> float:
         return forecaster.forecast(candidate, bf16).totals(on_accelerator)[side]
 
+    on_vllm = settings.model_copy(update={"rollout": "vllm_server"})
+    if need(on_vllm) <= limit < need(settings):
+        return (
+            f"Sampling gathers the whole model. With vLLM (--rollout vllm_server) {need(on_vllm) / _GB:.1f} GB do."
+        )
     remedies: dict[str, Any] = {
+        "engine": "fsdp",
         "gradient_checkpointing": True,
         "vision_cache_mb": 0,
         "logprob_chunk_size": 128,
         "sampling_batch_size": settings.num_generations,
         "per_device_train_batch_size": 1,
+        "fsdp_cpu_offload": True,
+        "rollout": "vllm_server",
         "freeze_vision_modules": True,
         "use_peft": True,
     }

@@ -65,20 +65,24 @@ class SharedAnswerer:
 
     def _received(self, message: dict[str, Any]) -> Group:
         original, seen = (size and tuple(size) for size in message["sizes"])
-        prompt = _RemotePrompt(
-            self.rows[message["record"]["row"]],
+        group = group_from_record(message["record"], Prompt(self.rows[message["record"]["row"]], {}, ()))
+        group.prompt = _RemotePrompt(
+            group.prompt.example,
             {"input_ids": torch.tensor([message["token_ids"]])},
             tuple(EncodedMedia(kind, key, {}) for kind, key in message["media"]),
             (original, seen),
         )
-        return group_from_record(message["record"], prompt)
+        return group
+
+
+def _identity(prompt: Prompt) -> dict[str, Any]:
+    return {"token_ids": prompt.token_ids.tolist(), "media": [(media.kind, media.key) for media in prompt.media]}
 
 
 def _message(group: Group, with_experts: bool) -> dict[str, Any]:
     return {
         "record": group_record(group, with_experts),
-        "token_ids": group.prompt.token_ids.tolist(),
-        "media": [(media.kind, media.key) for media in group.prompt.media],
+        **_identity(group.prompt),
         "sizes": group.prompt.first_image_sizes,
     }
 
@@ -108,5 +112,10 @@ class Workshare:
     def with_tensors(self, group: Group, numbers: Sequence[int]) -> Group:
         """That part of the group, ready for the learner. The whole group keeps the tensors for its next pass."""
         if isinstance(group.prompt, _RemotePrompt):
-            vars(group).update(vars(encoded(group, self.encoder)))
+            theirs, group.prompt = group.prompt, encoded(group, self.encoder).prompt
+            if _identity(theirs) != _identity(group.prompt):
+                problem = (
+                    f"Rank {self.world.rank} gets another prompt or image from this row than its sampler did."
+                )
+                raise theirs.example.origin.error("ranks-differ", problem, "Give every node the same files.")
         return replace(group, completions=[group.completions[number] for number in numbers])

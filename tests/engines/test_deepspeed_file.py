@@ -1,0 +1,62 @@
+import json
+
+import pytest
+from vlm_grpo.config.zero import read_zero
+from vlm_grpo.findings import InputError
+
+from tests.support.running import settings_of, succeed
+
+STAGE = {"zero_optimization": {"stage": 3}}
+
+
+def read(name, **values):
+    findings = []
+    return read_zero(settings_of(deepspeed=name, **values), findings.append), [f.code for f in findings]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_auto_values_leave_it_to_the_settings(tmp_path, encoding):
+    optimizer = {"type": "AdamW", "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")}
+    options = {"stage": 2, "reduce_bucket_size": "auto", "offload_optimizer": {"device": "cpu"}}
+    values = {"zero_optimization": options, "optimizer": optimizer, "bf16": {"enabled": "auto"}}
+    (tmp_path / "ds.json").write_text(json.dumps(values, indent=1), encoding=encoding, newline="\r\n")
+    zero, codes = read(tmp_path / "ds.json")
+    assert zero.options == {"stage": 2, "offload_optimizer": {"device": "cpu"}} and not codes
+    assert zero.offloads_optimizer and not zero.offloads_weights and zero.bf16 is None
+
+
+def test_the_absent_file_of_a_ported_launch_becomes_the_preset():
+    zero, codes = read("local_scripts/zero3_offload.json")
+    assert zero.offloads_weights and codes == ["example-replaced"]
+
+
+def test_what_cannot_matter_is_reported():
+    values = {"zero_optimization": {"stage": 1}, "train_batch_size": 8, "scheduler": {"type": "WarmupLR"}}
+    zero, codes = read(values | {"bf16": {"enabled": True}})
+    assert (zero.stage, zero.bf16, codes) == (2, True, ["setting-no-effect"] * 3)
+
+
+@pytest.mark.parametrize(
+    ("config", "code", "word"),
+    [
+        ("zero4", "file-missing", "zero3"),
+        ('{"zero_optimization": {"stage": 3},}', "bad-config", "trailing"),
+        ({"bf16": {}}, "bad-config", "stage"),
+        (STAGE | {"bf16": True}, "bad-config", "bf16"),
+        (STAGE | {"fp16": {"enabled": True}}, "setting-unsupported", "fp16"),
+        (STAGE | {"optimizer": {"type": "Lamb"}}, "setting-unsupported", "Lamb"),
+        (STAGE | {"gradient_cliping": 1}, "setting-unsupported", "gradient_clipping"),
+        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "setting-unsupported", "nvme"),
+        (STAGE | {"gradient_clipping": 5}, "settings-conflict", "--max_grad_norm"),
+        (STAGE | {"optimizer": {"params": {"lr": 0.1}}}, "settings-conflict", "--learning_rate"),
+    ],
+)
+def test_what_would_change_the_update_is_refused(config, code, word):
+    with pytest.raises(InputError) as raised:
+        read(config)
+    assert raised.value.findings[0].code == code and word in str(raised.value)
+
+
+def test_one_process_trains_without_it_and_says_so(run):
+    result = succeed("train", **run | {"max_steps": 1}, deepspeed="absent.json")
+    assert result.codes("warning") == ["setting-no-effect"]
