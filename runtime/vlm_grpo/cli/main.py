@@ -34,6 +34,7 @@ COMMANDS = {
     "score": "try rewards on a file of replies",
     "contract": "check the adapter of a model family",
     "env": "say what is installed, what works and what to install",
+    "skill": "install the Agent Skill for a coding assistant",
 }
 _USAGE = """\
 usage: vlm-grpo COMMAND [--json] [ARGUMENTS]
