@@ -1,0 +1,41 @@
+"""What a release stored must open in every later one. Each folder in stored/ was written by its format's first
+release, with a model of width 8, and is never rewritten. Of its three checkpoints the first is kept."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.rows import read_jsonl
+from tests.support.running import succeed, weights_of
+
+
+@pytest.fixture(
+    autouse=True, params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name
+)
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+
+
+def test_a_checkpoint_within_a_rollout_resumes_to_the_same_run():
+    succeed("train", config="run/config.yaml", resume_from_checkpoint="run/checkpoint-1", output_dir="resumed")
+    ours, theirs = read_jsonl(Path("resumed/metrics.jsonl")), read_jsonl(Path("run/metrics.jsonl"))[1:]
+    for name in ("step", "reward", "grad_norm"):
+        assert [row[name] for row in ours] == pytest.approx([row[name] for row in theirs], rel=1e-4)
+    assert theirs[0].keys() <= ours[0].keys()
+    torch.testing.assert_close(weights_of("resumed"), weights_of("run"), rtol=0, atol=1e-5)
+
+
+def test_saved_rollouts_train():
+    replay = {"debug_train": True, "debug_rollout_dir": "run/rollouts", "num_iterations": 1, "max_steps": 2}
+    succeed("train", config="run/config.yaml", model_name_or_path="run", output_dir="replayed", **replay)
+    rewards = [[row["reward"] for row in read_jsonl(Path(run, "metrics.jsonl"))] for run in ("replayed", "run")]
+    assert rewards[0] == pytest.approx(rewards[1][::2])
+
+
+def test_the_other_commands_read_it():
+    assert succeed("diagnose", "run").json["verdict"] == "too_early"
+    succeed("report", "run")
+    succeed("checkpoint", "export", "run/checkpoint-1", output_dir="export")
+    torch.testing.assert_close(weights_of("export"), weights_of("run/checkpoint-1"), rtol=0, atol=0)
