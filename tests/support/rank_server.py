@@ -14,7 +14,6 @@ import time
 import traceback
 from pathlib import Path
 
-
 PRELOADED = (
     *("deepspeed.runtime.zero.muon.muon_optimizer", "peft", "vlm_grpo.assembly", "vlm_grpo.cli.train"),
     *("vlm_grpo.engines.sharded", "vlm_grpo.engines.zero", "torch.distributed.tensor._ops"),
