@@ -117,7 +117,7 @@ def _inconsistency(truth: Truth) -> str | None:
     return None
 
 
-@dataclass(frozen=True)
+@dataclass
 class CocoRows:
     """A container with one detection question for each image. A row's line is the image's place in the file."""
 

@@ -127,7 +127,7 @@ class Results:
         means = {"reward": fmean(score.total for score in scores)}
         for name in dict.fromkeys(name for score in scores for name in score.parts):
             means[f"rewards/{name}"] = fmean(score.parts[name] for score in scores if name in score.parts)
-        known = {
+        known: dict[str, list[float]] = {
             "completion_length": [len(s.token_ids) for s in self._samples if s.token_ids is not None],
             "truncated_share": [not s.finished for s in self._samples if s.finished is not None],
             "turns": [sum(turn.role == "assistant" for turn in s.turns) for s in self._samples if s.turns],

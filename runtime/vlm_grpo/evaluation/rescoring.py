@@ -74,9 +74,10 @@ def _on_their_own(predictions: list[Prediction], inputs: Inputs) -> list[Pair]:
     guessed = box_method([str(one.answer) for one in predictions]) or "default"
     pairs = []
     for one in predictions:
-        parts = (*map(Media, one.images), one.question or "")
+        question = one.question or ""
+        asked = Message("user", (*map(Media, one.images), question))
         method = named[0] if named else one.method or guessed
-        example = Example((Message("user", parts),), parts[-1], str(one.answer), one.origin, method, one.columns)
+        example = Example((asked,), question, str(one.answer), one.origin, method, one.columns)
         pairs.append(_paired([one], example, inputs))
     return pairs
 
