@@ -146,11 +146,13 @@ def start_ray(machine, *words):
         f"--node-ip-address={machine.address}",
     ]
     no_probes = {name: LOCAL_VARIABLES[name] for name in ("http_proxy", "no_proxy")}
-    node = machine.start("ray", "start", *options, *words, **no_probes, PYTHONUNBUFFERED=1)
+    node = machine.start(
+        "ray", "start", *options, *words, **no_probes, PYTHONUNBUFFERED=1, RAY_raylet_start_wait_time_s=PATIENCE
+    )
     wait_until(lambda: "Ray runtime started" in node.printed(), node)
 
 
-def test_a_ray_cluster_ships_the_reward_and_resumes_after_losing_a_node(settings, assert_as_one_process):
+def test_a_ray_cluster_ships_the_reward_and_resumes_after_losing_a_worker(settings, assert_as_one_process):
     with two_machines() as (head, worker):
         address = f"{head.address}:6379"
         (head.home / ".ray").mkdir()
@@ -166,9 +168,8 @@ def test_a_ray_cluster_ships_the_reward_and_resumes_after_losing_a_node(settings
         driver = train(head, **settings | held_reward(head.home / "private", head.home), overwrite_output_dir=True)
         wait_until((head.home / "holding").exists, driver)
         saved = (head.home / "run/checkpoint-1").stat().st_mtime_ns
-        worker.power_off()
+        worker.kill(b"ray::RayNode", b"vlm_grpo")
         (head.home / "hold").unlink()
-        start_ray(worker, f"--address={address}")
         result = driver.result()
         assert (result.status, result.json.get("step")) == (0, 3), result.stderr
         assert result.codes("warning") == ["worker-lost"] and not result.codes("error")

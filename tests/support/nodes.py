@@ -82,11 +82,16 @@ class Machine:
             line.split()[3].rpartition(":")[0].strip("[]").removeprefix("::ffff:") for line in table.splitlines()
         }
 
-    def power_off(self):
-        while pids := self.processes():
-            for pid in pids:
-                with suppress(ProcessLookupError):
+    def kill(self, *words):
+        """This machine's processes that have one of the words in their command line."""
+        for pid in self.processes():
+            with suppress(ProcessLookupError, FileNotFoundError):
+                if any(word in Path(f"/proc/{pid}/cmdline").read_bytes() for word in words):
                     os.kill(pid, signal.SIGKILL)
+
+    def power_off(self):
+        while self.processes():
+            self.kill(b"")
 
 
 @contextmanager

@@ -36,8 +36,11 @@ def check(settings: Settings) -> Iterator[Finding]:
 
 def unused(settings: Settings) -> list[tuple[object, str, str]]:
     """When which settings cannot matter, and why."""
+    from vlm_grpo.config.resolve import is_under_torchrun  # which imports this module
+
     ray_settings = " ".join(name for name in LaunchSettings.model_fields if name.startswith("ray_"))
     return [
         (not settings.ray_max_restarts, "ray_restart_wait", "ray_max_restarts is 0"),
         (settings.launcher != "ray", ray_settings, "the launcher is not ray"),
+        (is_under_torchrun(), f"launcher {ray_settings}", "torchrun or srun has started the ranks already"),
     ]
