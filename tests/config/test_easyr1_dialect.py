@@ -218,6 +218,7 @@ def test_the_geometry_recipe_equals_upstreams_launch(shared):
         "val_generations_to_log",
     }
     same_effect = {"algorithm", "kl_penalty", "fsdp_reference_offload", "top_k", "data_seed", "nproc_per_node"}
+    same_effect |= {"vllm_dtype", "vllm_max_num_batched_tokens"}
     assert {name for name in ours if ours[name] != theirs[name]} <= keys | logging | same_effect
 
 

@@ -31,7 +31,7 @@ def with_vllm(*command):
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a server then needs two processes, not three
-        "TORCH_COMPILE_DISABLE": "1",  # compiling the sampler's helpers takes half a minute
+        "PYTHONDONTWRITEBYTECODE": "",  # it was installed uncompiled, and only a small part is ever imported
         "VLLM_CACHE_ROOT": vllm_bin().parent / "cache",
     }
     return isolated([*(f"{name}={value}" for name, value in variables.items()), *command])

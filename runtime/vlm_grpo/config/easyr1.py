@@ -21,7 +21,7 @@ _SELF_CONTAINED = {
     *("data.train_files", "data.val_files", "data.format_prompt", "worker.reward.reward_function"),
     *("worker.actor.optim.betas", "worker.actor.ulysses_size", "trainer.val_freq", "trainer.save_freq"),
     *("trainer.save_limit", "trainer.save_checkpoint_path", "trainer.load_checkpoint_path"),
-    *("worker.actor.fsdp.fsdp_size", "worker.actor.fsdp.mp_reduce_dtype"),
+    *("worker.actor.fsdp.fsdp_size", "worker.actor.fsdp.mp_reduce_dtype", "worker.rollout.name"),
 }
 _AT_THE_END_ONLY = 10**9
 
@@ -197,6 +197,7 @@ class _Translation:
             )
         values = {f"val_{name}": own.get(name, self._get(f"worker.rollout.{name}", float)) for name in names[1:]}
         values["val_num_generations"] = own.get("n", 1)
+        values["use_vllm"] = self._get("worker.rollout.name") == "vllm"
         if self._get("worker.rollout.ignore_eos"):
             values["min_completion_length"] = self._get("data.max_response_length", int)
         return values

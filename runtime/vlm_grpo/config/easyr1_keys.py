@@ -1,6 +1,6 @@
 """EasyR1's keys: their defaults, and what each becomes here."""
 
-from typing import Any
+from typing import Any, Literal
 
 # key: (our setting, EasyR1's default)
 DIRECT: dict[str, tuple[str, Any]] = {
@@ -61,6 +61,13 @@ DIRECT: dict[str, tuple[str, Any]] = {
     "worker.rollout.top_p": ("top_p", 1.0),
     "worker.rollout.top_k": ("top_k", -1),
     "worker.rollout.seed": ("seed", 1),
+    "worker.rollout.limit_images": ("vllm_limit_images", 0),
+    "worker.rollout.dtype": ("vllm_dtype", "bf16"),
+    "worker.rollout.gpu_memory_utilization": ("vllm_gpu_memory_utilization", 0.6),
+    "worker.rollout.enforce_eager": ("vllm_enforce_eager", False),
+    "worker.rollout.tensor_parallel_size": ("vllm_tensor_parallel_size", 2),
+    "worker.rollout.max_model_len": ("vllm_max_model_len", None),
+    "worker.rollout.max_num_batched_tokens": ("vllm_max_num_batched_tokens", 8192),
     "worker.reward.reward_function_kwargs": ("reward_function_kwargs", {}),
     "worker.reward.skip_special_tokens": ("skip_special_tokens", True),
     "trainer.total_epochs": ("num_train_epochs", 15),
@@ -100,6 +107,7 @@ DERIVED: dict[str, tuple[str, Any, Any]] = {
     "worker.actor.fsdp.mp_param_dtype": ("bf16", str, "bf16"),
     "worker.actor.fsdp.mp_reduce_dtype": ("fsdp_reduce_dtype", str, "fp32"),
     "worker.actor.fsdp.fsdp_size": ("fsdp_size", int, -1),
+    "worker.rollout.name": ("use_vllm", Literal["vllm"], "vllm"),
     "worker.rollout.ignore_eos": ("min_completion_length", bool, False),
     "worker.rollout.val_override_config": (
         "val_num_generations val_temperature val_top_p val_top_k",
@@ -130,10 +138,6 @@ _SHARDING = (
     "fsdp.fsdp_size fsdp.mp_reduce_dtype fsdp.mp_buffer_dtype offload.offload_params offload.offload_optimizer"
 )
 _FSDP1 = "enable_rank0_init use_orig_params mp_buffer_dtype"
-_VLLM = (
-    "name limit_images dtype gpu_memory_utilization enforce_eager enable_chunked_prefill tensor_parallel_size "
-    "max_model_len max_num_batched_tokens disable_log_stats disable_tqdm"
-)
 _LIKE_THE_ACTOR = (
     "model.",
     "optim.",
@@ -160,7 +164,6 @@ WITHOUT_EFFECT: dict[str, list[str]] = {
         *_under("worker.ref.fsdp", f"{_FSDP1} enable_full_shard fsdp_size mp_reduce_dtype"),
         *_under("worker.ref.fsdp", "torch_dtype mp_param_dtype"),
     ],
-    "the built-in sampler runs, not vLLM": _under("worker.rollout", _VLLM),
     "no critic is trained": [
         *_under("worker.critic", f"{_CRITIC} {_SHARDING} padding_free cliprange_value"),
         "worker.critic.micro_batch_size_per_device_for_experience",
@@ -171,6 +174,7 @@ WITHOUT_EFFECT: dict[str, list[str]] = {
         *_under("worker.actor", "padding_free use_torch_compile micro_batch_size_per_device_for_experience"),
         *_under("data", "val_batch_size filter_overlong_prompts_workers"),
         *_under("worker.actor.fsdp", _FSDP1),
+        *_under("worker.rollout", "enable_chunked_prefill disable_log_stats disable_tqdm"),
         "worker.reward.num_cpus",
         "worker.hybrid_engine",
         "trainer.ray_timeline",

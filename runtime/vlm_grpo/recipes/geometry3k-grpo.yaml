@@ -14,6 +14,9 @@ prompts_per_step: 512
 prompts_per_update: 128
 pack_max_length: 4096
 gradient_checkpointing: true
+use_vllm: true
+vllm_tensor_parallel_size: 2
+vllm_gpu_memory_utilization: 0.6
 engine: fsdp
 fsdp_reference_offload: true
 offload_optimizer: true

@@ -4,6 +4,8 @@ chat_template_kwargs: {enable_thinking: true}
 freeze_vision_modules: true
 nproc_per_node: 8
 engine: fsdp
+use_vllm: true
+vllm_tensor_parallel_size: 2
 num_train_epochs: 15
 prompts_per_step: 256
 num_generations: 8

@@ -1,26 +1,54 @@
-"""What the trainer asks of a GPU: NCCL's broadcast, done by gloo, and a sleep that really loses the weights."""
+"""What the trainer asks of a GPU: NCCL's broadcast, done over sockets, and a sleep that loses the weights."""
 
-from datetime import timedelta
+import socket
+import time
+from contextlib import suppress
 
 import torch
-import torch.distributed as dist
 from vllm.distributed.weight_transfer import nccl_common
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
-class GlooCommunicator:
+class SocketCommunicator:
+    """As with NCCL, rank 0 waits until every worker has a tensor, and only `destroy` ends that wait."""
+
     def __init__(self, address, port, rank, size, device):
-        self.rank, self.device = rank, device
-        self._meeting = nccl_common.stateless_init_metadata_group(address, port, rank, size)
-        self._group = dist.ProcessGroupGloo(self._meeting.store, rank, size, timedelta(minutes=2))
+        self.rank, self.device, self._is_destroyed = rank, device, False
+        if rank:
+            self._peers = [_connect(address, port)]
+            return
+        with socket.create_server((address, port)) as listener:
+            listener.settimeout(300)
+            self._peers = [listener.accept()[0] for _ in range(size - 1)]
 
     def broadcast(self, tensor, src, stream):
-        if self._group:  # like NCCL's, a destroyed communicator does nothing
-            self._group.broadcast(tensor, src).wait()
+        data = memoryview(tensor.view(-1).view(torch.uint8).numpy())
+        for peer in self._peers:
+            if self.rank != src:
+                assert peer.recv_into(data, len(data), socket.MSG_WAITALL) == len(data)
+                peer.sendall(b".")
+                continue
+            with suppress(OSError):
+                peer.sendall(data)
+                if peer.recv(1):
+                    continue
+            while not self._is_destroyed:
+                time.sleep(0.05)
 
     def destroy(self):
-        self._group = self._meeting = None
+        self._is_destroyed = True
+        for peer in self._peers:
+            with suppress(OSError), peer:
+                peer.shutdown(socket.SHUT_RDWR)
+
+
+def _connect(address, port):
+    for _ in range(3000):
+        with suppress(ConnectionRefusedError):
+            return socket.create_connection((address, port))
+        time.sleep(0.1)
+    raise TimeoutError("The trainer did not come.")
 
 
 def _sleep(worker, level=1):
@@ -30,7 +58,7 @@ def _sleep(worker, level=1):
 
 
 def install():
-    nccl_common.stateless_init_process_group = GlooCommunicator
+    nccl_common.stateless_init_process_group = SocketCommunicator
     torch.cuda.current_stream = lambda: None
     torch.accelerator.current_device_index = lambda: 0
     torch.accelerator.synchronize = torch.accelerator.empty_cache = lambda: None

@@ -1,0 +1,34 @@
+"""Whether vLLM can sample here."""
+
+import os
+from importlib.metadata import PackageNotFoundError, version
+
+import torch
+
+from vlm_grpo.findings import describe
+
+SUPPORTED = "0.35"
+_QUIET = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+
+
+def vllm_obstacle(device: torch.device) -> str | None:
+    """Why vLLM cannot run beside a learner on this device. Servers need it too, to send them the weights."""
+    no_device = "there is no accelerator" if device.type == "cpu" else None
+    try:
+        installed = version("vllm")
+    except PackageNotFoundError:
+        return no_device or "it is not installed"
+    if not installed.startswith(f"{SUPPORTED}."):
+        return no_device or f"it is release {installed}, and the supported one is {SUPPORTED}"
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    try:
+        from vllm.platforms import current_platform
+        from vllm.plugins import load_general_plugins
+
+        if current_platform.device_type != device.type:
+            return no_device or f"it has no support for this {device.type} device"
+        load_general_plugins()
+    except (ImportError, OSError) as error:
+        return no_device or f"it does not import ({describe(error, 200)})"
+    return None

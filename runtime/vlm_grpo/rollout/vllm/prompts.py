@@ -1,0 +1,52 @@
+"""From the learner's tokens, where an image takes many, to vLLM's, where it takes one."""
+
+from collections.abc import Sequence
+
+from PIL import Image
+
+from vlm_grpo.data.example import Media
+from vlm_grpo.models.encoding import Encoder, Prompt, Size, probe
+
+
+class Placeholders:
+    """Nothing here is trusted: what vLLM makes of the result is compared with the learner's tokens."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._by_size: dict[Size, tuple[int, list[int]]] = {}
+
+    def in_prompt(self, prompt: Prompt) -> list[int]:
+        expanded = prompt.token_ids.tolist()
+        if not prompt.example.media:
+            return expanded
+        tokens = self._tokens(self._encoder.render(prompt.example))
+        start = self._encoder.tokenizer.bos_token_id
+        return [start, *tokens] if expanded[0] == start != tokens[0] else tokens
+
+    def in_history(self, history: Sequence[int], images: Sequence[Image.Image]) -> list[int]:
+        """Sampled tokens must not pass through text, so each image's own tokens are found and replaced."""
+        tokens, start = list(history), 0
+        for image in images:
+            placeholder, expansion = self._expansion(image.size)
+            for index in range(start, len(tokens)):
+                if tokens[index] == expansion[0] and tokens[index : index + len(expansion)] == expansion:
+                    tokens[index : index + len(expansion)], start = [placeholder], index + 1
+                    break
+        return tokens
+
+    def _expansion(self, size: Size) -> tuple[int, list[int]]:
+        """One token of a chat template's text, and what the processor puts in its place for such an image."""
+        if size not in self._by_size:
+            text = self._encoder.render(probe(Media(b""), "?"))
+            short = self._tokens(text)
+            inputs = self._encoder.processor(
+                text=[text], images=[[Image.new("RGB", size)]], add_special_tokens=False
+            )
+            long = [int(token) for token in inputs["input_ids"][0]]
+            added = len(long) - len(short)
+            index = next(i for i in range(len(short)) if short[i + 1 :] == long[i + 1 + added :])
+            self._by_size[size] = short[index], long[index : index + 1 + added]
+        return self._by_size[size]
+
+    def _tokens(self, text: str) -> list[int]:
+        return self._encoder.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -1,0 +1,118 @@
+import pytest
+import torch
+from PIL import Image
+from vlm_grpo.assembly import open_model
+from vlm_grpo.interrupts import StopRequest
+from vlm_grpo.ranks.world import World
+from vlm_grpo.rollout.choice import choose_rollout, opened_samplers
+from vlm_grpo.rollout.group import completions_of
+from vlm_grpo.rollout.vllm.colocated import ColocatedEngine
+from vlm_grpo.tracking.console import Console
+
+from tests.models.test_families import write_video
+from tests.support.episodes import GAMES, images_of, play, whole_sequence_logprobs
+from tests.support.plain_forward import load_unmodified
+from tests.support.rows import picture, read_jsonl, row, write_jsonl
+from tests.support.running import Parts, command, metrics_of, succeed, weights_of
+
+LORA = {"use_peft": True, "lora_r": 4, "learning_rate": 1e-2}
+
+
+@pytest.fixture
+def run(run):
+    return run | {"rollout": "vllm"}
+
+
+def test_two_sharded_ranks_share_one_engine_over_uneven_episodes(run, train_on_two_ranks, assert_no_gap):
+    run |= {"env": f"{GAMES}:Gallery", "max_turns": 3, "prompts_per_step": 3, "max_steps": 2}
+    train_on_two_ranks(run | {"vllm_tensor_parallel_size": 2})
+    assert_no_gap(run, steps=2)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3", "qwen2_5_vl", "internvl", "glm4v"])
+@torch.no_grad()
+def test_episodes_with_new_images_equal_one_pass_of_an_unmodified_model(tiny, family):
+    parts = Parts(tiny(family), "generated@2", env=f"{GAMES}:Gallery", max_turns=3, rollout="vllm", beta=0)
+    settings, console = choose_rollout(parts.settings, Console()), Console()
+    around = (parts.encoder, parts.learner.engine, World(), StopRequest(), console)
+    with opened_samplers(settings, open_model(settings)[0], *around) as samplers, samplers.ready(0):
+        groups = play(parts, samplers.make(settings))
+
+    assert any(
+        len(c.episode.replies) == 3 and any(images_of(seen.messages) for seen in c.observations)
+        for c in completions_of(groups)
+    )
+    model, learned = load_unmodified(tiny(family)), iter(parts.learner.logprobs(parts.policy, groups))
+    for group in groups:
+        for completion in group.completions:
+            expected = whole_sequence_logprobs(model, parts.encoder.processor, group, completion).tolist()
+            assert next(learned) == pytest.approx(expected, abs=1e-4)
+            assert completion.sampler_logprobs == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_run_trains_validates_and_resumes_on_the_learners_weights(run, assert_no_gap):
+    run |= {"val_file_paths": run["data_file_paths"], "max_pixels": 64 * 64, "lr_scheduler_type": "constant"}
+    succeed("train", **run | {"max_steps": 2, "rollout": "builtin"})
+    result = succeed(
+        "train",
+        **run | {"max_steps": 5, "rollout": None, "use_vllm": True, "eval_steps": 3},
+        resume_from_checkpoint=True,
+    )
+
+    assert "Starting vLLM" in result.stderr
+    assert_no_gap(run, steps=5)
+    before, after = weights_of(run["model_name_or_path"]), weights_of(run["output_dir"])
+    assert all((before[name] != after[name]).any() for name in before if "visual.blocks.0.mlp" in name)
+    assert [line["step"] for line in read_jsonl(run["output_dir"] / "validation.jsonl")][-2:] == [3, 5]
+
+
+def test_lora_is_merged_with_its_vision_adapters(run, assert_no_gap):
+    run |= LORA | {"lora_target_modules": ["q_proj", "qkv", "linear_fc1"], "vllm_enable_sleep_mode": False}
+    succeed("train", **run)
+    assert_no_gap(run)
+
+
+@pytest.mark.parametrize("settings", [{}, LORA | {"lora_target_modules": "q_proj"}], ids=["copied", "fused"])
+def test_a_sync_that_restores_the_first_weights_stops_the_run(run, monkeypatch, settings):
+    load, first = ColocatedEngine._load, []
+
+    def load_the_first(engine, stream):
+        first[:] = first or list(stream)
+        load(engine, iter(first))
+
+    monkeypatch.setattr(ColocatedEngine, "_load", load_the_first)
+    result = command("train", **run | settings)
+
+    assert (result.status, result.error["code"]) == (1, "stale-weights")
+    assert ("q_proj.weight was sent anew" if settings else "checksums differ") in result.error["message"]
+    assert len(metrics_of(run)) == 1
+
+
+def test_a_prefix_cache_that_is_not_reset_raises_a_warning(run, monkeypatch):
+    monkeypatch.setattr("vllm.LLM.reset_prefix_cache", lambda *_, **__: True)
+    # Falling asleep would reset it too, and only whole blocks are cached.
+    result = succeed("train", **run, vllm_enable_sleep_mode=False, vllm_engine_kwargs={"block_size": 32})
+
+    first, *later = (line["sampler_gap"] for line in metrics_of(run))
+    assert first < 1e-4 and min(later) > 1e-3
+    assert "sampler-gap" in result.codes("warning")
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl"])
+def test_a_video_has_the_learners_frames_and_times(run, tiny, tmp_path, assert_no_gap, family):
+    write_video(tmp_path / "clip.mp4", 16)
+    picture(tmp_path / "a.png")
+    line = {"prompt": "Is <video> like <image>?", "videos": ["clip.mp4"], "images": ["a.png"], "answer": "x"}
+    run |= {"data_file_paths": write_jsonl(tmp_path / "rows.jsonl", [line]), "prompts_per_step": 1, "max_steps": 1}
+    succeed("train", **run | {"model_name_or_path": tiny(family)})
+    assert_no_gap(run, steps=1)
+
+
+def test_the_real_smolvlm_takes_two_steps(run, tmp_path, assert_no_gap):
+    Image.new("RGB", (64, 64), "red").save(tmp_path / "red.png")
+    rows = write_jsonl(tmp_path / "rows.jsonl", [row("What colour is it?", "red", image="red.png")])
+    run |= {"model_name_or_path": "HuggingFaceTB/SmolVLM-256M-Instruct", "data_file_paths": rows, "max_steps": 2}
+    run |= {"prompts_per_step": 1, "max_completion_length": 4, "temperature": 1.5, "learning_rate": 1e-5}
+    small = {"processor_kwargs": {"do_image_splitting": False}, "freeze_vision_modules": True}
+    succeed("train", **run, **small, save_strategy="no")
+    assert_no_gap(run, steps=2)

@@ -1,0 +1,225 @@
+import json
+import multiprocessing
+import os
+import shlex
+import sys
+from contextlib import suppress
+
+import httpx
+import psutil
+import pytest
+from vlm_grpo.rollout.vllm.dispatch import GENERATE
+from vlm_grpo.rollout.vllm.remote import Remote
+from vlm_grpo.rollout.vllm.transfer import Transfer
+
+from tests.support.episodes import GAMES
+from tests.support.loopback_server import serving
+from tests.support.running import command, metrics_of, succeed
+from tests.support.vllm import free_port, wait_until_healthy
+
+KEY, ROUTER_KEY = "key-of-the-servers", "key-of-the-router"
+IMAGES = {"max_pixels": 64 * 96}
+
+
+class Server:
+    """`vllm serve`, forked to save its imports."""
+
+    def __init__(self, command_line):
+        self.url = f"http://127.0.0.1:{(port := free_port())}"
+        words = shlex.split(f"VLLM_API_KEY={KEY} {command_line} --port {port}")
+        self._process = multiprocessing.get_context("fork").Process(target=self._serve, args=(words,))
+        self._process.start()
+
+    @staticmethod
+    def _serve(words):
+        from vllm.entrypoints.cli.main import main
+
+        os.environ.update(word.split("=") for word in words[: words.index("vllm")])
+        sys.argv = words[words.index("vllm") :]
+        main()
+
+    def wait(self):
+        wait_until_healthy(self.url, self._process.is_alive)
+
+    def kill(self):
+        if self._process.is_alive():
+            parent = psutil.Process(self._process.pid)
+            for process in [parent, *parent.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self._process.join()
+
+
+@pytest.fixture(scope="module")
+def started(tiny, mixed, tmp_path_factory):
+    """Three servers, started by the command that the trainer advises when it finds none."""
+    import vllm.entrypoints.cli.serve
+    import vllm.model_executor.models.qwen3_vl
+    import vllm.v1.worker.cpu.standalone_model_runner  # noqa: F401
+
+    result = command(
+        "train",
+        **{"model_name_or_path": tiny("qwen3_vl"), "data_file_paths": mixed, "prompts_per_step": 1, **IMAGES},
+        output_dir=tmp_path_factory.mktemp("unserved"),
+        vllm_server_urls=f"http://127.0.0.1:{free_port()}",
+        vllm_server_timeout=0,
+    )
+    assert (result.status, result.error["code"]) == (2, "vllm-unreachable")
+    servers = [Server(result.error["fix"].removeprefix("Start one: ")) for _ in range(3)]
+    try:
+        for server in servers:
+            server.wait()
+        yield servers
+    finally:
+        for server in servers:
+            server.kill()
+
+
+@pytest.fixture
+def servers(started, monkeypatch):
+    """The first serves every case. The cases that kill a server each have another."""
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    return started
+
+
+@pytest.fixture
+def run(run, servers):
+    return run | IMAGES | {"rollout": "vllm_server", "vllm_server_urls": [server.url for server in servers[:2]]}
+
+
+@pytest.fixture
+def intercept(monkeypatch):
+    """intercept(hook) has hook(url, path, options) run before each call of the trainer's. It may give a reply."""
+
+    def install(hook):
+        send = Remote.send
+
+        def send_through_hook(remote, method, path, **options):
+            return hook(remote.url, path, options) or send(remote, method, path, **options)
+
+        monkeypatch.setattr(Remote, "send", send_through_hook)
+
+    return install
+
+
+def test_two_servers_train_while_the_gateway_answers(run, servers, intercept, assert_no_gap):
+    port, homes, seen = free_port(), {}, {}
+    gateway = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False)
+    chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3, "return_token_ids": True}
+
+    def watch(url, path, options):
+        if path == "/get_world_size":
+            seen.setdefault("early", [gateway.get(route).status_code for route in ("/livez", "/readyz")])
+        if path == GENERATE:
+            homes.setdefault(url, []).append(options["json"])
+            if seen.setdefault("asker", options) is options:
+                seen["chat"] = gateway.post("/v1/chat/completions", json=chat).json()
+                seen["stream"] = gateway.post("/v1/chat/completions", json=chat | {"stream": True}).text
+
+    intercept(watch)
+    result = succeed("train", **run, vllm_gateway_port=port)
+
+    assert_no_gap(run)
+    assert [len(homes[server.url]) for server in servers[:2]] == [9, 9]
+    assert all(body["sampling_params"]["n"] == 3 for bodies in homes.values() for body in bodies)
+    assert seen["early"] == [200, 503]
+    assert seen["chat"]["choices"][0]["token_ids"] and seen["stream"].rstrip().endswith("data: [DONE]")
+    written = [
+        path.read_text() for path in run["output_dir"].rglob("*") if path.suffix in (".yaml", ".json", ".log")
+    ]
+    assert KEY not in "".join([*written, result.stderr, json.dumps(result.json)])
+
+
+def test_a_server_that_keeps_old_weights_stops_the_run(run, monkeypatch):
+    send = Transfer.send
+
+    def send_only_the_first(transfer, stream, label):
+        return send(transfer, stream, label) if label.startswith("0-") else list(stream)
+
+    monkeypatch.setattr(Transfer, "send", send_only_the_first)
+    by_checksum = command("train", **run)
+    by_version = command("train", **run, vllm_checksum_steps=0, overwrite_output_dir=True)
+
+    for result, evidence in ((by_checksum, "checksums differ"), (by_version, "a reply came from version 0-")):
+        assert (result.status, result.error["code"]) == (1, "stale-weights")
+        assert evidence in result.error["message"]
+    assert len(metrics_of(run)) == 1
+
+
+def test_caches_that_are_not_reset_raise_a_warning(run, intercept):
+    intercept(lambda _, path, __: path.startswith("/reset_") and httpx.Response(200, json={"success": True}))
+    result = succeed("train", **run | {"max_steps": 2, "vllm_server_urls": run["vllm_server_urls"][0]})
+
+    assert [row["sampler_gap"] > 1e-3 for row in metrics_of(run)] == [False, True]
+    assert "sampler-gap" in result.codes("warning")
+
+
+def test_two_sharded_ranks_play_episodes_on_the_servers(run, train_on_two_ranks, assert_no_gap):
+    train_on_two_ranks(run | {"env": f"{GAMES}:Gallery", "max_turns": 3, "prompts_per_step": 3, "max_steps": 2})
+    assert_no_gap(run, steps=2)
+
+
+def test_mistakes_in_setting_up_are_named(run, monkeypatch, tiny):
+    run["vllm_server_urls"] = run["vllm_server_urls"][0]
+    other_images = command("train", **run | {"max_pixels": 32 * 32})
+    assert other_images.error["code"] == "vllm-prompt-mismatch" and other_images.error["line"]
+    assert '"longest_edge": 1024' in other_images.error["fix"]
+
+    other_model = command("train", **run | {"model_name_or_path": tiny("qwen2_5_vl")})
+    assert other_model.error["code"] == "vllm-sync-failed"
+
+    monkeypatch.setenv("VLLM_API_KEY", "not-the-key")
+    other_key = command("train", **run)
+    assert (other_key.status, other_key.error["code"]) == (2, "vllm-refused")
+    assert "VLLM_API_KEY" in other_key.error["fix"] and "not-the-key" not in other_key.stderr
+
+
+def test_a_server_is_killed_mid_step_and_the_step_completes(run, servers, intercept, assert_no_gap):
+    victim, asked = servers[1], []
+
+    def kill_in_the_second_step(url, path, options):
+        if (url, path) == (victim.url, GENERATE):
+            asked.append(options)
+            if len(asked) > 4 and asked[4] is options:  # one request of this step is with it already
+                victim.kill()
+
+    intercept(kill_in_the_second_step)
+    result = succeed("train", **run)
+
+    assert_no_gap(run)
+    (warning,) = [finding for finding in result.json["findings"] if finding["code"] == "vllm-server-dropped"]
+    assert victim.url in warning["message"] and len(asked) > 4
+
+
+def test_a_router_is_told_of_servers_that_come_die_and_go(run, servers, monkeypatch, assert_no_gap):
+    monkeypatch.setenv("VLM_GRPO_ROUTER_KEY", ROUTER_KEY)
+    survivor, victim, workers, generated = servers[0], servers[2], {}, []
+
+    def route(call):
+        if call.headers["authorization"] != f"Bearer {ROUTER_KEY}":
+            return 401, {}
+        if call.path == "/admin/rollout_workers":
+            workers[call.json["url"]] = call.json["rank"]
+        elif call.path == "/admin/rollout_workers/remove":
+            del workers[call.json["url"]]
+        else:
+            generated.append(call)
+            if len(generated) > 6 and generated[6] is call:
+                victim.kill()
+            try:  # it prefers the victim, until it is told to forget it
+                url = max(workers.copy(), key=lambda url: url == victim.url) + call.path
+                reply = httpx.post(url, json=call.json, headers={"Authorization": f"Bearer {KEY}"}, timeout=300)
+            except httpx.HTTPError:
+                return 502, {}
+            return reply.status_code, reply.json()
+        return 200, {}
+
+    with serving(route) as (router, calls):
+        succeed("train", **run | {"vllm_server_urls": [survivor.url, victim.url]}, vllm_router_url=router)
+
+    assert_no_gap(run)
+    assert [call.json for call in calls[:2]] == [
+        {"rank": rank, "url": server.url, "is_active": True} for rank, server in enumerate((survivor, victim))
+    ]
+    assert [call.json["url"] for call in calls if call.path.endswith("/remove")] == [victim.url, survivor.url]
+    assert len({call.headers["x-session-uid"] for call in generated}) == 6

@@ -1,0 +1,136 @@
+"""What needs no vLLM: the choice of sampler, the settings, the checksums' audit and the gateway."""
+
+from contextlib import ExitStack, closing
+
+import httpx
+import pytest
+from vlm_grpo.findings import InputError, RunError
+from vlm_grpo.rollout.vllm.gateway import opened_gateway
+from vlm_grpo.rollout.vllm.pool import Pool
+from vlm_grpo.rollout.vllm.remote import Remote
+from vlm_grpo.rollout.vllm.server_setup import checked_dtype
+from vlm_grpo.rollout.vllm.weights import Audit
+
+from tests.support.loopback_server import serving
+from tests.support.running import command, settings_of, succeed
+from tests.support.vllm import free_port
+
+URL = "http://127.0.0.1:8000"
+
+
+def test_without_an_accelerator_a_config_falls_back_and_a_named_rollout_is_refused(run):
+    for named in ({"rollout": "vllm"}, {"rollout": "vllm_server", "vllm_server_urls": URL}):
+        result = command("train", **run, **named)
+        assert (result.status, result.error["code"]) == (3, "vllm-unavailable")
+    assert succeed("train", **run | {"max_steps": 1}, use_vllm=True).codes() == ["vllm-fallback"]
+
+
+def test_easyr1s_keys_become_the_engines_settings():
+    keys = ["tensor_parallel_size=4", "dtype=fp32", "name=vllm", "n=2", "limit_images=3"]
+    settings = succeed("config", *(f"worker.rollout.{key}" for key in keys)).json["settings"]
+    expected = {"use_vllm": True, "rollout": None, "vllm_tensor_parallel_size": 4, "vllm_dtype": "float32"}
+    assert settings.items() >= (expected | {"vllm_limit_images": 3, "vllm_gpu_memory_utilization": 0.6}).items()
+    assert command("config", "worker.rollout.name=sglang").error["code"] == "bad-value"
+
+
+@pytest.mark.parametrize(
+    ("values", "code"),
+    [
+        ({"rollout": "vllm_server"}, "setting-missing"),
+        ({"vllm_server_urls": "127.0.0.1:8000"}, "bad-value"),
+        ({"vllm_server_urls": f"{URL},{URL}1"}, "bad-value"),
+        ({"vllm_server_urls": [URL, f"{URL}/v1/"]}, "bad-value"),
+        ({"vllm_server_urls": "http://me:hunter2@127.0.0.1"}, "bad-value"),
+        ({"vllm_server_urls": URL, "vllm_router_url": f"{URL}?key=hunter2"}, "bad-value"),
+        ({"use_vllm": True, "vllm_engine_kwargs": {"logprobs_mode": "raw_logprobs"}}, "settings-conflict"),
+        ({"use_vllm": True, "vllm_engine_kwargs": {"dtype": "half"}}, "settings-conflict"),
+        ({"use_vllm": True, "vllm_mode": "server"}, "setting-unsupported"),
+    ],
+)
+def test_bad_settings_are_refused_without_quoting_a_password(values, code):
+    result = command("config", **values)
+    assert (result.status, result.error["code"]) == (2, code) and "hunter2" not in result.stderr
+
+
+def test_settings_of_the_other_mode_are_reported():
+    for values in ({"vllm_server_urls": URL, "vllm_dtype": "bf16"}, {"use_vllm": True, "vllm_retries": 1}):
+        assert succeed("config", **values).codes() == ["setting-no-effect"]
+
+
+def test_the_audit_follows_copies_exactly_and_fused_tensors_by_layer():
+    def sent(norm, query):
+        return {
+            "model.layers.0.norm.weight": "n0",
+            "model.layers.1.norm.weight": norm,
+            "model.layers.0.q.weight": query,
+        }
+
+    def held(norm, fused):
+        return {
+            "tp0:lm.layers.0.norm.weight": "n0",
+            "tp0:lm.layers.1.norm.weight": norm,
+            "tp0:lm.layers.0.qkv.weight": fused,
+        }
+
+    blank = dict.fromkeys(held("", ""), "zeros")
+    with pytest.raises(RunError, match="was sent anew"):
+        Audit(blank).verify(sent("n1", "q"), blank, "the engine")
+    audit = Audit(blank)
+    for _ in range(2):  # a step that changes nothing is no fault
+        audit.verify(sent("n1", "q"), held("n1", "qkv"), "the engine")
+    with pytest.raises(RunError, match=r"that of model\.layers\.1\.norm"):
+        audit.verify(sent("n1'", "q"), held("garbled", "qkv"), "the engine")
+    with pytest.raises(RunError, match=r"layers\.0\.q\.weight was sent anew"):
+        audit.verify(sent("n1'", "q'"), held("n1'", "qkv"), "the engine")
+    audit.verify(sent("n1'", "q'"), held("n1'", "qkv'"), "the engine")
+
+
+@pytest.mark.parametrize(
+    ("status", "config", "words"),
+    [
+        (404, {}, "no routes for training"),
+        (200, {}, "not a supported release"),
+        (200, {"model_config": {"logprobs_mode": "raw_logprobs"}, "weight_transfer_config": None}, "temperature"),
+    ],
+)
+def test_a_server_that_was_started_for_serving_only_is_told_how_to_start(status, config, words):
+    with (
+        serving(lambda _: (status, {"vllm_config": config})) as (url, _),
+        closing(Remote(url, "VLLM_API_KEY", 60)) as server,
+        pytest.raises(InputError, match=f"(?s){words}.*Start it as: the command"),
+    ):
+        checked_dtype(server, settings_of(), "the command")
+
+
+def test_the_gateway_keeps_sessions_together_skips_the_dead_and_guards_its_routes(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "inner")
+    monkeypatch.setenv("VLM_GRPO_GATEWAY_KEY", "outer")
+    with ExitStack() as stack:
+        running = [stack.enter_context(serving(lambda _, name=name: (200, name))) for name in "ab"]
+        urls, findings = [f"http://127.0.0.1:{free_port()}", *(url for url, _ in running)], []
+        pool = Pool(
+            [stack.enter_context(closing(Remote(url, "VLLM_API_KEY", 60))) for url in urls], findings.append
+        )
+        gateway = stack.enter_context(opened_gateway(settings_of(), pool))
+        client = stack.enter_context(
+            httpx.Client(base_url=gateway, headers={"Authorization": "Bearer outer"}, timeout=60, trust_env=False)
+        )
+
+        def chat(**headers):
+            return client.post("/v1/chat/completions", json={}, headers=headers)
+
+        assert gateway.startswith("http://127.0.0.1:") and chat().status_code == 503
+        pool.admit(urls)
+        one, two, *again = (chat(**{"x-session-id": session}).json() for session in "121221")
+        assert one != two and again == [one, two, two, one]
+        assert [finding.code for finding in findings] == ["vllm-server-dropped"]
+        assert chat(Authorization="Bearer inner").status_code == 401
+        assert client.post("/update_weights", json={}).status_code == 404
+    assert {call.headers["authorization"] for _, calls in running for call in calls} == {"Bearer inner"}
+
+
+def test_the_gateway_stays_on_loopback_without_a_key(monkeypatch):
+    monkeypatch.delenv("VLM_GRPO_GATEWAY_KEY", raising=False)
+    settings = settings_of(vllm_gateway_host="0.0.0.0")
+    with pytest.raises(InputError, match="VLM_GRPO_GATEWAY_KEY"), opened_gateway(settings, Pool([], print)):
+        pass
