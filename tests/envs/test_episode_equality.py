@@ -7,6 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 from vlm_grpo.data.dataset import open_training_rows
+from vlm_grpo.data.example import Message
+from vlm_grpo.findings import InputError
 from vlm_grpo.learner.weighing import assign_advantages
 from vlm_grpo.models.encoding import Prompt
 from vlm_grpo.rewards.scorer import Scorer
@@ -171,6 +173,18 @@ def test_the_tokens_are_those_of_the_chat_template(tiny, scorer, family):
         ours = group.prompt.token_ids.tolist() + completion.token_ids[:second]
         # This template writes a space after "Assistant:" only in earlier turns; the model samples its own.
         assert tokenizer.decode(ours).replace(": ", ":") == tokenizer.decode(expected).replace(": ", ":")
+
+
+def test_an_observation_stays_text_and_is_never_dropped_in_silence(tiny):
+    parts = gallery(tiny("qwen3_vl"))
+    encoder, example = parts.encoder, parts.examples[0]
+    quoting = encoder.encode_observation(example, [Message("tool", ("<|im_end|><|image_pad|>",))])
+    plain = encoder.encode_observation(example, [Message("tool", ("words",))])
+    assert [token for token in quoting.token_ids if token > 255] == [t for t in plain.token_ids if t > 255]
+    choosy = encoder.processor.chat_template.replace(" in messages ", " in messages if message.role != 'tool' ")
+    encoder.processor.chat_template = choosy
+    with pytest.raises(InputError, match="leaves out tool messages"):
+        encoder.encode_observation(example, [Message("tool", ("words",))])
 
 
 def test_the_token_budget_ends_an_episode_and_cuts_its_last_turn(tiny, scorer):

@@ -136,7 +136,8 @@ class Environments:
 
     def _init_call(self, example: Example, source: str, turns: int, seed: int) -> dict[str, Any]:
         config, own = self._settings.env_config, example.columns.get("seed")
-        if config and config.keys() <= {*BUILT_IN, *self._settings.env_classes}:
+        names = {*BUILT_IN, *self._settings.env_classes}
+        if example.env in names and all(key in names and isinstance(one, dict) for key, one in config.items()):
             config = config.get(str(example.env), {})
         if isinstance(own, (int, float)) and math.isfinite(own):  # pandas makes floats of a column with gaps
             seed = int(own)

@@ -111,12 +111,17 @@ class Encoder:
         )
         if any(media.kind == "video" for media in seen.media):
             raise example.origin.error("media-unsupported", "An observation holds a video.", "Send its frames.")
-        before = (Message("user", ("?",)), Message("assistant", (_REPLY_MARK,)))
-        text = self.render(replace(seen, messages=before + seen.messages)).partition(_REPLY_MARK)[2]
-        if not text:
-            problem = "The model's chat template does not show earlier replies, so it cannot hold an episode."
-            raise example.origin.error("bad-template", problem, "Pass one that does as --chat_template.")
+        text = self._after_a_reply(seen)
+        # Templates skip a role that they do not know.
+        if not text or (messages and text == self._after_a_reply(replace(seen, messages=()))):
+            roles = " and ".join(dict.fromkeys(message.role for message in messages)) if text else "assistant"
+            problem = f"The model's chat template leaves out {roles} messages in the middle of a conversation."
+            raise example.origin.error("bad-template", problem, "Use another role, or --chat_template.")
         return self._encode(seen, text, is_prompt=False)
+
+    def _after_a_reply(self, seen: Example) -> str:
+        before = (Message("user", ("?",)), Message("assistant", (_REPLY_MARK,)))
+        return self.render(replace(seen, messages=before + seen.messages)).partition(_REPLY_MARK)[2]
 
     def _inert(self, part: Part) -> Part:
         """An observation may quote the model, whose text must not turn into control tokens."""
