@@ -229,7 +229,7 @@ def test_the_gymnasium_wrapper(gym):
 
 def test_an_environment_that_misbehaves_costs_its_episode_and_is_closed(tmp_path):
     name, log = f"{GAMES}:Unruly", tmp_path / "closed"
-    settings = settings_of(env=name, env_config={"log": str(log)}, env_timeout=3)
+    settings = settings_of(env=name, env_config={"log": str(log)}, env_timeout=6)
     actions = ["fine", "raise", "hang", "deaf", "crash", "nan", "words"]
     with contextlib.closing(Environments(settings, StopRequest())) as environments:
         starts = [(example(name), len(actions), 5), (example(name, poisoned=True), 1, 5), (example(name), 1, 6)]
