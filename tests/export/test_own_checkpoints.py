@@ -74,6 +74,9 @@ def test_row_40_processor_limits_and_end_tokens_travel_with_a_moved_checkpoint(c
     assert prompt(out)["image_grid_thw"].prod() * 14 * 14 <= 3136
     generation, tokenizer = hf.GenerationConfig.from_pretrained(out), hf.AutoTokenizer.from_pretrained(out)
     assert generation.repetition_penalty == 1.05 and {200, tokenizer.eos_token_id} <= set(generation.eos_token_id)
+    first, second, *_ = sorted(out.glob("model-*.safetensors"))
+    shutil.copy(first, second)
+    assert command("checkpoint", "inspect", out).json["foreign"] == [second.name]
 
 
 def test_an_unfinished_run_stands_for_its_newest_checkpoint(full, tmp_path):

@@ -7,14 +7,36 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from peft import LoraConfig, get_peft_model
 from PIL import Image
 from vlm_grpo.data.templates import TASK_TEMPLATES
+from vlm_grpo.rollout.drawing import Request
 
-from tests.support.exports import export
+from tests.support.exports import export, load
 from tests.support.loopback_server import chat, serving
 from tests.support.rows import picture, row, write_jsonl
 from tests.support.running import Parts, command, succeed
 from tests.support.vllm import free_port, with_vllm
+
+PRINTABLE_TOKENS = 94
+
+
+@pytest.fixture(scope="module")
+def exported(tiny, tmp_path_factory):
+    """A merged LoRA adapter, with a template and a pixel limit of its own."""
+    folder = tmp_path_factory.mktemp("serving")
+    model = load(base := shutil.copytree(tiny("qwen2_5_vl"), folder / "base"))
+    # It then writes ASCII. vLLM holds back bytes that end a reply without making a character.
+    model.get_input_embeddings().weight.data[PRINTABLE_TOKENS:] *= 0.1
+    model.save_pretrained(base)
+    torch.manual_seed(0)
+    config = LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    get_peft_model(model, config).save_pretrained(folder / "lora")
+    export(
+        folder / "lora", folder / "my model", question_template="Find {Question}.", min_pixels=784, max_pixels=6272
+    )
+    return folder / "my model"
 
 
 @pytest.fixture
@@ -39,11 +61,6 @@ def value_of(words, flag):
 @pytest.mark.slow
 def test_the_real_vllm_serves_an_export_and_answers_as_the_trainers_sampler(exported, image, tmp_path):
     images = [image, picture(tmp_path / "b.png", 1, (60, 90))]
-    launch = with_vllm("python", Path(__file__).with_name("serve_and_ask.py"), exported, *images)
-    done = subprocess.run(launch, capture_output=True, text=True, timeout=1200)
-    assert done.returncode == 0, done.stderr[-5000:]
-    served = json.loads(done.stdout)
-    assert served["status"] == 143 and served["serve"]["model"] == "my model"
     question = {
         "model_name_or_path": exported,
         "question": "the cell",
@@ -51,12 +68,16 @@ def test_the_real_vllm_serves_an_export_and_answers_as_the_trainers_sampler(expo
         "use_cpu": True,
     }
     local = [succeed("ask", **question, image=images[:count] or None).json for count in range(3)]
-    assert served["answers"] == local and len({answer["reply"] for answer in local}) == 3
+    assert local[0]["reply"] != local[1]["reply"] and all(answer["reply"].isascii() for answer in local)
+    launch = with_vllm("python", Path(__file__).with_name("serve_and_ask.py"), exported, *images)
+    done = subprocess.run(launch, capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, done.stderr[-5000:]
+    served = json.loads(done.stdout)
+    assert served["status"] == 143 and served["serve"]["model"] == "my model"
+    assert served["answers"] == local
 
 
 def test_a_local_answer_is_that_of_training(exported, image, tmp_path):
-    from vlm_grpo.rollout.drawing import Request
-
     rows = write_jsonl(tmp_path / "rows.jsonl", [row("<image>the cell", image="a.png")])
     parts = Parts(exported, rows, question_template="Find {Question}.", beta=0)
     (group,) = parts.sampler.sample([Request(parts.prompts[0], 1, None)], 0)

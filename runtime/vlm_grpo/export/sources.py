@@ -65,7 +65,7 @@ def read_trained(found: Inspection, bases: list[Inspection], layout: Layout, in_
     stored = _stored(found, in_fp32)
     if not found.adapter_config and not is_lora(stored):
         weights = layout.renamed(stored)
-        return Trained(layout.with_tied(weights | (_masters(found, weights) if in_fp32 else {})))
+        return Trained(layout.with_tied(_with_masters(weights, found, layout) if in_fp32 else weights))
     folder = found.path / "lora_adapter" if found.kind == "easyr1" else found.config_folder
     lora = read_lora(stored, folder / "adapter_config.json", layout)
     if found.kind == "easyr1":  # its shards hold the frozen weights too
@@ -84,16 +84,17 @@ def _stored(found: Inspection, in_fp32: bool) -> Weights:
     return read_files(found.weights.paths)
 
 
-def _masters(found: Inspection, weights: Weights) -> Weights:
+def _with_masters(weights: Weights, found: Inspection, layout: Layout) -> Weights:
     state = read_files([found.optimizer] if found.optimizer else [])
-    masters = {name.removeprefix(_MASTER): weight for name, weight in state.items() if name.startswith(_MASTER)}
-    if any(".lora_" in name for name in masters):
-        return {}
+    named = ((name.removeprefix(_MASTER), weight) for name, weight in state.items() if name.startswith(_MASTER))
+    masters = {name: replace(weight, name=name) for name, weight in named}
+    if is_lora(masters):  # the weights are the merged model of a LoRA run
+        return weights
     # Files hold each expert by itself, and the optimizer holds them stacked.
-    for stack in {name.rpartition(".")[0] for name in masters.keys() - weights.keys()}:
-        for name in [name for name in weights if name.startswith(f"{stack}.")]:
-            del weights[name]
-    return {name: replace(weight, name=name) for name, weight in masters.items()}
+    stacks = tuple(f"{name.rpartition('.')[0]}." for name in masters.keys() - weights.keys())
+    return {name: weight for name, weight in weights.items() if not name.startswith(stacks)} | layout.with_tied(
+        masters
+    )
 
 
 def _require_same_base(expected: str, base: Weights, folder: Path, layout: Layout) -> None:

@@ -74,7 +74,11 @@ def named_files(folder: Path, names: tuple[str, ...]) -> FileSet:
             parts = read_object(index).get("weight_map")
             if not isinstance(parts, dict) or not parts or not all(map(_is_file_name, parts.values())):
                 raise broken_file(index, "its weight_map does not list files of this folder")
-            return checked([folder / part for part in sorted(set(parts.values()))])
+            listed: dict[Path, set[str]] = {}
+            for weight, part in parts.items():
+                listed.setdefault(folder / part, set()).add(weight)
+            paths = sorted(listed)
+            return FileSet(paths, list(filter(None, (_problem(path, listed[path]) for path in paths))))
     has_parts = any(folder.glob("model-*-of-*.safetensors"))
     return FileSet([], [missing(folder / (f"{names[0]}.index.json" if has_parts else names[0]))])
 
@@ -113,7 +117,7 @@ def _is_file_name(name: object) -> bool:
     return isinstance(name, str) and name == Path(name).name and name not in ("", "..")
 
 
-def _problem(path: Path) -> Finding | None:
+def _problem(path: Path, listed: set[str] | None = None) -> Finding | None:
     if not path.is_file():
         return missing(path)
     try:
@@ -121,7 +125,7 @@ def _problem(path: Path) -> Finding | None:
             if stream.read(23) == b"version https://git-lfs":
                 return damaged(path, "it is only a Git LFS pointer")
         if path.suffix == ".safetensors":
-            return _safetensors_problem(path)
+            return _safetensors_problem(path, listed)
         return (
             None if zipfile.is_zipfile(path) else damaged(path, "it is cut short, or torch.save did not write it")
         )
@@ -129,12 +133,13 @@ def _problem(path: Path) -> Finding | None:
         return damaged(path, f"it cannot be read ({error.strerror})")
 
 
-def _safetensors_problem(path: Path) -> Finding | None:
+def _safetensors_problem(path: Path, listed: set[str] | None) -> Finding | None:
     with path.open("rb") as stream:
         length = int.from_bytes(stream.read(8), "little")
         try:
-            header = json.loads(stream.read(length)) if length <= _MAX_HEADER_BYTES else None
-            tensors = [entry for name, entry in header.items() if name != "__metadata__"]  # type: ignore[union-attr]
+            header = json.loads(stream.read(length if length <= _MAX_HEADER_BYTES else 0))
+            header.pop("__metadata__", None)
+            tensors = list(header.values())
             expected = 8 + length + max((entry["data_offsets"][1] for entry in tensors), default=0)
             is_hollow = not tensors or any(not math.prod(entry["shape"]) for entry in tensors)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -142,6 +147,8 @@ def _safetensors_problem(path: Path) -> Finding | None:
         size = os.fstat(stream.fileno()).st_size
     if size != expected:
         return damaged(path, f"it has {size:,} bytes of {expected:,}")
+    if listed and (absent := listed - header.keys()):
+        return foreign(path, f"the index lists {min(absent)} in it, which it does not hold")
     return (
         damaged(path, "its tensors are empty, as after a ZeRO-3 save that gathered nothing") if is_hollow else None
     )

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from vlm_grpo.models.encoding import Encoder
     from vlm_grpo.models.source import ModelSource
 
-ORIGIN = Origin("", 0)
+ORIGIN = Origin("<question>", 1)
 _DEFAULT_LENGTH = 256
 
 

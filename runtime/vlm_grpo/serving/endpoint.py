@@ -156,7 +156,7 @@ class Endpoint:
         fix = "Check the model's name, the URL's path, and the server's limits on length and images."
         if status in (401, 403):
             fix = "Set OPENAI_API_KEY to the server's key."
-        place = (origin.file, origin.line or None) if origin else (None, None)
+        place = (origin.file, origin.line) if origin else (None, None)
         return InputError("endpoint-refused", f"{self.url} {problem}", fix, *place)
 
     def _failed(self, problem: str) -> RunError:
