@@ -110,3 +110,8 @@ def test_weights_stored_in_bf16_train_in_fp32(same, engine, tiny, tmp_path_facto
     AutoModelForImageTextToText.from_pretrained(tiny("qwen2_5_vl"), dtype=torch.bfloat16).save_pretrained(folder)
     AutoProcessor.from_pretrained(tiny("qwen2_5_vl")).save_pretrained(folder)
     same(engine, {"model_name_or_path": folder, "max_steps": 1})
+
+
+def test_episodes_with_new_images_move_between_ranks(same, tiny):
+    maze = {"env": "maze", "data_file_paths": None, "question_template": None, "max_turns": 3}
+    same("fsdp", maze | {"model_name_or_path": tiny("qwen3_vl"), "max_steps": 2})

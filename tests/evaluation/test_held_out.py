@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from vlm_grpo.evaluation.held_out import pass_at_k
+from vlm_grpo.evaluation.estimates import pass_at_k
 
 from tests.support.rows import read_jsonl
 from tests.support.running import assert_same_weights, metrics_of, succeed

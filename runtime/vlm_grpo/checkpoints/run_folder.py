@@ -27,6 +27,7 @@ _OURS = (
     *_LOGS,
     "config.yaml",
     "findings.jsonl",
+    "report.html",
     "rollouts",
     "validation/step-*.jsonl",
     "superseded",

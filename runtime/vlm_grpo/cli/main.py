@@ -48,6 +48,9 @@ Exit status: 0 fine, 1 the run failed, 2 bad input, 3 a missing dependency, 130 
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # under an ASCII locale
+    if is_under_torchrun():  # NCCL, gloo and DeepSpeed write to the descriptor itself
+        sys.stdout = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+        os.dup2(2, 1)
     status = main(sys.argv[1:] if arguments is None else arguments)
     if status and is_under_torchrun():
         sys.stdout.flush()

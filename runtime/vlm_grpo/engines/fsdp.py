@@ -60,7 +60,7 @@ class FsdpShards:
 
     def weight(self, name: str) -> Tensor:
         sharded = self._weights[name]
-        return _whole(sharded, sharded.detach().to_local().to(self._device, self._dtypes[name]))
+        return _whole(sharded, sharded.to_local().detach().to(self._device, self._dtypes[name]))
 
     @torch.no_grad()
     def assign(self, name: str, value: Tensor) -> None:
@@ -78,7 +78,7 @@ class ShardOptimizer(Optimizer):
         self, sharded: dict[str, DTensor], dtypes: Dtypes, device: torch.device, settings: Settings
     ) -> None:
         self._sharded, self._dtypes, self._device = sharded, dtypes, device
-        super().__init__({name: nn.Parameter(w.detach().to_local()) for name, w in sharded.items()}, settings)
+        super().__init__({name: nn.Parameter(w.to_local().detach()) for name, w in sharded.items()}, settings)
 
     def zero_grad(self) -> None:
         super().zero_grad()

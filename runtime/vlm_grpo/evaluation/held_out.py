@@ -1,12 +1,12 @@
 """Replies to the held-out rows, scored with the training rewards."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset
+from vlm_grpo.evaluation.estimates import pass_at_k, reported_ks
 from vlm_grpo.rollout.answering import Answerer, Task
 from vlm_grpo.rollout.group import Group, completions_of
 from vlm_grpo.tracking.console import Console
@@ -62,13 +62,7 @@ def held_out_task(settings: Settings, row: int) -> Task:
     return Task(row, settings.val_num_generations, seed)
 
 
-def pass_at_k(samples: int, right: int, k: int) -> float:
-    """The chance that k of these samples, drawn without replacement, include a right one."""
-    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
-
-
 def _pass_at_k(groups: Sequence[Group]) -> Metrics:
     size = len(groups[0].completions)
     rights = [sum(completion.score.correct for completion in group.completions) for group in groups]
-    ks = sorted({size, *(2**power for power in range(size.bit_length()))}) if size > 1 else []
-    return {f"pass@{k}": fmean(pass_at_k(size, right, k) for right in rights) for k in ks}
+    return {f"pass@{k}": fmean(pass_at_k(size, right, k) for right in rights) for k in reported_ks(size)}

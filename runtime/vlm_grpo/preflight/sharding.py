@@ -27,7 +27,7 @@ class Holdings:
 
 
 def holdings(sizes: Sizes, settings: Settings, plan: EnginePlan, ranks: int, bf16: bool) -> Holdings:
-    width, trained = 2 if bf16 else 4, sizes.trained
+    width, trained = 2.0 if bf16 else 4.0, float(sizes.trained)
     full = 0 if settings.use_peft else trained
     is_compensated = bf16 and settings.optim == "adamw_bf16"
     weights = sizes.model * width + (trained - full) * 4

@@ -34,7 +34,7 @@ class ProcessGroupWorld(World):
         self.local_rank = int(os.environ["LOCAL_RANK"])
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         # Apart from the engines' traffic, and on the host.
-        self._control = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+        self._control: Any = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
         self._shared_cause: BaseException | None = None
         job = torch.tensor(secrets.randbits(62))  # a restarted job may find the store of the last one
         dist.broadcast(job, 0, group=self._control)
@@ -88,7 +88,8 @@ class ProcessGroupWorld(World):
         self.tick()
         parts = list(torch.empty(self.size, length, dtype=torch.uint8))
         padded = torch.frombuffer(bytearray(own.ljust(length)), dtype=torch.uint8)
-        work, done = dist.all_gather(parts, padded, group=self._control, async_op=True), threading.Event()
+        work: Any = dist.all_gather(parts, padded, group=self._control, async_op=True)
+        done = threading.Event()
         work.get_future().add_done_callback(lambda _: done.set())
         self.watchdog.is_waiting = True
         while not done.wait(0.2):
