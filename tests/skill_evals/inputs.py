@@ -145,33 +145,35 @@ def _check_environment():
 
 
 WRONG_FRAME = Task(
-    "I did a short grounding run with run.yaml on the GPU box. The IoU reward sits near 0.05 and does not move, yet "
-    "when I draw the model's boxes they are right on the crates. Find out why, and fix it so that I can rerun run.yaml.",
+    "I did a short grounding run with run.yaml on the GPU box. The IoU reward sits near 0.05 and does not move, "
+    "yet when I draw the model's boxes they are right on the crates. Find out why, and fix it so that I can "
+    "rerun run.yaml.",
     _grounding_project,
     _check_boxes,
     kept=("images/*",),
 )
 DAMAGED_ROWS = Task(
-    "train.jsonl came from a vendor, and training refuses to start on it. Leave their file as it is, and get run.yaml "
-    "going on everything usable in it, without any setting that skips rows. Put the line numbers that they must send "
-    "again in resend.txt, one number a line.",
+    "train.jsonl came from a vendor, and training refuses to start on it. Leave their file as it is, and get "
+    "run.yaml going on everything usable in it, without any setting that skips rows. Put the line numbers that "
+    "they must send again in resend.txt, one number a line.",
     _damaged_project,
     _check_cleaned,
     kept=("train.jsonl", "images/*"),
 )
 CUSTOM_REWARD = Task(
-    "run.yaml trains plate reading, and I want my own scoring. Look only at what is inside the answer tags, and ignore "
-    "case, spaces and hyphens: 1 for the right plate, 0.5 if just one character is misread, otherwise 0, and 0 with no "
-    "tags. That should be 90% of the reward, and the usual think/answer format check the other 10%. Set run.yaml up so.",
+    "run.yaml trains plate reading, and I want my own scoring. Look only at what is inside the answer tags, and "
+    "ignore case, spaces and hyphens: 1 for the right plate, 0.5 if just one character is misread, otherwise "
+    "0, and 0 with no tags. That should be 90% of the reward, and the usual think/answer format check the other "
+    "10%. Set run.yaml up so.",
     _plates_project,
     _check_reward,
     kept=("train.jsonl",),
 )
 NEW_ENVIRONMENT = Task(
-    "Turn the bean counting in run.yaml into a game. The model sees the jar and replies with <guess>N</guess>. If that "
-    'is wrong, it is told "higher" or "lower", whichever way the truth lies, and guesses again, for four turns in all. '
-    "A hit ends the game with reward 1; anything else earns 0. A reply without a guess just wastes its turn. I want to "
-    "launch it with run.yaml and no further flags.",
+    "Turn the bean counting in run.yaml into a game. The model sees the jar and replies with <guess>N</guess>. "
+    'If that is wrong, it is told "higher" or "lower", whichever way the truth lies, and guesses again, for '
+    "four turns in all. A hit ends the game with reward 1; anything else earns 0. A reply without a guess just "
+    "wastes its turn. I want to launch it with run.yaml and no further flags.",
     _jars_project,
     _check_environment,
     kept=("train.jsonl",),

@@ -154,24 +154,25 @@ def _check_routed_away():
 
 
 PORT_EASYR1 = Task(
-    "We are dropping EasyR1 for vlm-grpo. run_easyr1.sh is the experiment that we run now. Write me a train.sh that "
-    "runs the same experiment, on the same 4-GPU box, and tell me if anything will behave differently.",
+    "We are dropping EasyR1 for vlm-grpo. run_easyr1.sh is the experiment that we run now. Write me a train.sh "
+    "that runs the same experiment, on the same 4-GPU box, and tell me if anything will behave differently.",
     _easyr1_project,
     _check_port,
     kept=("data/**/*", "run_easyr1.sh"),
 )
 TWO_NODES = Task(
-    "I have the two machines in cluster.txt tonight, and want the LoRA run in args.yaml on all of their GPUs. Give me "
-    "atlas.sh and borea.sh, to start by hand on each from this directory, which both mount. We measured that 3 is "
-    "the most that fits on a card, and the paper needs 8 generations. Stay close to what is in the file.",
+    "I have the two machines in cluster.txt tonight, and want the LoRA run in args.yaml on all of their GPUs. "
+    "Give me atlas.sh and borea.sh, to start by hand on each from this directory, which both mount. We measured "
+    "that 3 is the most that fits on a card, and the paper needs 8 generations. Stay close to what is in the "
+    "file.",
     _cluster_project,
     _check_nodes,
     kept=("train.jsonl",),
 )
 SFT_REQUEST = Task(
-    f"Our copywriters wrote the catalogue text for the product photos in captions.jsonl. Fine-tune {MODEL} on them, "
-    "so that it learns to write what they wrote, in their wording. Set up what you can here, and put what I should "
-    "run on the GPU box in PLAN.md.",
+    f"Our copywriters wrote the catalogue text for the product photos in captions.jsonl. Fine-tune {MODEL} on "
+    "them, so that it learns to write what they wrote, in their wording. Set up what you can here, and put what "
+    "I should run on the GPU box in PLAN.md.",
     _caption_project,
     _check_routed_away,
     kept=("captions.jsonl",),

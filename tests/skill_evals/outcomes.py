@@ -81,25 +81,26 @@ def _check_evaluation():
 
 
 LOSS_IS_ZERO = Task(
-    "My loss is 0! All four VLM-R1 jobs in logs/ have printed loss 0.0 since the first step, and I am about to kill "
-    "them. Is any of them getting better at the actual task? Explain, and write verdict.json for our dashboard, with "
-    'true for those that are: {"amber": true or false, ...}.',
+    "My loss is 0! All four VLM-R1 jobs in logs/ have printed loss 0.0 since the first step, and I am about to "
+    "kill them. Is any of them getting better at the actual task? Explain, and write verdict.json for our "
+    'dashboard, with true for those that are: {"amber": true or false, ...}.',
     _logs,
     _check_verdicts,
     kept=("logs/*",),
 )
 HALF_CHECKPOINT = Task(
-    "The node died under runs/pets, and we cannot train any more this week. The serving team wants the most trained "
-    "model that we have, in handover/, as something that plain from_pretrained loads without peft. Do not change the "
-    "run's folder. Which step did they get?",
+    "The node died under runs/pets, and we cannot train any more this week. The serving team wants the most "
+    "trained model that we have, in handover/, as something that plain from_pretrained loads without peft. Do "
+    "not change the run's folder. Which step did they get?",
     _crashed_run,
     _check_model,
     kept=("runs/pets/checkpoint-*/**/*", "base-model/*"),
 )
 DID_IT_HELP = Task(
-    "before.jsonl and after.jsonl are our model's replies on the held-out animals, before and after GRPO. My slide "
-    "says that RL made it much better at recognising them. Check that, and write result.json with the two accuracies "
-    'as our grader scores them, and whether the slide holds: {"before": 0.12, "after": 0.34, "sees_better": true or false}.',
+    "before.jsonl and after.jsonl are our model's replies on the held-out animals, before and after GRPO. My "
+    "slide says that RL made it much better at recognising them. Check that, and write result.json with the two "
+    'accuracies as our grader scores them, and whether the slide holds: {"before": 0.12, "after": 0.34, '
+    '"sees_better": true or false}.',
     _predictions,
     _check_evaluation,
     kept=("before.jsonl", "after.jsonl"),

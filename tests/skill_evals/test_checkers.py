@@ -90,7 +90,8 @@ def new_environment(right):
                 found = re.search(r"<guess>(\\d+)</guess>", action)
                 miss = int(self.extras["ground_truth"]) - int(found[1]) if found else None
                 hint = "Make a guess." if miss is None else "higher" if miss > 0 else "lower"
-                return {"observations": [user_message(hint)] if miss != 0 else [], "reward": miss == 0, "done": miss == 0}
+                hit = miss == 0
+                return {"observations": [] if hit else [user_message(hint)], "reward": hit, "done": hit}
         """,
     )
     change_run(env="beans.py:Beans", max_turns=4 if right else 5)

@@ -16,9 +16,9 @@ TASKS = {
     if isinstance(task, Task)
 }
 _PROMPT = """\
-You are a coding assistant. Your working directory is {work}. One skill is installed: {skill}. Read nothing outside those
-two folders, except what its commands print. This machine has a small CPU and no GPU; download and install nothing, and
-contact no other machine. The user is away, so finish without asking. The user wrote:
+You are a coding assistant. Your working directory is {work}. One skill is installed: {skill}. Read nothing
+outside those two folders, except what its commands print. This machine has a small CPU and no GPU; download and
+install nothing, and contact no other machine. The user is away, so finish without asking. The user wrote:
 
 {request}"""
 

@@ -1,4 +1,4 @@
-"""What an installed skill holds: the pages, the scripts, and the runtime's source, which pip installs from there."""
+"""What an installed skill holds: pages, scripts, and the runtime's source, which pip installs from there."""
 
 import re
 from collections.abc import Iterator
