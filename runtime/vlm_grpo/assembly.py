@@ -18,7 +18,13 @@ from vlm_grpo.checkpoints.saver import Saver
 from vlm_grpo.checkpoints.weights import UNFINISHED_ROLLOUT, restore_lora, restore_training_state
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset
-from vlm_grpo.engines.choice import EnginePlan, for_sampling_only, plan_engine, start_engine
+from vlm_grpo.engines.choice import (
+    EnginePlan,
+    for_sampling_only,
+    plan_engine,
+    require_encodable_videos,
+    start_engine,
+)
 from vlm_grpo.evaluation.held_out import Validator, held_out_sampling
 from vlm_grpo.findings import Finding, InputError, raise_errors
 from vlm_grpo.interrupts import StopRequest
@@ -155,8 +161,10 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
     require_same_settings_on_all_ranks(world, settings)
     plan = plan_engine(settings, world.size, console.report)
     source, encoder = open_model(settings, checkpoint)
-    rows = measure_rows(inputs.rows, encoder, inputs.scorer, settings, console).rows
+    measured = measure_rows(inputs.rows, encoder, inputs.scorer, settings, console)
     raise_errors(console.errors)
+    require_encodable_videos(plan, settings, measured.prompts.has_video)
+    rows = measured.rows
     prompts_fingerprint = hashlib.sha256(
         f"{rows.fingerprint}{encoder.processor.chat_template}".encode()
     ).hexdigest()
@@ -166,9 +174,10 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
     total_steps = count_steps(settings, len(rows.training))
     if settings.debug_train:
         total_steps = min(total_steps, _saved_steps(settings))
-    is_judged_here = checkpoint and not settings.val_only and world.is_main
-    if world.broadcast(
-        bool(checkpoint and is_judged_here and _is_complete(checkpoint, total_steps, folder, console))
+    if (
+        checkpoint
+        and not settings.val_only
+        and world.broadcast(world.is_main and _is_complete(checkpoint, total_steps, folder, console))
     ):
         return None
     schedule = learning_rate_schedule(settings, max(1, total_steps))

@@ -82,3 +82,18 @@ def test_compensated_bf16_updates_follow_fp32_ones_in_less_memory():
         moves[name] = state.get("master/w", weight.float() + state.get("compensation/w", 0)) - start
     assert (moves["adamw_bf16"] - moves["adamw"]).norm() < 0.05 * moves["adamw"].norm()
     assert sum(tensor.nbytes for tensor in state.values()) // weight.numel() == 8
+
+
+@pytest.mark.parametrize("optim", ["adamw", "adamw_bf16"])
+def test_offloaded_moments_give_the_same_update(optim):
+    results = []
+    for offloads in (False, True):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(8, 8).bfloat16()
+        settings = settings_of(optim=optim, offload_optimizer=offloads, weight_decay=0.1, max_grad_norm=0.1)
+        optimizer = Optimizer(dict(model.named_parameters()), settings)
+        for _ in range(3):
+            model(torch.randn(4, 8).bfloat16()).square().sum().backward()
+            optimizer.step(0.01)
+        results.append(optimizer.state() | model.state_dict())
+    torch.testing.assert_close(*results, rtol=0, atol=0)

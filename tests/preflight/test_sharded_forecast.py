@@ -23,6 +23,7 @@ def test_each_engine_shards_what_it_says():
     assert [held("zero3_offload")[part] for part in resident] == [2, 2, 20, 24]
     assert [held("fsdp")[part] for part in resident] == [4, 2, 12, 0]
     assert [held("fsdp", engine="fsdp", fsdp_size=4)[part] for part in resident] == [8, 4, 24, 0]
+    assert held("zero3_offload")["gathered"] == held("fsdp", fsdp_cpu_offload=True)["gathered"] == 16
     assert held("fsdp")["gathered"] == 16 - 4 and not held("fsdp", rollout="vllm_server")["gathered"]
 
 

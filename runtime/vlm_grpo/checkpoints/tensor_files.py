@@ -2,8 +2,9 @@
 
 import json
 import math
+import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import BinaryIO
@@ -13,10 +14,11 @@ from torch import Tensor
 
 from vlm_grpo.learner.optimizer import PendingTensor
 
+_FLUSH_BYTES = 2**30
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 
 
-def write_safetensors(tensors: Mapping[str, PendingTensor], path: Path | None) -> None:
+def write_safetensors(tensors: Mapping[str, PendingTensor], path: Path | None, tick: Callable[[], None]) -> None:
     """Every rank calls this; those without a path only take part in the gathering.
 
     The library's own writer wants all tensors in memory. The format is a JSON header, then their bytes.
@@ -33,9 +35,11 @@ def write_safetensors(tensors: Mapping[str, PendingTensor], path: Path | None) -
         if stream:
             stream.write(len(text).to_bytes(8, "little") + text)
         for _, tensor in ordered:
+            tick()
             whole = tensor.fetch()
             if stream:
                 _write(whole, stream)
+                _flush_now_and_then(stream, whole.nbytes)
 
 
 @contextmanager
@@ -52,6 +56,13 @@ def spilled(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> Iterator[dic
             yield mapped
         finally:
             mapped.clear()  # NFS cannot remove a file that is still mapped
+
+
+def _flush_now_and_then(stream: BinaryIO, written: int) -> None:
+    """Left to the end, flushing a whole optimizer would look like a stall to the other ranks."""
+    if stream.tell() % _FLUSH_BYTES < written:
+        stream.flush()
+        os.fsync(stream.fileno())
 
 
 def _write(tensor: Tensor, stream: BinaryIO) -> None:

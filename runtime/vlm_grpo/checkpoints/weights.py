@@ -52,13 +52,13 @@ def save_merged_model(engine: Engine, processor: Any, folder: Path | None) -> No
 def save_training_state(learner: Learner, folder: Path | None, reference_moves: bool) -> None:
     if folder:
         (folder / OPTIMIZER).parent.mkdir()
-    write_safetensors(learner.optimizer.whole_state(), folder and folder / OPTIMIZER)
+    write_safetensors(learner.optimizer.whole_state(), folder and folder / OPTIMIZER, learner.engine.world.tick)
     if reference_moves and learner.reference:
         weights = {
             name: PendingTensor(weight.shape, weight.dtype, partial(learner.engine.reference_weight, name))
             for name, weight in learner.policy.trainable().items()
         }
-        write_safetensors(weights, folder and folder / MOVED_REFERENCE)
+        write_safetensors(weights, folder and folder / MOVED_REFERENCE, learner.engine.world.tick)
 
 
 def restore_lora(policy: Policy, folder: Path) -> None:

@@ -57,6 +57,13 @@ def plan_engine(settings: Settings, ranks: int, report: Callable[[Finding], None
     return EnginePlan()
 
 
+def require_encodable_videos(plan: EnginePlan, settings: Settings, has_video: bool) -> None:
+    """Within the model's own forward pass, rows with and without a video call the tower unequally often."""
+    if plan.is_sharded and has_video and not settings.share_prompt:
+        message = "A sharded model takes videos only when they are encoded apart from the text."
+        raise InputError("setting-unsupported", message, "Remove --share_prompt false.")
+
+
 def for_sampling_only(plan: EnginePlan, settings: Settings) -> EnginePlan:
     """With no optimizer, shards help only where the weights are not gathered anyway."""
     keeps_shards = settings.rollout != "builtin" or not settings.ds3_gather_for_generation

@@ -16,7 +16,7 @@ from vlm_grpo.config.schema import Settings
 from vlm_grpo.engines.shards import Dtypes, Root
 from vlm_grpo.learner.optimizer import Optimizer, PendingTensor, is_compensated
 from vlm_grpo.models.device import Placement
-from vlm_grpo.ranks.process_group import NO_TIMEOUT
+from vlm_grpo.ranks.process_group import wait_without_limit
 
 
 class FsdpShards:
@@ -120,7 +120,7 @@ def _mesh(device_type: str, size: int | None, world: Any) -> DeviceMesh:
         return DeviceMesh.from_group(world, device_type, mesh_dim_names=("shard",))
     mesh = init_device_mesh(device_type, (ranks // size, size), mesh_dim_names=("replicate", "shard"))
     for group in mesh.get_all_groups():
-        dist.distributed_c10d._set_pg_timeout(NO_TIMEOUT, group)
+        wait_without_limit(group)
     return mesh
 
 

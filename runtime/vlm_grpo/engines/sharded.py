@@ -16,7 +16,6 @@ from vlm_grpo.engines.lockstep import Lockstep, Turn
 from vlm_grpo.engines.shards import Dtypes, Shards
 from vlm_grpo.engines.stand_by import StandBy
 from vlm_grpo.engines.stand_in import filled, hollow_copy
-from vlm_grpo.findings import InputError
 from vlm_grpo.learner.optimizer import AnyOptimizer
 from vlm_grpo.models.adapter import Adapter
 from vlm_grpo.models.device import Placement
@@ -47,9 +46,6 @@ class ShardedModel:
 
     def head_inputs(self, _model: Any, last: int, **inputs: Any) -> Tensor:
         kind = Pass.BOTH if any(name.startswith("pixel_") for name in inputs) else Pass.LANGUAGE
-        if "pixel_values_videos" in inputs and not self.is_gathered:
-            message = "A sharded model takes videos only when they are encoded apart from the text."
-            raise InputError("setting-unsupported", message, "Remove --share_prompt false.")
         return self._routed(kind, lambda model: self._adapter.head_inputs(model, last, **inputs))
 
     def head(self, _model: Any) -> Callable[[Tensor], Tensor]:

@@ -19,6 +19,7 @@ from vlm_grpo.engines.zero_optimizer import ZeroOptimizer, set_optimizer_value
 from vlm_grpo.findings import InputError, describe
 from vlm_grpo.learner.optimizer import decay_groups
 from vlm_grpo.models.device import Placement
+from vlm_grpo.ranks.process_group import wait_without_limit
 
 _OFFLOADS = ("offload_optimizer", "offload_param")
 
@@ -45,6 +46,7 @@ class ZeroShards:
         finally:
             # ZeRO-3 replaces `linear` for the whole process, by one that does not pin gathered weights.
             self._linear, nn.functional.linear = nn.functional.linear, plain_linear
+        wait_without_limit(self._engine.seq_data_parallel_group)
         for name, value in exact.items():
             set_optimizer_value(self._weights[name], value)
         self._has_gradients = False
@@ -109,7 +111,8 @@ class ZeroShards:
 
 def _import_deepspeed(device: torch.device) -> Any:
     os.environ["DS_ACCELERATOR"] = device.type
-    os.environ.setdefault("LOCAL_RANK", "0")
+    # DeepSpeed takes this for the device's index, which is 0 where a scheduler shows each rank one device.
+    os.environ["LOCAL_RANK"] = os.environ.get("LOCAL_RANK", "0") if device.index is None else str(device.index)
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's own calls
     import deepspeed
 

@@ -19,7 +19,7 @@ class CompensatedAdamW(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             (beta1, beta2), rate = group["betas"], group["lr"]
-            for weight in group["params"]:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
                 state = self.state[weight]
                 if not state:
                     state["step"] = torch.zeros((), device=weight.device)

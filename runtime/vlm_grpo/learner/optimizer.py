@@ -97,9 +97,10 @@ class Optimizer:
         before = torch.cat(list(self.samples().values()))
         for group in self._adam.param_groups:
             group["lr"] = learning_rate
-        self._move_moments(to_host=False)
-        self._adam.step()
-        self._move_moments(to_host=self._offloads)
+        if self._offloads:
+            self._step_one_by_one(gradients)
+        else:
+            self._adam.step()
         self.zero_grad()
         self._publish()
         return Update(float(norm), float((torch.cat(list(self.samples().values())) != before).float().mean()))
@@ -154,10 +155,15 @@ class Optimizer:
     def _norm(self, gradients: dict[str, Tensor]) -> Tensor:
         return nn.utils.get_total_norm(gradients.values()).float()
 
-    def _move_moments(self, to_host: bool) -> None:
-        for master, state in self._adam.state.items():
-            for key in state.keys() - {"step"}:
-                state[key] = state[key].to("cpu" if to_host else master.device)
+    def _step_one_by_one(self, gradients: dict[str, Tensor]) -> None:
+        """Only one weight's moments are on the device at a time. AdamW skips those that have no gradient."""
+        self._adam.zero_grad()
+        for name, master in self.masters.items():
+            state, master.grad = self._adam.state[master], gradients[name]
+            state |= {key: value.to(master.device) for key, value in state.items()}
+            self._adam.step()
+            state |= {key: value.cpu() for key, value in state.items() if key != "step"}
+            master.grad = None
 
     def _publish(self) -> None:
         for name, master in self.masters.items():

@@ -36,8 +36,9 @@ def choose_device(settings: Settings) -> torch.device:
         return torch.device("cpu")
     count, index = torch.accelerator.device_count(), torch.accelerator.current_device_index()
     if "LOCAL_RANK" in os.environ:
-        # Schedulers may show each rank its own device alone.
-        index = int(os.environ["LOCAL_RANK"]) if count > 1 else 0
+        # A scheduler may show each rank its own device alone. torchrun never does.
+        has_own = count == 1 and "TORCHELASTIC_RUN_ID" not in os.environ
+        index = 0 if has_own else int(os.environ["LOCAL_RANK"])
     if index >= count:
         message = f"This node has {count} {kind} devices, and none is left for local rank {index}."
         raise InputError("device-missing", message, f"Start {count} ranks a node.")

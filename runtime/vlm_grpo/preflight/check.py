@@ -64,7 +64,7 @@ def _check_with_model(
     import torch
 
     from vlm_grpo.assembly import count_steps, describe_policy, load_learner, open_model
-    from vlm_grpo.engines.choice import plan_engine
+    from vlm_grpo.engines.choice import plan_engine, require_encodable_videos
     from vlm_grpo.learner.schedule import learning_rate_schedule
     from vlm_grpo.models.device import choose_placement, device_memory_gb, naming_out_of_memory
     from vlm_grpo.preflight.memory import Forecaster, forecast_memory
@@ -82,6 +82,7 @@ def _check_with_model(
     learning_rate_schedule(settings, max(1, report["steps"]))
     ranks = settings.nproc_per_node * settings.nnodes
     plan = plan_engine(settings, ranks, console.report)
+    require_encodable_videos(plan, settings, measured.prompts.has_video)
     settings = plan.with_precision(settings)
     placement = choose_placement(settings, console.report)
     device_gb = options.device_memory_gb or device_memory_gb(placement.device)

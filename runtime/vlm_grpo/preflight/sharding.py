@@ -46,9 +46,8 @@ def holdings(sizes: Sizes, settings: Settings, plan: EnginePlan, ranks: int, bf1
         # Masters apart from the weights, two moments, the gradients, and their flat copy for the step.
         optimizer, weights = trained * 20 / shards, weights / (shards if zero.stage == 3 else 1)
         offloaded = zero.offloads_optimizer * optimizer + zero.offloads_weights * (weights + reference)
-        return Holdings(
-            weights, reference, optimizer, max(0, gathered - trained * 4 / shards), in_flight, offloaded
-        )
+        freed = 0 if zero.offloads_optimizer else trained * 4 / shards
+        return Holdings(weights, reference, optimizer, max(0, gathered - freed), in_flight, offloaded)
     gradients = trained * (2 if is_compensated else 4) / shards
     weights = (weights + (0 if is_compensated else full * (4 - width))) / shards  # the shards are the masters
     optimizer = gradients + trained * 8 / shards

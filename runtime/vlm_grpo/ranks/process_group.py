@@ -23,7 +23,7 @@ from vlm_grpo.ranks.world import World
 from vlm_grpo.tracking.console import Console
 
 # A collective may wait as long as another rank makes progress. Ending a stalled run is the watchdog's job.
-NO_TIMEOUT = timedelta(days=7)
+_NO_TIMEOUT = timedelta(days=7)
 _SHORT_MESSAGE = 248  # bytes that travel with their length, in one collective
 _MIN_JOIN_SECONDS = 300  # ranks import torch at their own pace
 
@@ -34,7 +34,7 @@ class ProcessGroupWorld(World):
         self.local_rank = int(os.environ["LOCAL_RANK"])
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         # Apart from the engines' traffic, and on the host.
-        self._control: Any = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+        self._control: Any = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
         self._shared_cause: BaseException | None = None
         job = torch.tensor(secrets.randbits(62))  # a restarted job may find the store of the last one
         dist.broadcast(job, 0, group=self._control)
@@ -100,6 +100,11 @@ class ProcessGroupWorld(World):
         return [part.numpy().tobytes() for part in parts]
 
 
+def wait_without_limit(group: Any) -> None:
+    """For a group that a library made with torch's default timeout."""
+    dist.distributed_c10d._set_pg_timeout(_NO_TIMEOUT, group)
+
+
 def backend_for(device: torch.device) -> str:
     return (
         "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
@@ -140,7 +145,7 @@ def _join(device: torch.device, timeout: float) -> None:
         store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         store.set(f"here/{rank}", "")
         store.wait([f"here/{other}" for other in range(size)], wait)
-        dist.init_process_group(backend_for(device), store=store, rank=rank, world_size=size, timeout=NO_TIMEOUT)
+        dist.init_process_group(backend_for(device), store=store, rank=rank, world_size=size, timeout=_NO_TIMEOUT)
     except (RuntimeError, ValueError) as error:
         fix = "Start every node with the same master and node count. `vlm-grpo env --help` shows how to test it."
         raise RunError(

@@ -116,7 +116,7 @@ class Watchdog:
         message = f"Nothing has moved for {self._timeout:g} s. The run waits for {who}."
         return RunError("rank-stalled", message, f"If that is only slow, raise --ddp_timeout. {_RESUME}")
 
-    def _described(self, ranks: list[int], most: int = 4) -> str:
+    def _described(self, ranks: list[int], most: int = 16) -> str:
         places = [json.loads(self._threads_store.get(f"phase/{rank}")) for rank in ranks[:most]]
         named = [f"rank {r} on {host} (phase: {phase})" for r, (host, phase) in zip(ranks, places, strict=False)]
         return ", ".join(named) + (f" and {len(ranks) - most} more" if len(ranks) > most else "")
