@@ -55,6 +55,7 @@ def test_an_export_is_the_trained_model_with_all_that_it_needs(full, tiny, tmp_p
     assert_close(logits(out), logits(full))
     assert weights_of(out).keys() == weights_of(tiny("qwen2_5_vl")).keys()
     assert contents(full) == before and os.listdir(tmp_path) == ["out"]
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     usage = read_usage(out)
     assert (usage.max_pixels, usage.reply_box_frame, usage.question_template) == (
         3136,

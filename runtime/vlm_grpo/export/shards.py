@@ -66,6 +66,8 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> list[str]:
         tensors[name] = tensor.clone(memory_format=torch.contiguous_format) if is_shared else tensor.contiguous()
         storages.add(storage)
     save_file(tensors, path, metadata={"format": "pt"})
+    # safetensors ignores the umask, which would keep a server of another user from reading the file.
+    path.chmod(path.parent.stat().st_mode & 0o666)
     written = read_files([path])
     for name, tensor in tensors.items():
         if name not in written or not torch.equal(written[name].read(), tensor):
