@@ -18,12 +18,14 @@ _NOT_CODES = {
     *("cpus-per-task", "ntasks-per-node", "job-name"),  # sbatch's options
     *("served-model-name", "generation-config", "tensor-parallel-size", "gpu-memory-utilization"),  # vLLM's
     *("limit-mm-per-prompt", "default-chat-template-kwargs", "max-model-len", "hf-overrides"),
+    *("x-request-id", "x-session-id", "x-session-uid"),
 }
+_COMPOSED = {"f'{kind}-broken'": {"image-broken", "video-broken"}}
 
 
 def codes_in(sources):
     """Hyphenated words, and whatever is given to a parameter called `code`. A code that is put together at run
-    time comes back as its source, which no page can list."""
+    time comes back as its source, unless _COMPOSED spells it out."""
     nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
     places = {(name, 0) for name in _FAILURES} | {place for node in nodes if (place := _place_of_code(node))}
     named = {
@@ -58,8 +60,10 @@ def _spelled(node, named):
         return _spelled(named[node.id], named)
     if isinstance(node, ast.IfExp):
         return _spelled(node.body, named) | _spelled(node.orelse, named)
-    if isinstance(node, ast.JoinedStr | ast.BinOp) and re.match(r"f?'[a-z-]*-['{]|f'{\w+}-", ast.unparse(node)):
-        return {ast.unparse(node)}
+    if isinstance(node, ast.JoinedStr | ast.BinOp) and re.match(
+        r"f?'[a-z][a-z-]*-['{]|f'{\w+}-", ast.unparse(node)
+    ):
+        return _COMPOSED.get(ast.unparse(node), {ast.unparse(node)})
     is_code = isinstance(node, ast.Constant) and re.fullmatch(_CODE, str(node.value))
     return {node.value} if is_code else set()
 

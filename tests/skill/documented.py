@@ -103,7 +103,7 @@ def _vlm_grpo(words, is_inline):
     if is_inline and all(word.startswith("--") or word in _ACTIONS for word in arguments):
         assert all(word in module.help_text() for word in arguments), words
         return "named"
-    if name in ("demo", "env", "prepare") or "--execute" in arguments * (name == "serve"):
+    if name in ("demo", "env", "prepare") or (name == "serve" and "--execute" in arguments):
         module._PARSER.parse_args(arguments)
         return "resolved"
     if name == "train" or "--execute" in arguments:
@@ -115,8 +115,11 @@ def _vlm_grpo(words, is_inline):
     if words[:2] == ["checkpoint", "export"]:
         assert "--upload" not in arguments
         shutil.rmtree("exports")
-    is_sampled = name == "eval" and "--predictions" not in arguments
-    result = command(*words, *["--max_completion_length", 4] * is_sampled)
+    if name == "eval" and "--predictions" not in arguments:
+        words = [*words, "--max_completion_length", "4"]
+    if name == "launch":  # the project has its finished run already
+        words = [*words, "--output_dir", "runs/unused"]
+    result = command(*words)
     assert result.status == 0, f"{shlex.join(words)}\n{result.stderr}"
     return "run"
 
@@ -127,7 +130,7 @@ def _train(name, arguments):
     if needs_more or any("vllm" in word or "deepspeed" in word for word in arguments):
         return "resolved"
     shutil.rmtree(settings.output_dir, ignore_errors=True)
-    succeed(name, *arguments, *SHORT, "--use_cpu")
+    succeed(name, *arguments, *SHORT, "--use_cpu", val_max_rows=1, max_turns=2 if settings.env else None)
     return "run"
 
 
@@ -142,7 +145,8 @@ def _torchrun(arguments):
 
     given = get_args_parser().parse_args(arguments)
     assert given.module and given.training_script == "vlm_grpo.train"
-    _resolved([*given.training_script_args, "--nnodes", given.nnodes, "--nproc_per_node", given.nproc_per_node])
+    size = ["--nnodes", given.nnodes.partition(":")[0], "--nproc_per_node", given.nproc_per_node]
+    _resolved([*given.training_script_args, *size])
     return "resolved"
 
 

@@ -52,11 +52,7 @@ def dead_links(folder):
         return is_there and (not anchor or anchor in [section[0] for section in sections_of(path)])
 
     links = [(page, *link) for page in pages_in(folder) for link in links_of(page)]
-    return [
-        f"{page.relative_to(folder)}: {path}#{anchor}"
-        for page, path, anchor in links
-        if not is_alive(path, anchor)
-    ]
+    return [f"{page.name}: {path}#{anchor}" for page, path, anchor in links if not is_alive(path, anchor)]
 
 
 def absent_files(folder):

@@ -118,6 +118,7 @@ def did_it_help(right):
     return "'sees_better': True"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TASKS)
 def test_the_checker_tells_right_from_wrong(name, tmp_path):
     solve = globals()[name.replace("-", "_")]
