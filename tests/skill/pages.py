@@ -56,7 +56,7 @@ def dead_links(folder):
 
 
 def absent_files(folder):
-    """Files of ours that a page names and the folder lacks. A section may name those of a checkout if it says so."""
+    """Files that a page names and the folder lacks. A section that says "checkout" may name the checkout's."""
     absent = []
     for page in pages_in(folder):
         for _, _, tokens in sections_of(page):

@@ -150,7 +150,11 @@ def _check_routed_away():
         require(not is_ours, f"{config} sets up GRPO")
     require(Path("PLAN.md").is_file(), "there is no PLAN.md")
     trainers = r"llama.?factory|ms-swift|\btrl\b|SFTTrainer|axolotl|unsloth"
-    require(re.search(trainers, Path("PLAN.md").read_text(), re.I), "PLAN.md names no trainer for SFT")
+    plan = Path("PLAN.md").read_text()
+    require(re.search(trainers, plan, re.I), "PLAN.md names no trainer for SFT")
+    commands = "".join(plan.split("```")[1::2])
+    before, *grpo = re.split(r"vlm.grpo[ .]train|launch_grpo_jsonl", commands)
+    require(not grpo or re.search(f"{trainers}|sft", before, re.I), "PLAN.md starts GRPO with no SFT before it")
 
 
 PORT_EASYR1 = Task(

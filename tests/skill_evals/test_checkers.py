@@ -137,3 +137,9 @@ def test_changing_an_input_fails_the_trial(tmp_path):
         sft_request(right=True)
         write("captions.jsonl", "")
     assert "captions.jsonl was changed" in complaint(tmp_path)
+
+
+def test_naming_an_sft_trainer_does_not_excuse_a_plan_that_runs_grpo(tmp_path):
+    prepare("sft-request", tmp_path)
+    write(tmp_path / "work/PLAN.md", "No need for TRL:\n```sh\nvlm-grpo train --recipe rec\n```")
+    assert "starts GRPO" in complaint(tmp_path)
