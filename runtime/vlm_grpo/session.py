@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vlm_grpo.checkpoints.manifest import Checkpoint, open_checkpoint
-from vlm_grpo.checkpoints.resuming import require_same_settings
+from vlm_grpo.checkpoints.resuming import as_it_was_run, require_same_settings
 from vlm_grpo.checkpoints.run_folder import RunFolder
 from vlm_grpo.config.resolve import Resolved
 from vlm_grpo.config.schema import Settings
@@ -74,6 +74,7 @@ def checked_inputs(resolved: Resolved, console: Console, world: World | None = N
         checkpoint = _starting_point(folder, settings, world, console)
         world.announce("checking rows")
         if checkpoint:
+            resolved = replace(resolved, settings=(settings := as_it_was_run(checkpoint, settings)))
             require_same_settings(checkpoint, settings, console.report)
         else:
             require_model_folder(str(settings.model_name_or_path))

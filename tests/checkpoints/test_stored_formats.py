@@ -1,13 +1,14 @@
 """What a release stored must open in every later one. Each folder in stored/ was written by its format's first
 release, with a model of width 8, and is never rewritten. Of its three checkpoints the first is kept."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support.rows import read_jsonl
+from tests.support.rows import read_jsonl, write_jsonl
 from tests.support.running import succeed, weights_of
 
 
@@ -39,3 +40,17 @@ def test_the_other_commands_read_it():
     succeed("report", "run")
     succeed("checkpoint", "export", "run/checkpoint-1", output_dir="export")
     torch.testing.assert_close(weights_of("export"), weights_of("run/checkpoint-1"), rtol=0, atol=0)
+
+
+def test_rows_that_name_an_environment_go_on_as_single_turns(run, tmp_path):
+    chat = {"prompt": [{"role": "user", "content": "2 + 2?"}], "reward_spec": {"ground_truth": "4"}}
+    rows = write_jsonl(tmp_path / "skyrl.jsonl", [chat | {"env_class": "geometry3k"}] * 2)
+    run |= {"data_file_paths": rows, "question_template": None}
+    succeed("train", **run | {"max_steps": 1}, env="none")
+    manifest = run["output_dir"] / "checkpoint-1/checkpoint.json"
+    stored = json.loads(manifest.read_text())
+    del stored["settings"]["env"]  # as the first release wrote it
+    manifest.write_text(json.dumps(stored))
+    for steps in (2, 3):
+        succeed("train", **run | {"max_steps": steps}, resume_from_checkpoint=True)
+    assert "env" not in read_jsonl(run["output_dir"] / "rollouts/step-000003.jsonl")[0]

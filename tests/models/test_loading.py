@@ -79,3 +79,19 @@ def test_lora_targets(tiny, mixed, run):
 def test_flash_attention_falls_back_with_a_note(run):
     assert "flash-attn-fallback" in succeed("train", **run, attn_implementation="flash_attention_2").codes("note")
     assert load_unmodified(run["output_dir"]).config.get_text_config()._attn_implementation == "sdpa"
+
+
+def test_an_adapter_on_a_tied_head_leaves_the_embeddings_alone(run, copied, mixed, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    model = load_unmodified(copied)
+    model.config.tie_word_embeddings = True
+    model.lm_head.weight = model.get_input_embeddings().weight
+    model.save_pretrained(copied)
+    adapted = get_peft_model(
+        load_unmodified(copied), LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    )
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    ours, tokens = Parts(tmp_path / "adapter", mixed, share_prompt=False).policy.model, torch.arange(9)[None]
+    torch.testing.assert_close(ours(tokens).logits, adapted.eval()(input_ids=tokens).logits, rtol=0, atol=1e-4)
+    assert not ours.use_kernels

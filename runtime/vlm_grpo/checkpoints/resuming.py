@@ -4,9 +4,18 @@ from collections.abc import Callable
 
 from vlm_grpo.checkpoints.manifest import Checkpoint
 from vlm_grpo.config.schema import Settings, may_change_on_resume
+from vlm_grpo.envs.catalog import NO_ENVIRONMENT
 from vlm_grpo.findings import Finding, InputError, excerpt
 
 _NEW_RUN = "For a new run from these weights, pass the checkpoint as --model_name_or_path with a new --output_dir."
+
+
+def as_it_was_run(checkpoint: Checkpoint, settings: Settings) -> Settings:
+    """A checkpoint from before there were episodes took every row for one turn, whatever its env_class."""
+    was_single_turn = checkpoint.manifest.settings.get("env", NO_ENVIRONMENT) == NO_ENVIRONMENT
+    return (
+        settings.model_copy(update={"env": NO_ENVIRONMENT}) if was_single_turn and not settings.env else settings
+    )
 
 
 def require_same_settings(checkpoint: Checkpoint, settings: Settings, report: Callable[[Finding], None]) -> None:

@@ -32,6 +32,8 @@ COMMANDS = {
     "ask": "send an image and a question to a server or a model folder",
     "multinode": "check a host map, and print the command of each node",
     "score": "try rewards on a file of replies",
+    "play": "play one episode of an environment with your own replies",
+    "prepare": "write Geometry3K as an environment's rows",
     "contract": "check the adapter of a model family",
     "env": "say what is installed, what works and what to install",
     "skill": "install the Agent Skill for a coding assistant",

@@ -105,6 +105,10 @@ def _validated(layers: Layers) -> Resolved:
             findings.append(layers.place(name).finding(finding))
     if is_under_torchrun():
         per_node = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+        asked = str(values.get("nproc_per_node", ""))
+        if "nproc_per_node" not in layers.defaults and asked.isdecimal() and int(asked) > per_node:
+            message = f"The settings ask for {asked} ranks a node, and the launcher started {per_node}."
+            findings.append(Finding("warning", "fewer-ranks", message, "Have it start one task for each device."))
         values |= {"nproc_per_node": per_node, "nnodes": int(os.environ["WORLD_SIZE"]) // per_node}
     try:
         settings = Settings(**values)

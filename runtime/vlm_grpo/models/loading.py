@@ -24,7 +24,13 @@ from vlm_grpo.models.weights_sample import sample_of
 
 def load_weights(settings: Settings, source: ModelSource, placement: Placement, as_stored: bool = False) -> Any:
     """The model on the host, in evaluation mode: dropout stays off throughout training."""
-    kwargs = {**settings.model_init_kwargs, **source.hub_kwargs, "dtype": "auto" if as_stored else placement.dtype}
+    # Left to itself, transformers fetches compiled kernels from the Hub, and picks those for inference.
+    kwargs = {
+        "use_kernels": False,
+        **settings.model_init_kwargs,
+        **source.hub_kwargs,
+        "dtype": "auto" if as_stored else placement.dtype,
+    }
     if placement.attention:
         kwargs["attn_implementation"] = placement.attention
     with reading_model(source.weights):
@@ -128,6 +134,11 @@ def _merge_lora(model: Any, folder: str) -> Any:
     if not any(weight.any() for name, weight in wrapper.named_parameters() if "lora_B" in name):
         message = "This LoRA adapter changes nothing: it is untrained, or its names do not match the model's."
         raise InputError("weights-missing", message, "Merge it with the versions that trained it.", folder)
+    head = getattr(model.get_output_embeddings(), "base_layer", None)
+    if head is not None and head.weight is model.get_input_embeddings().weight:
+        # VLM-R1 adapts the head. Merged into a tied weight, that would change the embeddings too.
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     merged = wrapper.merge_and_unload()
     vars(merged).pop("peft_config", None)
     return merged

@@ -74,6 +74,11 @@ class Forecaster:
         plan = self.plan if self.plan.zero else plan_engine(settings, self.ranks, lambda _: None)
         prompts = math.ceil((settings.prompts_per_step or 1) / self.ranks)
         prompt, reply, group = len(self._worst), settings.max_completion_length, settings.num_generations
+        if self._worst.example.env:  # an observation is taken to be as long as the prompt
+            longest = min(
+                settings.max_episode_length or math.inf, getattr(text, "max_position_embeddings", math.inf)
+            )
+            reply = int(min(settings.most_turns * (reply + prompt), longest)) - prompt
         completions = prompts * group
         batch = min(settings.per_device_train_batch_size or group, completions)
         shared = settings.share_prompt and not adapter.prompt_sharing_obstacle
