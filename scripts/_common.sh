@@ -12,7 +12,8 @@ ensure_venv() {
     [[ -x $venv/bin/python ]] || "${PYTHON:-python3}" -m venv "$venv"
     if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
         echo "Installing into $venv; the first time takes a few minutes." >&2
-        "$venv/bin/python" -m pip install --quiet --editable "$root${extras:+[$extras]}" >&2
+        # Only a small part of what is installed is ever imported, and Python compiles that on first use.
+        "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root${extras:+[$extras]}" >&2
         echo "$wanted" >"$stamp"
     fi
 }
