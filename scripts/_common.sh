@@ -7,12 +7,13 @@ venv=$root/.venv
 # Make .venv if it is missing, and install again whenever pyproject.toml has changed or the folder has moved.
 ensure_venv() {
     local extras=${1:-} stamp wanted
+    # Only a small part of what is installed is ever imported, so Python compiles that on first use, and not pip.
+    unset PYTHONDONTWRITEBYTECODE
     stamp=$venv/.installed${extras:+-$extras}
     wanted="$root $(cksum <"$root/pyproject.toml")"
     [[ -x $venv/bin/python ]] || "${PYTHON:-python3}" -m venv "$venv"
     if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
         echo "Installing into $venv; the first time takes a few minutes." >&2
-        # Only a small part of what is installed is ever imported, and Python compiles that on first use.
         "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root${extras:+[$extras]}" >&2
         echo "$wanted" >"$stamp"
     fi

@@ -36,7 +36,7 @@ COMMANDS = {
     "prepare": "write Geometry3K as an environment's rows",
     "contract": "check the adapter of a model family",
     "env": "say what is installed, what works and what to install",
-    "skill": "install the Agent Skill for a coding assistant",
+    "skill": "install the Agent Skill for a coding assistant, or run its smoke check",
 }
 _USAGE = """\
 usage: vlm-grpo COMMAND [--json] [ARGUMENTS]

@@ -71,7 +71,7 @@ def is_local(settings: Settings) -> bool:
 def connected(settings: Settings) -> Iterator[Any]:
     """Yields the `ray` module. Ray reads its switches when it is imported."""
     if not importlib.util.find_spec("ray"):
-        fix = "python -m pip install 'vlm-grpo[ray]'"
+        fix = "python -m pip install ray"
         raise MissingDependency("dependency-missing", "--launcher ray needs the package ray.", fix)
     address = address_of(settings)
     if address not in ("auto", "local"):
