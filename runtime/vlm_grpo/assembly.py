@@ -220,7 +220,7 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
             settings, folder, learner, encoder.processor, console, prompts_fingerprint, began_with, progress.step
         ),
         Journal(settings, folder, total_steps, console, world.is_main),
-        Watch(console.report, settings, exact=placement.dtype == torch.float32),
+        Watch(console.report, settings, exact=placement.dtype == torch.float32 and samplers.exact),
         console,
         stop,
     )

@@ -32,11 +32,13 @@ def assign_advantages(groups: Sequence[Group], settings: Settings, beta: float) 
         rewards -= beta * kl
         metrics["kl"] = float(masked_mean(kl, mask, dim=1).mean())
     if settings.adv_estimator == "reinforce_plus_plus":
-        by_token = _by_token(rewards + padded([_paid_earlier(c) for c in completions]), mask, settings.gamma)
+        sound = mask * padded([[not c.failed] for c in completions])
+        paid = rewards + padded([_paid_earlier(c) for c in completions])
+        by_token = _by_token(paid, sound, settings.gamma) * sound if sound.sum() > 1 else torch.zeros_like(mask)
         _store(completions, "token_advantages", by_token)
         advantages = masked_mean(by_token, mask, dim=1)
     else:
-        advantages = _by_group(rewards.sum(dim=1).view(len(groups), -1), groups, settings).flatten()
+        advantages = _among_the_sound(rewards.sum(dim=1).view(len(groups), -1), groups, settings).flatten()
     for completion, advantage in zip(completions, advantages.tolist(), strict=True):
         completion.advantage = advantage
     return metrics | {"advantage_abs": float(advantages.abs().mean())}
@@ -104,6 +106,18 @@ def _by_token(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
     order = mask.argsort(dim=1, descending=True, stable=True)
     advantages, _ = estimators.reinforce_advantages(rewards.gather(1, order), mask.gather(1, order), gamma)
     return torch.zeros_like(advantages).scatter(1, order, advantages)
+
+
+def _among_the_sound(rewards: Tensor, groups: Sequence[Group], settings: Settings) -> Tensor:
+    """An episode whose environment failed is compared with nothing, and nothing with it."""
+    advantages = _by_group(rewards, groups, settings)
+    for index, group in enumerate(groups):
+        sound = [number for number, completion in enumerate(group.completions) if not completion.failed]
+        if len(sound) < len(group.completions):
+            advantages[index] = 0
+            if len(sound) >= (1 if settings.adv_estimator == "remax" else 2):
+                advantages[index, sound] = _by_group(rewards[None, index, sound], [group], settings)[0]
+    return advantages
 
 
 def _by_group(rewards: Tensor, groups: Sequence[Group], settings: Settings) -> Tensor:

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Protocol
 
 from vlm_grpo.data.dataset import Dataset
@@ -94,7 +95,9 @@ def _labelled(groups: list[Group], pairs: _Pairs) -> list[Group]:
     for group, (_, task) in zip(groups, pairs, strict=False):
         group.row = task.row
     for index, greedy in zip(_baselined(pairs), groups[len(pairs) :], strict=True):
-        groups[index].greedy_reward = greedy.completions[0].score.total
+        # When its environment failed, the group's own mean is the better baseline.
+        baseline = groups[index] if greedy.completions[0].failed else greedy
+        groups[index].greedy_reward = fmean(completion.score.total for completion in baseline.completions)
     return groups[: len(pairs)]
 
 

@@ -48,7 +48,7 @@ def score_episodes(
 
 
 def _score_failed(groups: Sequence[Group], sound: Sequence[Group], settings: Settings) -> None:
-    """They are left out of the loss, and with their group's mean they do not move its baseline. Parts count 0."""
+    """They are left out of the loss. With their group's mean they do not move `reward`; parts count 0."""
     names = [name for completion in completions_of(sound) for name in completion.score.parts]
     names = list(dict.fromkeys(names)) or ["env", *({settings.filter_key} - {"overall"})]
     for group, peers in zip(groups, sound, strict=True):

@@ -67,7 +67,11 @@ class SampledRollouts:
 
     def _is_informative(self, group: Group) -> bool:
         low, high = self.settings.filter_low, self.settings.filter_high
-        values = [self._filter_value(completion.score) for completion in group.completions]
+        values = [
+            self._filter_value(completion.score) for completion in group.completions if not completion.failed
+        ]
+        if not values:
+            return False
         if low is None and high is None:
             return len(set(values)) > 1
         return (low is None or low < fmean(values)) and (high is None or fmean(values) < high)
