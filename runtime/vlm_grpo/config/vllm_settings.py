@@ -26,7 +26,14 @@ _SERVED = (
     f"vllm_router_url {_ROUTER_PATHS}"
 )
 # The trainer relies on its own values for these.
-_RESERVED = {"model", "tokenizer", "load_format", "logprobs_mode", "distributed_executor_backend"}
+_RESERVED = {
+    "model",
+    "tokenizer",
+    "load_format",
+    "logprobs_mode",
+    "distributed_executor_backend",
+    "weight_transfer_config",
+}
 
 
 def _long_dtype(value: Any) -> Any:

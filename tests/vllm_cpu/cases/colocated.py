@@ -23,12 +23,6 @@ def run(run):
     return run | {"rollout": "vllm"}
 
 
-def test_two_sharded_ranks_share_one_engine_over_uneven_episodes(run, train_on_two_ranks, assert_no_gap):
-    run |= {"env": f"{GAMES}:Gallery", "max_turns": 3, "prompts_per_step": 3, "max_steps": 2}
-    train_on_two_ranks(run | {"vllm_tensor_parallel_size": 2})
-    assert_no_gap(run, steps=2)
-
-
 @pytest.mark.parametrize("family", ["qwen3_vl", "idefics3", "qwen2_5_vl", "internvl", "glm4v"])
 @torch.no_grad()
 def test_episodes_with_new_images_equal_one_pass_of_an_unmodified_model(tiny, family):
@@ -48,6 +42,12 @@ def test_episodes_with_new_images_equal_one_pass_of_an_unmodified_model(tiny, fa
             expected = whole_sequence_logprobs(model, parts.encoder.processor, group, completion).tolist()
             assert next(learned) == pytest.approx(expected, abs=1e-4)
             assert completion.sampler_logprobs == pytest.approx(expected, abs=1e-4)
+
+
+def test_two_sharded_ranks_share_one_engine_over_uneven_episodes(run, train_on_two_ranks, assert_no_gap):
+    run |= {"env": f"{GAMES}:Gallery", "max_turns": 3, "prompts_per_step": 3, "max_steps": 2}
+    train_on_two_ranks(run | {"vllm_tensor_parallel_size": 2})
+    assert_no_gap(run, steps=2)
 
 
 def test_a_run_trains_validates_and_resumes_on_the_learners_weights(run, assert_no_gap):

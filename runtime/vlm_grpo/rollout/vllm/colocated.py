@@ -158,6 +158,8 @@ def _options(settings: Settings, learners_dtype: str, world: World, console: Con
         console.report(Finding("note", "setting-no-effect", message, "Pass --vllm_enable_sleep_mode false."))
     return {
         "load_format": "dummy",
+        # Never connected. An engine that expects updates reloads in place, and notices a missing tensor.
+        "weight_transfer_config": {"backend": "nccl"},
         "dtype": learners_dtype if settings.vllm_dtype == "auto" else settings.vllm_dtype,
         "trust_remote_code": settings.trust_remote_code,
         "hf_overrides": {"head_dtype": "float32"} if settings.fp32_lm_head else {},
