@@ -17,7 +17,7 @@ class Pool:
         self.servers = list(servers)
         self.live: list[Remote] = []
         self._report = report
-        self._turns = itertools.count(first)
+        self._session_turns, self._other_turns = itertools.count(first), itertools.count()
         self._homes: dict[str, Remote] = {}
         self._lock = threading.Lock()
 
@@ -27,13 +27,14 @@ class Pool:
             self._homes.clear()  # a sync has emptied the caches that made them homes
 
     def server_for(self, session: str | None) -> Remote | None:
-        """The same for one session, while it lives. New sessions take turns."""
+        """The same for one session, while it lives. New sessions take turns, and so do requests without one."""
         with self._lock:
             if not self.live:
                 return None
             home = self._homes.get(session or "")
             if home not in self.live:
-                home = self.live[next(self._turns) % len(self.live)]
+                turn = next(self._session_turns if session else self._other_turns)
+                home = self.live[turn % len(self.live)]
                 if session and len(self._homes) < _MAX_SESSIONS:
                     self._homes[session] = home
             return home
