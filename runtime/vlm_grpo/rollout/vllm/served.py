@@ -56,7 +56,8 @@ class Servers:
                 stack.callback(remote.close)
             self._pool = Pool(servers, self._console.report, first=self._world.rank)
             self._dispatcher = Dispatcher(self._pool, router, settings.vllm_retries, self._stop)
-            stack.callback(lambda: [self._disconnect(server) for server in servers])
+            for server in servers:
+                stack.callback(self._disconnect, server)
             dtype = self._on_main(lambda: self._open_on_main(stack, router))
             self.dtype: torch.dtype = getattr(torch, dtype)
             self._layout = layout_of(self._weights.stream(self.dtype))
@@ -74,7 +75,7 @@ class Servers:
         if not live:
             raise self._unreachable(RunError)
         self._pool.admit(live)
-        self._on_main(lambda: self._registrar and self._registrar.announce())
+        self._on_main(lambda: self._registrar.announce() if self._registrar else None)
         yield
 
     def run(self, queries: Sequence[Query]) -> list[Answer]:

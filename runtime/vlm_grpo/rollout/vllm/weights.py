@@ -43,7 +43,7 @@ def digesting(
 ) -> Iterator[tuple[str, Tensor]]:
     """Passes the tensors on, and notes what vLLM's checksum of each would be."""
     for name, tensor in stream:
-        into[name] = hashlib.sha256(tensor.to(dtype).cpu().view(-1).view(torch.uint8).numpy()).hexdigest()
+        into[name] = hashlib.sha256(tensor.to(dtype).cpu().view(-1).view(torch.uint8).numpy().data).hexdigest()
         yield name, tensor
 
 
