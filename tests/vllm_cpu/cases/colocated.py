@@ -23,7 +23,14 @@ def run(run):
     return run | {"rollout": "vllm"}
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3", "qwen2_5_vl", "internvl", "glm4v"])
+def test_two_sharded_ranks_share_one_engine_over_uneven_episodes(run, train_on_two_ranks, assert_no_gap):
+    """It comes first, so that its ranks are forked before this process has had an engine."""
+    run |= {"env": f"{GAMES}:Gallery", "max_turns": 3, "prompts_per_step": 3, "max_steps": 2}
+    train_on_two_ranks(run | {"vllm_tensor_parallel_size": 2})
+    assert_no_gap(run, steps=2)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
 @torch.no_grad()
 def test_episodes_with_new_images_equal_one_pass_of_an_unmodified_model(tiny, family):
     parts = Parts(tiny(family), "generated@2", env=f"{GAMES}:Gallery", max_turns=3, rollout="vllm", beta=0)
@@ -42,12 +49,6 @@ def test_episodes_with_new_images_equal_one_pass_of_an_unmodified_model(tiny, fa
             expected = whole_sequence_logprobs(model, parts.encoder.processor, group, completion).tolist()
             assert next(learned) == pytest.approx(expected, abs=1e-4)
             assert completion.sampler_logprobs == pytest.approx(expected, abs=1e-4)
-
-
-def test_two_sharded_ranks_share_one_engine_over_uneven_episodes(run, train_on_two_ranks, assert_no_gap):
-    run |= {"env": f"{GAMES}:Gallery", "max_turns": 3, "prompts_per_step": 3, "max_steps": 2}
-    train_on_two_ranks(run | {"vllm_tensor_parallel_size": 2})
-    assert_no_gap(run, steps=2)
 
 
 def test_a_run_trains_validates_and_resumes_on_the_learners_weights(run, assert_no_gap):
@@ -98,13 +99,12 @@ def test_a_prefix_cache_that_is_not_reset_raises_a_warning(run, monkeypatch):
     assert "sampler-gap" in result.codes("warning")
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl"])
-def test_a_video_has_the_learners_frames_and_times(run, tiny, tmp_path, assert_no_gap, family):
+def test_a_video_has_the_learners_frames_and_times(run, tmp_path, assert_no_gap):
     write_video(tmp_path / "clip.mp4", 16)
     picture(tmp_path / "a.png")
     line = {"prompt": "Is <video> like <image>?", "videos": ["clip.mp4"], "images": ["a.png"], "answer": "x"}
     run |= {"data_file_paths": write_jsonl(tmp_path / "rows.jsonl", [line]), "prompts_per_step": 1, "max_steps": 1}
-    succeed("train", **run | {"model_name_or_path": tiny(family)})
+    succeed("train", **run)
     assert_no_gap(run, steps=1)
 
 

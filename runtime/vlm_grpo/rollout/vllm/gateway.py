@@ -23,7 +23,7 @@ _PASSED_ON = {
     ("GET", "/v1/models"),
     *(("POST", path) for path in ("/v1/chat/completions", "/v1/completions", GENERATE)),
 }
-_SESSION_HEADERS = ("X-Session-Uid", "X-Session-Id", "X-Request-Id")
+_SESSION_HEADERS = ("x-session-uid", "x-session-id", "x-request-id")
 _MAX_BODY_BYTES = 256 << 20
 
 
