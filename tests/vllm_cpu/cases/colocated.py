@@ -9,10 +9,9 @@ from vlm_grpo.rollout.group import completions_of
 from vlm_grpo.rollout.vllm.colocated import ColocatedEngine
 from vlm_grpo.tracking.console import Console
 
-from tests.models.test_families import write_video
 from tests.support.episodes import GAMES, images_of, play, whole_sequence_logprobs
 from tests.support.plain_forward import load_unmodified
-from tests.support.rows import picture, read_jsonl, row, write_jsonl
+from tests.support.rows import read_jsonl, row, write_jsonl
 from tests.support.running import Parts, command, metrics_of, succeed, weights_of
 
 LORA = {"use_peft": True, "lora_r": 4, "learning_rate": 1e-2}
@@ -97,15 +96,6 @@ def test_a_prefix_cache_that_is_not_reset_raises_a_warning(run, monkeypatch):
     first, *later = (line["sampler_gap"] for line in metrics_of(run))
     assert first < 1e-4 and min(later) > 1e-3
     assert "sampler-gap" in result.codes("warning")
-
-
-def test_a_video_has_the_learners_frames_and_times(run, tmp_path, assert_no_gap):
-    write_video(tmp_path / "clip.mp4", 16)
-    picture(tmp_path / "a.png")
-    line = {"prompt": "Is <video> like <image>?", "videos": ["clip.mp4"], "images": ["a.png"], "answer": "x"}
-    run |= {"data_file_paths": write_jsonl(tmp_path / "rows.jsonl", [line]), "prompts_per_step": 1, "max_steps": 1}
-    succeed("train", **run)
-    assert_no_gap(run, steps=1)
 
 
 def test_the_real_smolvlm_takes_two_steps(run, tmp_path, assert_no_gap):

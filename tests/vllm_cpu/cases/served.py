@@ -12,8 +12,10 @@ from vlm_grpo.rollout.vllm.dispatch import GENERATE
 from vlm_grpo.rollout.vllm.remote import Remote
 from vlm_grpo.rollout.vllm.transfer import Transfer
 
+from tests.models.test_families import write_video
 from tests.support.episodes import GAMES
 from tests.support.loopback_server import serving
+from tests.support.rows import write_jsonl
 from tests.support.running import command, metrics_of, succeed
 from tests.support.vllm import free_port, wait_until_healthy
 
@@ -159,11 +161,17 @@ def test_two_sharded_ranks_play_episodes_on_the_servers(run, train_on_two_ranks,
     assert_no_gap(run, steps=2)
 
 
-def test_mistakes_in_setting_up_are_named(run, monkeypatch, tiny):
+def test_mistakes_in_setting_up_are_named(run, monkeypatch, tiny, tmp_path):
     run["vllm_server_urls"] = run["vllm_server_urls"][0]
     other_images = command("train", **run | {"max_pixels": 32 * 32})
     assert other_images.error["code"] == "vllm-prompt-mismatch" and other_images.error["line"]
     assert '"longest_edge": 1024' in other_images.error["fix"]
+
+    write_video(tmp_path / "clip.mp4", 4)
+    rows = write_jsonl(
+        tmp_path / "rows.jsonl", [{"prompt": "<video>?", "videos": ["clip.mp4"], "answer": "x"}] * 6
+    )
+    assert command("train", **run | {"data_file_paths": rows}).error["code"] == "media-unsupported"
 
     other_model = command("train", **run | {"model_name_or_path": tiny("qwen2_5_vl")})
     assert other_model.error["code"] == "vllm-sync-failed"

@@ -10,14 +10,12 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from vlm_grpo.data.example import Origin
-from vlm_grpo.data.videos import Video
 
 
 @dataclass(frozen=True)
 class Query:
     token_ids: list[int]  # one placeholder an image, which vLLM expands
     images: list[Image.Image]
-    videos: list[Video]
     sampling: dict[str, Any]  # the fields of vllm.SamplingParams
     session: str  # equal for all turns of a group
     origin: Origin

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.data.videos import Video
 from vlm_grpo.findings import Finding, InputError, RunError, describe
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.ranks.world import World
@@ -216,19 +215,8 @@ def _shut_down(llm: Any, world: World) -> None:
 
 
 def _prompt(query: Query) -> dict[str, Any]:
-    media = {"image": query.images, "video": list(map(_video, query.videos))}
-    present = {kind: items for kind, items in media.items() if items}
-    return {"prompt_token_ids": query.token_ids} | ({"multi_modal_data": present} if present else {})
-
-
-def _video(video: Video) -> tuple[Any, dict[str, Any]]:
-    return video.frames, {
-        "total_num_frames": video.total_frames,
-        "fps": video.fps,
-        "duration": video.total_frames / video.fps,
-        "frames_indices": video.indices,
-        "do_sample_frames": False,
-    }
+    media = {"multi_modal_data": {"image": query.images}} if query.images else {}
+    return {"prompt_token_ids": query.token_ids} | media
 
 
 def _choice(output: Any) -> Choice:

@@ -25,10 +25,6 @@ class Dispatcher:
         self._pool, self._router, self._retries, self._stop = pool, router, retries, stop
 
     def run(self, queries: Sequence[Query]) -> list[Answer]:
-        for query in queries:
-            if query.videos:
-                problem = "A vLLM server would choose this video's frames by itself, so it cannot take it."
-                raise query.origin.error("media-unsupported", problem, "Use --rollout vllm or builtin.")
         if not queries:
             return []
         abandoned = threading.Event()

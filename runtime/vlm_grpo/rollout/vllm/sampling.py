@@ -40,10 +40,13 @@ class VllmTurns:
 
     def _opening(self, prompt: Prompt) -> Query:
         example = prompt.example
+        if any(media.kind == "video" for media in example.media):
+            problem = "The row has a video, for which vLLM's log-probs are not the learner's."
+            raise example.origin.error("media-unsupported", problem, "Use --rollout builtin.")
         identity = prompt.token_ids.numpy().tobytes() + "".join(media.key for media in prompt.media).encode()
-        images, videos = self._encoder.images_of(example), self._encoder.videos_of(example)
+        images = self._encoder.images_of(example)
         session = hashlib.sha256(identity).hexdigest()[:32]
-        return Query(self._placeholders.in_prompt(prompt), images, videos, {}, session, example.origin)
+        return Query(self._placeholders.in_prompt(prompt), images, {}, session, example.origin)
 
     def _query(self, opening: Query, context: Context) -> Query:
         return replace(
