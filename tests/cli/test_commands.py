@@ -2,6 +2,7 @@ import os
 import subprocess
 
 import pytest
+from vlm_grpo.cli.command import Parser
 from vlm_grpo.cli.main import COMMANDS, main
 from vlm_grpo.demo.reward import stated_count
 
@@ -61,3 +62,29 @@ def test_the_demo_reports_accuracy_before_and_after(tiny, tmp_path, monkeypatch)
 @pytest.mark.parametrize(("text", "count"), [("3.", 3), ("There are Four", 4), ("10", 10), ("Someone", None)])
 def test_the_demo_grades_leniently(text, count):
     assert stated_count(text) == count
+
+
+@pytest.mark.parametrize(
+    ("words", "value", "rest"),
+    [
+        ("--dry-run config=a.yaml", True, ["config=a.yaml"]),
+        ("--dry_run off x", False, ["x"]),
+        ("--dry_run", True, []),
+    ],
+)
+def test_a_switch_takes_only_a_boolean(words, value, rest):
+    parser = Parser("test", None)
+    parser.switch("dry_run", "")
+    own, others = parser.parse_known_args(words.split())
+    assert (own.dry_run, others) == (value, rest)
+
+
+def test_a_dry_run_leaves_no_folder(run, tmp_path):
+    succeed("launch", **run | {"output_dir": tmp_path / "a/b/c"})
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_advice_on_a_batch_leaves_no_rank_idle():
+    cluster = {"nproc_per_node": 6, "nnodes": 2, "per_device_train_batch_size": 3}
+    assert "--prompts_per_step 12," in command("config", **cluster).error["fix"]
+    assert succeed("config", **cluster, gradient_accumulation_steps=2).codes() == ["idle-ranks"]

@@ -1,5 +1,6 @@
 """The run folder: who may write to it, where a run continues, and what is kept. No torch."""
 
+import itertools
 import json
 import shutil
 from collections.abc import Callable, Iterator
@@ -76,7 +77,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        is_new = not self.path.exists()
+        made = [folder for folder in (self.path.resolve(), *self.path.resolve().parents) if not folder.exists()]
         lock = FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -91,8 +92,8 @@ class RunFolder:
             if not (self.path / "run.json").exists():  # refused before it began: leave no trace
                 (self.path / ".lock").unlink(missing_ok=True)
             lock.release()
-            if is_new and not any(self.path.iterdir()):
-                self.path.rmdir()
+            for folder in itertools.takewhile(lambda folder: not any(folder.iterdir()), made):
+                folder.rmdir()
 
     def starting_point(self, settings: Settings, report: Callable[[Finding], None]) -> Checkpoint | None:
         """The checkpoint to continue from, or None to start afresh. Changes nothing."""

@@ -23,9 +23,18 @@ def boolean(word: str) -> bool:
     return TypeAdapter(bool).validate_python(word)
 
 
+def _is_boolean(word: str) -> bool:
+    try:
+        boolean(word)
+    except ValueError:
+        return False
+    return True
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(f"vlm-grpo {command}", description=description, allow_abbrev=False)
+        self._switches: set[str] = set()
 
     def flag(self, name: str, **options: Any) -> None:
         """Add an option under both its spellings."""
@@ -33,7 +42,16 @@ class Parser(argparse.ArgumentParser):
 
     def switch(self, name: str, help: str) -> None:
         """A boolean that stands alone or takes a value, like those among the settings."""
+        self._switches |= {f"--{name}", f"--{name.replace('_', '-')}"}
         self.flag(name, nargs="?", const=True, default=False, type=boolean, metavar="BOOL", help=help)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """A switch takes the next word only if that is a boolean, and so never a folder or `config=FILE`."""
+        words = [
+            f"{word}=true" if word in self._switches and not _is_boolean(following) else word
+            for word, following in zip(args, [*args[1:], ""], strict=False)
+        ]
+        return super().parse_known_args(words, namespace)
 
     def error(self, message: str) -> NoReturn:
         raise InputError("bad-argument", f"{message}.", f"See `{self.prog} --help`.")

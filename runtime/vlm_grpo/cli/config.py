@@ -21,5 +21,9 @@ def run(arguments: list[str], console: Console) -> Outcome:
         f"# A step: {batch.prompts_per_step} prompts x {batch.num_generations} = {batch.completions_per_step} "
         f"completions, in {batch.updates_per_step} update(s), on {batch.ranks} rank(s).\n"
     )
+    tokens = resolved.settings.pack_max_length
+    summary += (
+        f"# A pass: at most {batch.micro_batch_size} completions{f' and {tokens} tokens' if tokens else ''}.\n"
+    )
     fields = {"settings": resolved.settings.model_dump(), "batch": asdict(batch)}
     return Outcome(summary + settings_yaml(resolved.settings).rstrip(), fields)

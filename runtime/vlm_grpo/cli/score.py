@@ -1,4 +1,5 @@
 from pathlib import Path
+from statistics import fmean
 
 from vlm_grpo.cli.command import Outcome, resolve_and_report
 from vlm_grpo.findings import InputError
@@ -25,6 +26,8 @@ def run(arguments: list[str], console: Console) -> Outcome:
     resolved = resolve_and_report(arguments[1:], console)
     scored = score_file(Path(arguments[0]).expanduser(), resolved, console)
     lines = [f"{score.total:.6g}\t{origin}" for origin, score in scored]
+    if len(scored) > 1:
+        console.say(f"Mean of {len(scored):,} rows: {fmean(score.total for _, score in scored):.6g}")
     fields = {
         "scores": [score.total for _, score in scored],
         "parts": [score.parts for _, score in scored],

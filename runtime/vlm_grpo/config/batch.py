@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.findings import InputError
+from vlm_grpo.findings import Finding, InputError
 
 DEFAULT_DEVICE_BATCH = 8
 
@@ -30,6 +30,13 @@ def plan_batch(settings: Settings) -> Batch:
         size = size or (prompts * group if settings.pack_max_length else group)
     updates = _updates_in(prompts, settings) * settings.ppo_epochs
     return Batch(prompts, group, prompts * group, size, ranks, updates)
+
+
+def idle_ranks(batch: Batch) -> list[Finding]:
+    if (idle := batch.ranks - batch.prompts_per_step) <= 0:
+        return []
+    message = f"A group is sampled on one rank, so {idle} of {batch.ranks} ranks wait while the others sample."
+    return [Finding("note", "idle-ranks", message, f"--prompts_per_step {batch.ranks} would keep them busy.")]
 
 
 def _prompts_in(size: int, ranks: int, accumulation: int, group: int) -> int:
@@ -63,7 +70,7 @@ def _nearest_valid(size: int, ranks: int, accumulation: int, group: int) -> list
 
     completions = size * ranks * accumulation
     options = [
-        f"--prompts_per_step {max(1, round(completions / group))}",
+        f"--prompts_per_step {max(1, round(completions / group / ranks)) * ranks}",
         f"--gradient_accumulation_steps {nearest(accumulation, size * ranks)}",
         f"--per_device_train_batch_size {nearest(size, ranks * accumulation)}",
     ]

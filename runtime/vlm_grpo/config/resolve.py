@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from vlm_grpo.config.algorithm_settings import PRESETS
-from vlm_grpo.config.batch import Batch, plan_batch
+from vlm_grpo.config.batch import Batch, idle_ranks, plan_batch
 from vlm_grpo.config.easyr1 import add_easyr1
 from vlm_grpo.config.easyr1_syntax import is_nested, split_overrides
 from vlm_grpo.config.flags import parse_flags
@@ -129,6 +129,7 @@ def _validated(layers: Layers) -> Resolved:
             )
     raise_errors(findings)
     batch = plan_batch(settings)
+    findings += idle_ranks(batch)
     spelled_out = {
         "prompts_per_step": batch.prompts_per_step,
         "per_device_train_batch_size": batch.micro_batch_size,

@@ -53,6 +53,7 @@ def _cell(example: Example, frame: Frame) -> Image.Image | None:
     for box in label_boxes(example):
         left, top, right, bottom = (min(max(v, 0), _SIDE) for v in view.convert(box, frame, "resized"))
         corners = (min(left, right), min(top, bottom) + _CAPTION, max(left, right), max(top, bottom) + _CAPTION)
+        pen.rectangle(corners, outline="white", width=4)  # so that it shows on red things too
         pen.rectangle(corners, outline="red", width=2)
     question = " ".join(example.question.split())
     lines = (
