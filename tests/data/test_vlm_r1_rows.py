@@ -4,6 +4,7 @@ from contextlib import closing
 import pytest
 from vlm_grpo.data import jsonl
 from vlm_grpo.data.dataset import open_training_rows
+from vlm_grpo.data.jsonl import json_problem
 from vlm_grpo.data.order import rows_of_rollout
 from vlm_grpo.findings import InputError
 
@@ -135,3 +136,10 @@ def test_a_file_rewritten_during_a_run_is_noticed(tmp_path):
 def test_each_epoch_is_a_new_order_without_repeats():
     epochs = [[i for n in range(start, start + 3) for i in rows_of_rollout(n, 10, 3, seed=1)] for start in (0, 3)]
     assert [len(set(epoch)) for epoch in epochs] == [9, 9] and epochs[0] != epochs[1]
+
+
+@pytest.mark.parametrize("line", ['{"a": "half', '{"a": "half\n', '{"a": "half\r\n', '{"a": [1, '])
+def test_a_line_that_was_cut_short_is_called_that(line):
+    with pytest.raises(json.JSONDecodeError) as raised:
+        json.loads(line)
+    assert json_problem(raised.value) == "it is cut short"

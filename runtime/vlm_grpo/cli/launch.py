@@ -26,7 +26,10 @@ def run(arguments: list[str], console: Console) -> Outcome:
     from vlm_grpo.session import checked_inputs
 
     with checked_inputs(resolve_and_report(settings, console), console) as inputs:
-        console.say(f"{len(inputs.rows.training):,} rows are usable. Add --execute to run this command.")
+        console.say(
+            f"{len(inputs.rows.training):,} rows are usable. `vlm-grpo check` would look at the model too."
+        )
+        console.say("Add --execute to run this command.")
     return Outcome(command, {"command": command})
 
 

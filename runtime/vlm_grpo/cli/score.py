@@ -9,7 +9,7 @@ from vlm_grpo.tracking.console import Console
 
 def help_text() -> str:
     return """\
-usage: vlm-grpo score FILE [--json] [REWARD SETTINGS]
+usage: vlm-grpo score FILE [--json] [--config FILE] [REWARD SETTINGS]
 
 Try rewards on replies of your own, without torch. FILE has rows such as
 

@@ -113,7 +113,9 @@ def json_problem(error: json.JSONDecodeError) -> str:
         return "it has a comment"
     if rest.strip() == "," or (before.endswith(",") and rest.startswith(("}", "]"))):
         return "it has a trailing comma"
-    return f"{error.msg.removesuffix(' at')} at {excerpt(rest.rstrip()) if rest.strip() else 'its end'}"
+    if error.msg.startswith("Unterminated") or not error.doc[error.pos :].strip():
+        return "it is cut short"
+    return f"{error.msg.removesuffix(' at')} at {excerpt(rest.rstrip())}"
 
 
 def nesting(value: Any) -> int:
