@@ -1,6 +1,7 @@
 """Runs cases/ in vLLM's environment: in one process, since importing vLLM costs more than most of them.
 
 To run some alone: VLM_GRPO_VLLM_CASES='killed or gateway' pytest -s tests/vllm_cpu
+The real SmolVLM costs a third as much as all the rest, so it runs only when named in that way.
 """
 
 import os
@@ -23,7 +24,7 @@ def test_the_cases_pass_on_the_real_vllm(tmp_path):
     files = [CASES / name for name in ("served.py", "colocated.py")]
     options = ["-v", "--durations=0", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/cases"]
     command = with_vllm(
-        "python", "-m", "pytest", *files, *options, "-k", os.environ.get("VLM_GRPO_VLLM_CASES", "")
+        "python", "-m", "pytest", *files, *options, "-k", os.environ.get("VLM_GRPO_VLLM_CASES", "not smolvlm")
     )
     with subprocess.Popen(command, cwd=ROOT, start_new_session=True) as cases:
         try:
