@@ -43,7 +43,7 @@ from vlm_grpo.ranks.sharing import SharedAnswerer, Workshare
 from vlm_grpo.ranks.world import World
 from vlm_grpo.rewards.scorer import Scorer
 from vlm_grpo.rollout.answering import Answerer, LocalAnswerer
-from vlm_grpo.rollout.choice import choose_rollout, opened_samplers
+from vlm_grpo.rollout.choice import choose_rollout, opened_samplers, rollout_for_videos
 from vlm_grpo.rollout.group import Group
 from vlm_grpo.rollout.records import read_groups
 from vlm_grpo.rollout.sources import RolloutSource, SampledRollouts, SavedRollouts
@@ -164,6 +164,8 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
     measured = measure_rows(inputs.rows, encoder, inputs.scorer, settings, console)
     raise_errors(console.errors)
     require_encodable_videos(plan, settings, measured.prompts.has_video)
+    if measured.prompts.has_video:
+        settings = rollout_for_videos(inputs.settings, console)
     rows = measured.rows
     prompts_fingerprint = hashlib.sha256(
         f"{rows.fingerprint}{encoder.processor.chat_template}".encode()
@@ -202,7 +204,7 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
 
     def answerer(dataset: Dataset, sampling: Settings) -> Answerer:
         local = LocalAnswerer(dataset, encoder, samplers.make(sampling), inputs.scorer)
-        return SharedAnswerer(local, dataset, learner.engine, sampling, console)
+        return SharedAnswerer(local, dataset, world, samplers.answering, sampling, console)
 
     if not settings.debug_train:
         rollouts = SampledRollouts(settings, rows.training, answerer(rows.training, settings), console)
@@ -251,7 +253,9 @@ def opened_answerer(
         engine = load_learner(settings, source, encoder, placement, None, stop, plan, world)[0].engine
     with opened_samplers(settings, source, encoder, engine, world, stop, console) as samplers, samplers.ready(0):
         local = LocalAnswerer(rows, encoder, samplers.make(settings), scorer)
-        yield _Forgetting(SharedAnswerer(local, rows, engine, settings, console), engine.policy.features)
+        yield _Forgetting(
+            SharedAnswerer(local, rows, world, samplers.answering, settings, console), engine.policy.features
+        )
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,13 @@ def in_sampling(rank, victim, action, number):
         _on_call(BuiltinSampler, "sample", number, _ACTIONS[action])
 
 
+def in_episodes(rank, victim, action, number):
+    from vlm_grpo.rollout.engine_sampler import EngineSampler
+
+    if rank == victim:
+        _on_call(EngineSampler, "play", number, _ACTIONS[action])
+
+
 def in_save(rank, victim, action, number):
     """After the model's files are written, and before the optimizer's."""
     from vlm_grpo.checkpoints import weights

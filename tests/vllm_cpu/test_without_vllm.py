@@ -5,11 +5,13 @@ from contextlib import ExitStack, closing
 import httpx
 import pytest
 from vlm_grpo.findings import InputError, RunError
+from vlm_grpo.rollout.choice import rollout_for_videos
 from vlm_grpo.rollout.vllm.gateway import opened_gateway
 from vlm_grpo.rollout.vllm.pool import Pool
 from vlm_grpo.rollout.vllm.remote import Remote
 from vlm_grpo.rollout.vllm.server_setup import checked_dtype
 from vlm_grpo.rollout.vllm.weights import Audit
+from vlm_grpo.tracking.console import Console
 
 from tests.support.loopback_server import serving
 from tests.support.running import command, settings_of, succeed
@@ -134,3 +136,11 @@ def test_the_gateway_stays_on_loopback_without_a_key(monkeypatch):
     settings = settings_of(vllm_gateway_host="0.0.0.0")
     with pytest.raises(InputError, match="VLM_GRPO_GATEWAY_KEY"), opened_gateway(settings, Pool([], print)):
         pass
+
+
+def test_rows_with_video_get_the_built_in_sampler_unless_vllm_was_named():
+    console = Console()
+    assert rollout_for_videos(settings_of(use_vllm=True), console).rollout == "builtin"
+    assert [(finding.code, "video" in finding.message) for finding in console.findings] == [
+        ("vllm-fallback", True)
+    ]

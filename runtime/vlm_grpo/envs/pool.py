@@ -78,8 +78,6 @@ class Environments:
         self._numbers = itertools.count()
         self._warned: set[tuple[object, ...]] = set()
         self._hopeless = 0
-        # Whether any row of the run has one, which all ranks must agree on.
-        self.in_use = settings.env_of_all_rows is not None
         self.report: Callable[[Finding], None] = lambda finding: print(finding, file=sys.stderr)
 
     def source_of(self, name: str | None) -> str:

@@ -27,7 +27,7 @@ from vlm_grpo.tracking.console import Console
 _FREE_RESOURCES_SECONDS = 15
 # These reach a node that has no value of its own.
 _FORWARDED = ("HF_", "WANDB_", "MLFLOW_", "SWANLAB_", "OPENAI_", "NCCL_", "HCCL_", "VLLM_", "PYTORCH_")
-_FORWARDED_NAMES = ("DEBUG_MODE", "LOG_PATH")
+_FORWARDED_NAMES = ("DEBUG_MODE", "LOG_PATH", "VLM_GRPO_ROUTER_KEY", "VLM_GRPO_GATEWAY_KEY")
 _INSTALL = f"Install vlm-grpo {__version__} in the Python that runs `ray start`, on every node."
 
 

@@ -50,7 +50,6 @@ class EnvironmentCheck(RowCheck):
                 self._unknown[str(name)] += 1
                 self._first_unknown.setdefault(str(name), example)
             return
-        self._environments.in_use = True
         built_in = BUILT_IN.get(self._environments.source_of(example.env))
         if built_in and built_in.needs_rows and not example.answer:
             fix = "Give it `answer` or `reward_spec.ground_truth`, or name the field in --answer_key."

@@ -3,7 +3,8 @@
 Advantages, filtering and metrics are therefore computed everywhere alike, and never depend on the number of ranks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,6 @@ import torch
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset
-from vlm_grpo.engines.base import Engine
 from vlm_grpo.findings import Finding
 from vlm_grpo.models.encoding import EncodedMedia, Encoder, Prompt
 from vlm_grpo.ranks.balance import Load, assign
@@ -39,19 +39,20 @@ class SharedAnswerer:
 
     local: Answerer
     rows: Dataset
-    engine: Engine
+    world: World
+    answering: Callable[[], AbstractContextManager[None]]
     settings: Settings
     console: Console
 
     def answer(
         self, tasks: Sequence[Task], policy_version: int, reward_seed: int, clock: Stopwatch
     ) -> list[Group]:
-        world, own = self.engine.world, []
+        world, own = self.world, []
         with_experts = sends_experts(self.settings, world.size)
 
         def answer_own() -> dict[str, Any]:
             known = len(self.console.findings)
-            with self.engine.answering():
+            with self.answering():
                 seed = (reward_seed + world.rank) % 2**32
                 own.extend(self.local.answer(tasks[world.rank :: world.size], policy_version, seed, clock))
             findings = [finding.to_json() for finding in self.console.findings[known:]]

@@ -56,10 +56,8 @@ class LocalAnswerer:
         """With these examples in place of the tasks' rows."""
         pairs = list(zip(examples, tasks, strict=True))
         single, played = ([pair for pair in pairs if bool(pair[0].env) == has_env] for has_env in (False, True))
-        # A rank without tasks calls the sampler too, since engines may sample together.
-        replies = iter(self._replies(single, version, reward_seed, clock))
-        plays = played or self.scorer.environments.in_use
-        episodes = iter(self._episodes(played, version, reward_seed, clock) if plays else [])
+        replies = iter(self._replies(single, version, reward_seed, clock) if single else [])
+        episodes = iter(self._episodes(played, version, reward_seed, clock) if played else [])
         return [next(episodes if example.env else replies) for example in examples]
 
     def _replies(self, pairs: _Pairs, version: int, reward_seed: int, clock: Stopwatch) -> list[Group]:
@@ -69,8 +67,7 @@ class LocalAnswerer:
         with clock.phase("sample"):
             groups = self.sampler.sample(requests, version)
         with clock.phase("reward"):
-            if groups:
-                score_groups(self.scorer, groups, reward_seed)
+            score_groups(self.scorer, groups, reward_seed)
         return _labelled(groups, pairs)
 
     def _episodes(self, pairs: _Pairs, version: int, reward_seed: int, clock: Stopwatch) -> list[Group]:

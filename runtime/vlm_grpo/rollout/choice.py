@@ -33,6 +33,8 @@ class Samplers:
     make: Callable[[Settings], Sampler]
     # All ranks enter this together, with the policy's version, around every use of the samplers.
     ready: Callable[[int], AbstractContextManager[None]]
+    # Within that, around each batch.
+    answering: Callable[[], AbstractContextManager[None]]
     # False if they run in half precision, whatever the learner does.
     exact: bool = True
 
@@ -41,7 +43,7 @@ def choose_rollout(settings: Settings, console: Console) -> Settings:
     """The settings with `rollout` as it will run here. Called before any weight is loaded."""
     rollout = "builtin" if settings.debug_train else wanted_rollout(settings)
     if rollout != "builtin" and (obstacle := vllm_obstacle(choose_device(settings))):
-        fix = f"On a machine with a GPU, install vLLM {SUPPORTED}: pip install 'vlm-grpo[vllm]'."
+        fix = f"On a machine with a GPU, install vLLM {SUPPORTED}: pip install 'vllm=={SUPPORTED}.*'."
         if settings.rollout:
             message = f"--rollout {rollout} needs vLLM, which cannot run: {obstacle}."
             raise MissingDependency("vllm-unavailable", message, f"{fix} Or use --rollout builtin.")
@@ -49,6 +51,15 @@ def choose_rollout(settings: Settings, console: Console) -> Settings:
         console.report(Finding("note", "vllm-fallback", message, fix))
         rollout = "builtin"
     return settings.model_copy(update={"rollout": rollout})
+
+
+def rollout_for_videos(asked: Settings, console: Console) -> Settings:
+    """vLLM's log-probs for video are not the learner's, so where --rollout did not name it, it steps aside."""
+    if asked.rollout or wanted_rollout(asked) == "builtin":
+        return choose_rollout(asked, console)
+    message = "Some rows have a video, so the built-in sampler runs, and the vllm_* settings rest."
+    console.report(Finding("note", "vllm-fallback", message, "None needed."))
+    return asked.model_copy(update={"rollout": "builtin"})
 
 
 @contextmanager
@@ -62,7 +73,11 @@ def opened_samplers(
     console: Console,
 ) -> Iterator[Samplers]:
     if settings.rollout not in ("vllm", "vllm_server"):
-        yield Samplers(lambda own: BuiltinSampler(engine.policy, encoder, own, stop), lambda _: engine.sampling())
+        yield Samplers(
+            lambda own: BuiltinSampler(engine.policy, encoder, own, stop),
+            lambda _: engine.sampling(),
+            engine.answering,
+        )
         return
     _note_narrowing(settings, console)
     placement = choose_placement(settings, console.report)
@@ -83,7 +98,7 @@ def opened_samplers(
         def make(own: Settings) -> Sampler:
             return EngineSampler(VllmTurns(backend, weights, engine.policy, encoder, own), encoder, own)
 
-        yield Samplers(make, backend.ready, exact=backend.dtype == torch.float32)
+        yield Samplers(make, backend.ready, backend.answering, exact=backend.dtype == torch.float32)
 
 
 def _note_narrowing(settings: Settings, console: Console) -> None:

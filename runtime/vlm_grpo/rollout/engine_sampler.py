@@ -37,8 +37,7 @@ class EngineSampler:
         """The engine's prefix cache carries an episode from turn to turn."""
         live = [play for party in parties for play in party]
         images_of = cache(lambda messages: self.encoder.images_of(Example(messages, "", "", PROBE)))
-        # Every rank calls as often, with or without episodes left, since engines may sample together.
-        for _ in range(self.settings.most_turns):
+        while live:
             contexts = []
             for play, request in turn_requests(live):
                 images = tuple(
@@ -51,7 +50,7 @@ class EngineSampler:
             for play, turn in zip(live, turns, strict=True):
                 if turn.experts is not None:
                     _extend_experts(play, turn.experts)
-            live = advance(live, turns) if live else []
+            live = advance(live, turns)
 
     def _completion(self, turn: Turn, prompt_length: int, version: int) -> Completion:
         text = self.encoder.reply_text(turn.token_ids[:-1] if turn.finished else turn.token_ids)

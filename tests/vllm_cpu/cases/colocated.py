@@ -24,9 +24,11 @@ def run(run):
 
 def test_two_sharded_ranks_share_one_engine_over_uneven_episodes(run, train_on_two_ranks, assert_no_gap):
     """It comes first, so that its ranks are forked before this process has had an engine."""
-    run |= {"env": f"{GAMES}:Gallery", "max_turns": 3, "prompts_per_step": 3, "max_steps": 2}
-    train_on_two_ranks(run | {"vllm_tensor_parallel_size": 2})
+    run |= {"env": f"{GAMES}:Gallery", "max_turns": 3, "prompts_per_step": 3, "vllm_tensor_parallel_size": 2}
+    # One rank fails in the third step. It sees the other's episodes out, and both save and exit with its status.
+    train_on_two_ranks(run, fault=["in_episodes", 1, "refuse_row", 3], status=2)
     assert_no_gap(run, steps=2)
+    assert (run["output_dir"] / "checkpoint-2/checkpoint.json").exists()
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])

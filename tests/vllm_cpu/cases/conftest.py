@@ -32,9 +32,9 @@ def assert_no_gap():
 
 @pytest.fixture
 def train_on_two_ranks(tmp_path):
-    def train(run):
-        job = {"words": ["train", *flags(**run, engine="fsdp")], "own_words": {}, "fault": None}
+    def train(run, fault=None, status=0):
+        job = {"words": ["train", *flags(**run, engine="fsdp")], "own_words": {}, "fault": fault}
         statuses = run_job(job | {"ranks": 2, "logs": tmp_path, "stuck": 0, "timeout": 600})
-        assert statuses == [0, 0], [log.read_text() for log in tmp_path.glob("*.err")]
+        assert statuses == [status] * 2, [log.read_text() for log in tmp_path.glob("*.err")]
 
     return train

@@ -44,5 +44,7 @@ class Backend(Protocol):
     def ready(self, version: int) -> AbstractContextManager[None]:
         """All ranks enter together. Inside, vLLM holds the learner's weights."""
 
-    def run(self, queries: Sequence[Query]) -> list[Answer]:
-        """All ranks call this equally often, since several may share an engine."""
+    def answering(self) -> AbstractContextManager[None]:
+        """Inside `ready`, around one batch, in which ranks may call `run` unequally often."""
+
+    def run(self, queries: Sequence[Query]) -> list[Answer]: ...

@@ -5,14 +5,15 @@ import os
 import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.findings import Finding, InputError, RunError, describe
+from vlm_grpo.findings import Failure, Finding, InputError, RunError, describe
+from vlm_grpo.interrupts import Interrupted
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.ranks.world import World
 from vlm_grpo.rollout.vllm.backend import Answer, Choice, Query
@@ -34,6 +35,13 @@ class ColocatedEngine:
         self._sleeps = llm.model_config.enable_sleep_mode
         self._audit: Audit | None = None
         self.dtype = llm.model_config.dtype
+        step = llm.llm_engine.step
+
+        def ticking_step() -> Any:  # a batch can take longer than the other ranks wait for a sign of progress
+            world.tick()
+            return step()
+
+        llm.llm_engine.step = ticking_step
         self._sleep()
 
     @contextmanager
@@ -48,14 +56,33 @@ class ColocatedEngine:
         finally:
             self._sleep()
 
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """A rank that is done, or has failed, goes on serving its engine's other ranks until they are done."""
+        try:
+            yield
+        except (Failure, Interrupted):
+            self._serve_peers()
+            raise
+        self._serve_peers()
+
     def run(self, queries: Sequence[Query]) -> list[Answer]:
         """The ranks of one engine all run the queries of all of them."""
-        shares = [list(queries)] * self._peers.world_size
-        if len(shares) > 1:
-            dist.all_gather_object(shares, list(queries), group=self._peers.cpu_group)
+        shares = [share or [] for share in self._exchange(list(queries))]
         answers = self._generate([query for share in shares for query in share])
         start = sum(map(len, shares[: self._peers.rank_in_group]))
         return answers[start : start + len(queries)]
+
+    def _serve_peers(self) -> None:
+        while shares := [share for share in self._exchange(None) if share is not None]:
+            with suppress(RunError):  # the rank whose queries these are gets the same error, and reports it
+                self._generate([query for share in shares for query in share])
+
+    def _exchange(self, own: list[Query] | None) -> list[list[Query] | None]:
+        shares = [own] * self._peers.world_size
+        if len(shares) > 1:
+            dist.all_gather_object(shares, own, group=self._peers.cpu_group)
+        return shares
 
     def _generate(self, queries: list[Query]) -> list[Answer]:
         from vllm import SamplingParams

@@ -78,6 +78,10 @@ class Servers:
         self._on_main(lambda: self._registrar.announce() if self._registrar else None)
         yield
 
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        yield
+
     def run(self, queries: Sequence[Query]) -> list[Answer]:
         return self._dispatcher.run(queries)
 

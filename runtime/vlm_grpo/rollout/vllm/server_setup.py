@@ -14,6 +14,7 @@ def serve_command(settings: Settings, encoder: Encoder, model: str, dtype: str) 
     options: dict[str, Any] = {
         "--host": "127.0.0.1",
         "--dtype": dtype,
+        "--gpu-memory-utilization": "0.9",  # by default the cache takes all, and leaves no room for a sync
         "--logprobs-mode": "processed_logprobs",
         "--weight-transfer-config": {"backend": "nccl"},
         "--mm-processor-kwargs": _image_options(settings, encoder),
