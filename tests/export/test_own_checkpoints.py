@@ -216,13 +216,16 @@ def test_an_upload_is_private_unless_asked(copy, tmp_path, monkeypatch, exists_i
         monkeypatch.setenv("HF_TOKEN", "hf_made_up")
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
-        result = command(
-            "checkpoint", "export", copy, output_dir=tmp_path / "out", upload="me/model", public=public
-        )
+        (out := tmp_path / "out").mkdir()
+        (out / "vlm_grpo.json").write_text("{}")
+        (out / "notes.md").write_text("mine")
+        values = {"upload": "me/model", "public": public, "overwrite_output_dir": True}
+        result = command("checkpoint", "export", copy, output_dir=out, **values)
     assert result.status == status, result.stderr
     created = next(call.json for call in calls if call.path == "/api/repos/create")
     assert (created.get("private") or created.get("visibility") == "private") == (not public)
     lines = [json.loads(line) for call in calls if "/commit/" in call.path for line in call.body.splitlines()]
     sent = {line["value"]["path"] for line in lines if line["key"] == "file"}
-    assert sent == (set() if status else set(os.listdir(tmp_path / "out")))
+    assert sent == (set() if status else set(os.listdir(out)) - {"notes.md", "vlm_grpo.json.earlier"})
+    assert (out / "notes.md").read_text() == "mine"
     assert "hf_made_up" not in result.stderr

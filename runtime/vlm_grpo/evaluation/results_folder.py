@@ -1,6 +1,5 @@
 """The folder of an evaluation: each row's result as it comes, and what produced them. No torch."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -21,6 +20,7 @@ from vlm_grpo.evaluation.predictions import Prediction
 from vlm_grpo.evaluation.request import PLACEMENT, USED
 from vlm_grpo.evaluation.saved import read_ours
 from vlm_grpo.export.stored_json import optional_object
+from vlm_grpo.export.written import sampled_digest
 from vlm_grpo.files import write_atomically
 from vlm_grpo.findings import InputError, excerpt
 from vlm_grpo.rewards.catalog import plugin_name
@@ -34,7 +34,6 @@ _MAY_CHANGE = PLACEMENT | {
     *("val_max_rows", "reward_timeout", "reward_plugin_timeout", "judge_timeout", "judge_retries", "env_timeout"),
 }
 _PACKAGES = ("torch", "transformers", "vllm", "pycocotools", "math-verify")
-_SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 4096
 
 
 class ResultsFolder:
@@ -132,24 +131,12 @@ def source_of(model: str, settings: Settings) -> dict[str, Any]:
     environments = [source[0] for source in sources if source]
     template = [Path(settings.chat_template).expanduser()] if settings.chat_template else []
     return {
-        "model": f"weights {_digest(weights)}" if weights else model,
+        "model": f"weights {sampled_digest(weights)}" if weights else model,
         **settings.model_dump(include=USED - _MAY_CHANGE),
-        "reward, environment and template files": _digest(
+        "reward, environment and template files": sampled_digest(
             [file for file in plugins + environments + template if file.is_file()]
         ),
     }
-
-
-def _digest(files: Sequence[Path]) -> str:
-    """Of small files whole, and of large ones in evenly spread blocks."""
-    digest = hashlib.sha256()
-    for file in files:
-        size = file.stat().st_size
-        with file.open("rb") as stream:
-            for offset in range(0, size, max(_BLOCK_BYTES, size // _SAMPLED_BLOCKS)):
-                stream.seek(offset)
-                digest.update(stream.read(_BLOCK_BYTES))
-    return digest.hexdigest()[:16]
 
 
 def _versions() -> dict[str, str]:

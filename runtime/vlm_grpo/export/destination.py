@@ -9,6 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from vlm_grpo.export.usage import USAGE_FILE
+from vlm_grpo.export.written import move_users_files, read_list, write_list
 from vlm_grpo.files import flush_to_disk
 from vlm_grpo.findings import InputError, RunError, describe
 
@@ -27,13 +28,14 @@ def require_free(output: Path, inputs: list[Path], overwrite: bool) -> None:
             raise in_use("Something that is not an export lies there.")
         if not overwrite:
             raise in_use("The folder holds an export.", "Pass --overwrite_output_dir, or choose another folder.")
+        read_list(output)  # a broken one is refused before the work
 
 
 @contextmanager
 def staged(output: Path) -> Iterator[Path]:
     new_parents = [parent for parent in output.parents if not parent.exists()]
     staging = output.with_name(f".{output.name}.partial-{uuid.uuid4().hex[:8]}")
-    replaced = staging.with_name(f"{staging.name}-old")
+    replaced = output.with_name(f"{output.name}.replaced-{uuid.uuid4().hex[:8]}")
     try:
         try:
             staging.mkdir(parents=True)
@@ -41,6 +43,7 @@ def staged(output: Path) -> Iterator[Path]:
             message = f"The folder cannot be written ({error.strerror})."
             raise InputError("output-dir-in-use", message, "Choose another --output_dir.", str(output)) from error
         yield staging
+        write_list(staging)
         for path in (*staging.rglob("*"), staging):
             flush_to_disk(path)
         if output.exists():
@@ -53,8 +56,20 @@ def staged(output: Path) -> Iterator[Path]:
     finally:
         if replaced.exists() and not output.exists():
             replaced.rename(output)
-        for leftover in filter(Path.is_dir, (staging, replaced)):
-            shutil.rmtree(leftover)
+        if staging.is_dir():
+            shutil.rmtree(staging)
         for parent in new_parents:
             with suppress(OSError):  # it holds the export, or something else by now
                 parent.rmdir()
+    if replaced.exists():
+        _clear(replaced, output)
+
+
+def _clear(replaced: Path, output: Path) -> None:
+    try:
+        move_users_files(replaced, output)
+        shutil.rmtree(replaced)
+    except OSError as error:
+        message = f"The export is whole, but the earlier one could not be cleared away ({describe(error)})."
+        fix = f"Move your own files from there to {output}, and delete the rest."
+        raise RunError("save-failed", message, fix, str(replaced)) from error

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from vlm_grpo.checkpoints.manifest import MANIFEST, require_known_version
-from vlm_grpo.checkpoints.run_folder import RunFolder
 from vlm_grpo.config.recipes import TEMPLATES
-from vlm_grpo.export.stored_json import broken_file, optional_object, read_object
+from vlm_grpo.export.stored_json import broken_file, optional_object, read_object, run_status
 from vlm_grpo.export.usage import Usage, read_usage, run_settings, usage_from
 from vlm_grpo.export.weight_files import (
     ADAPTER_NAMES,
@@ -107,15 +106,15 @@ def _our_checkpoint(folder: Path) -> Inspection | None:
 
 
 def _our_run(folder: Path) -> Inspection | None:
-    status = RunFolder(folder).status()
+    status = run_status(folder)
     if not status.get("finished") or not status.get("model_files"):
         return None
-    last = folder / f"checkpoint-{status['step']}"
-    checkpoint = _our_checkpoint(last)
+    step = status["step"] if isinstance(status.get("step"), int) else None
+    checkpoint = None if step is None else _our_checkpoint(folder / f"checkpoint-{step}")
     return replace(
         _model_folder(folder, is_lora=False),
         kind="vlm-grpo",
-        step=status["step"],
+        step=step,
         resumable=bool(checkpoint and checkpoint.resumable),
         optimizer=checkpoint.optimizer if checkpoint else None,
     )

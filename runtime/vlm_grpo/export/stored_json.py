@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from vlm_grpo.checkpoints.manifest import require_known_version
 from vlm_grpo.files import text_encoding, unreadable
 from vlm_grpo.findings import InputError, describe
 
@@ -28,6 +29,17 @@ def read_object(path: Path) -> dict[str, Any]:
 
 def optional_object(path: Path) -> dict[str, Any]:
     return read_object(path) if path.exists() else {}
+
+
+def run_status(folder: Path) -> dict[str, Any]:
+    """A run's run.json, for commands that only read the folder. Empty when there is none."""
+    if not (path := folder / "run.json").exists():
+        return {}
+    status = read_object(path)
+    if not isinstance(version := status.get("format_version"), int):
+        raise broken_file(path, "it has no format_version")
+    require_known_version(version, path)
+    return status
 
 
 def write_object(path: Path, value: dict[str, Any]) -> None:

@@ -1,8 +1,11 @@
 """Sending a finished export to the Hugging Face Hub, or to the server that HF_ENDPOINT names. No torch."""
 
+import glob
 import os
 import shlex
+from pathlib import Path
 
+from vlm_grpo.export.written import LIST_FILE, read_list
 from vlm_grpo.findings import InputError, RunError, describe
 
 
@@ -20,14 +23,23 @@ def upload(folder: str, repository: str, public: bool) -> str:
     from huggingface_hub import HfApi
 
     api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
-    by_hand = shlex.join(["hf", "upload", repository, folder, *([] if public else ["--private"])])
+    # The folder may also hold the user's own files.
+    names = [*read_list(Path(folder)), LIST_FILE]
+    ours = [glob.escape(name) + "/*" * Path(folder, name).is_dir() for name in names]
+    included = [word for pattern in ours for word in ("--include", pattern)]
+    by_hand = shlex.join(["hf", "upload", repository, folder, *([] if public else ["--private"]), *included])
     try:
         url = api.create_repo(repository, private=not public, exist_ok=True)
         # Asking for a private one does not change a repository that exists.
         if not public and not api.model_info(url.repo_id).private:
             message = f"{url.repo_id} exists and is public, so nothing was uploaded. The export is whole."
             raise InputError("upload-public", message, f"Make it private, or accept that, and run: {by_hand}")
-        api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message="Upload a vlm-grpo export")
+        api.upload_folder(
+            repo_id=url.repo_id,
+            folder_path=folder,
+            allow_patterns=ours,
+            commit_message="Upload a vlm-grpo export",
+        )
     except InputError:
         raise
     except Exception as error:  # which HTTP library's errors these are depends on the client's version
