@@ -7,7 +7,7 @@ from vlm_grpo.diagnostics.verdict import diagnose
 
 from tests.support.logs import RUNS, curve, run_folder, steps_of, traceback
 from tests.support.rows import write_jsonl
-from tests.support.running import succeed
+from tests.support.running import command, succeed
 
 NOISES = {
     "normal": lambda draw, steps: draw.normal(0.5, 0.15, steps),
@@ -137,3 +137,48 @@ def test_a_damaged_line_is_named_and_one_being_written_is_not(tmp_path):
         ["bad-json"],
         1,
     )
+
+
+def test_a_word_for_the_task_wins_over_one_for_shape():
+    task = ["length_estimate_accuracy", "correct_length", "giou_with_penalty"]
+    shape = ["repetitious_length", "incorrect_format", "correct_format", "format_accuracy"]
+    found = reward_names([{f"rewards/{name}": 1 for name in task + shape}])
+    assert [[name[8:] for name in names] for names in found] == [task, shape]
+
+
+@pytest.mark.parametrize(("end", "verdict"), [(0.34, "no_signal"), (0.95, "learning")])
+def test_when_one_task_reward_falls_their_sum_must_rise(tmp_path, end, verdict):
+    rows = steps_of(curve(0.78, 0.51), **{"rewards/iou": curve(0.3, end, noise=0.002)})
+    result = succeed("diagnose", run_folder(tmp_path, rows, finished=True))
+    assert (result.json["verdict"], result.codes()) == (verdict, ["rewards-disagree"])
+
+
+@pytest.mark.parametrize(("good", "code"), [(1, "non-finite"), (4, "non-finite"), (5, "update-skipped")])
+def test_a_few_finite_steps_are_no_recovery(tmp_path, good, code):
+    norms = [1.5] * 9 + [float("nan")] * 50 + [1.5] * good
+    result = succeed("diagnose", run_folder(tmp_path, steps_of(curve(0.4, 0.4, len(norms)), grad_norm=norms)))
+    assert result.codes()[0] == code and (result.json["verdict"] == "diverged") == (code == "non-finite")
+
+
+@pytest.mark.parametrize(
+    ("settings", "findings", "warns"),
+    [
+        ({"rollout": "vllm", "vllm_dtype": "auto"}, [], True),
+        ({"rollout": "vllm", "vllm_dtype": "bfloat16"}, [], False),
+        ({"rollout": "vllm_server"}, [], False),
+        ({"rollout": "vllm_server"}, [recorded("sampler-gap", 1, "warning")], True),
+    ],
+)
+def test_the_gap_limit_follows_the_samplers_precision_too(tmp_path, settings, findings, warns):
+    folder = run_folder(
+        tmp_path, steps_of(curve(0.3, 0.6), sampler_gap=0.01), findings, True, bf16=False, **settings
+    )
+    assert succeed("diagnose", folder).codes() == ["sampler-gap"] * warns
+
+
+@pytest.mark.parametrize("text", ["", "{}", "[]"])
+@pytest.mark.parametrize("words", ["diagnose", "report", "checkpoint inspect"])
+def test_a_broken_run_json_is_called_that(tmp_path, words, text):
+    (tmp_path / "run.json").write_text(text)
+    result = command(*words.split(), tmp_path)
+    assert (result.status, result.error["code"]) == (2, "file-broken")

@@ -53,6 +53,8 @@ _SHAPE = re.compile(
     r"(?i)(?<![a-z])(?:format|length|len_|repetition|overlong|penalty|tag_count|xmlcount|reasoning_steps"
     r"|cosine_(?:scaled|reward))"
 )
+_TASK = re.compile(r"(?i:accuracy|(?<!in)correct|(?<![a-z])[cdgm]?iou(?![a-z]))|IoU")
+_RIGHT_FORMAT = re.compile(r"(?i)correct_?format|format_?(?:correct|accuracy)")
 
 
 @dataclass
@@ -115,7 +117,8 @@ def reward_names(rows: Sequence[Row]) -> tuple[list[str], list[str]]:
 
 
 def _is_shape(name: str) -> bool:
-    return bool(_SHAPE.search(name.rpartition("/")[2]))
+    own = name.rpartition("/")[2]
+    return bool(_SHAPE.search(own)) and not _TASK.search(_RIGHT_FORMAT.sub("", own))
 
 
 def _place(rows: list[Row], row: Row) -> None:

@@ -10,6 +10,7 @@ from vlm_grpo.findings import Finding
 
 _WATCHED = ("reward", "reward_std", "advantage_max", "sampler_gap", "kl", "loss", "grad_norm")
 _LASTING = 3  # steps in a row
+_LATELY = 10  # steps
 _SPIKE = 20  # times the usual value
 _GO_BACK = "Resume from a checkpoint before step {step} with a lower learning rate"
 
@@ -27,7 +28,9 @@ def non_finite_finding(history: History) -> Finding | None:
             first = index
     count = sum(index >= first for index in bad)
     ended_badly = any(event.level == "error" for event in history.events)
-    is_lasting = bad[-1] == len(rows) - 1 and (count >= _LASTING or ended_badly)
+    lately = sum(index >= len(rows) - _LATELY for index in bad)
+    is_mostly_bad = lately >= _LASTING and lately > min(len(rows), _LATELY) / 2
+    is_lasting = is_mostly_bad or (bad[-1] == len(rows) - 1 and (count >= _LASTING or ended_badly))
     step = int(rows[first]["step"])
     cause, fix = _likely_cause(rows[:first], rows[first])
     fix = fix.format(step=step)

@@ -16,6 +16,7 @@ from vlm_grpo.diagnostics.error_lines import explain_crash, without_keys
 from vlm_grpo.diagnostics.history import OURS, History, Row, column
 from vlm_grpo.diagnostics.log_file import read_log
 from vlm_grpo.diagnostics.metric_lines import flattened
+from vlm_grpo.export.stored_json import run_status
 from vlm_grpo.files import unreadable
 from vlm_grpo.findings import Finding, InputError
 
@@ -61,7 +62,7 @@ def records_in(path: Path, problems: list[Finding]) -> Iterator[tuple[int, dict[
 
 def _read_our_folder(folder: RunFolder) -> History:
     config = folder.path / "config.yaml"
-    history = History(folder.path, OURS, finished=bool(folder.status().get("finished")))
+    history = History(folder.path, OURS, finished=bool(run_status(folder.path).get("finished")))
     history.settings = read_config(config).values if config.exists() else {}
     problems: list[Finding] = []
     history.steps = [row for row in _rows(folder.metrics, problems) if "reward" in row]

@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from vlm_grpo.diagnostics.history import Row, column, reward_names
-from vlm_grpo.diagnostics.trends import Trend, collapse_of, fresh_rollouts, trend_of
+from vlm_grpo.diagnostics.trends import Trend, collapse_of, fresh_rollouts, rises_in_sum, trend_of
 from vlm_grpo.findings import Finding
 
 WINDOW = 10
@@ -16,6 +16,7 @@ RUINOUS_KL = 50.0
 CODES = (
     *("sampler-gap", "reward-unscored", "no-signal", "no-learning", "no-gradient", "weights-unchanged"),
     *("kl-exploding", "replies-truncated", "format-only", "reward-collapsed", "host-memory-grows"),
+    "rewards-disagree",
 )
 # Mean gaps between the sampler's and the learner's log-probs that rounding does not explain.
 _GAP_LIMIT_FP32 = 1e-3
@@ -62,7 +63,8 @@ class Gains:
         if parsing and parsing.direction > 0:
             shape.append(parsing)
             risen = [trend for trend in risen if not _is_from_parsing(rows, trend, parsing)]
-        return cls(task, shape, bool(risen))
+        fallen = [trend for trend in task if trend.direction < 0]
+        return cls(task, shape, bool(risen) and (not fallen or rises_in_sum(risen + fallen)))
 
     @property
     def format_rose(self) -> bool:
@@ -115,6 +117,10 @@ def in_whole_run(rows: Sequence[Row], gains: Gains) -> Iterator[Finding]:
             fix = f"Read the replies, then resume from before step {step} with a lower learning rate or more beta."
             yield Finding("warning", "reward-collapsed", message, fix)
             break
+    if {1, -1} <= {trend.direction for trend in gains.task}:
+        moved = "; ".join(str(trend) for trend in gains.task if trend.direction)
+        fix = "Read the replies: one reward may be won at the other's cost. Mend it, or change reward_weights."
+        yield Finding("warning", "rewards-disagree", f"The task's rewards move apart: {moved}.", fix)
     is_hollow = any("format" in trend.name.lower() and trend.end > 0.9 for trend in gains.shape) and all(
         abs(trend.end) < 0.05 for trend in gains.task
     )
@@ -187,7 +193,7 @@ def _format_only(gains: Gains) -> Finding:
     if not gains.task:
         message = f"Every reward is for the shape of a reply, and {shape}."
         return Finding("warning", "format-only", message, "Add a reward for the right answer.")
-    task = max(gains.task, key=lambda trend: trend.direction)
+    task = max(gains.task, key=lambda trend: (trend.direction < 0, trend.direction))
     rest = ", which the readable replies account for" if task.direction > 0 else ""
     fix = (
         "Read the replies beside their images, and check the labels and the box frame with `vlm-grpo check "

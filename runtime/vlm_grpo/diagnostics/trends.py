@@ -62,6 +62,11 @@ def trend_of(rows: Sequence[Row], name: str) -> Trend | None:
     return max(trends, key=lambda trend: abs(trend.direction * (trend.end - trend.start)))
 
 
+def rises_in_sum(trends: Sequence[Trend]) -> bool:
+    change = sum(trend.end - trend.start for trend in trends)
+    return change > max(_SIGNIFICANT * math.hypot(*(trend.error for trend in trends)), _SMALLEST_CHANGE)
+
+
 def collapse_of(rows: Sequence[Row], name: str) -> tuple[int, float, float] | None:
     """The step and height of the peak, and the level at the end, if over half of the peak is gone."""
     rows = [row for row in rows if math.isfinite(row.get(name, math.nan))]

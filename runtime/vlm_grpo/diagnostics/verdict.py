@@ -65,7 +65,9 @@ def _findings(history: History, gains: Gains) -> list[Finding]:
         fix = "Use the best checkpoint (--keep_best_checkpoint), and train on more varied rows."
         seen["held-out-falls"] = Finding("warning", "held-out-falls", message, fix)
     # What the trainer warned of on the way is judged afresh, on the whole run.
-    stale = (*symptoms.CODES, "update-skipped")
+    stale = {*symptoms.CODES, "update-skipped"}
+    if history.settings.get("rollout") == "vllm_server" and "sampler-gap" not in seen:
+        stale.remove("sampler-gap")  # only the trainer knew the server's precision
     events = [event for event in history.events if event.level == "error" or event.code not in stale]
     return sorted(
         [*seen.values(), *events], key=lambda finding: (finding.level != "error", finding.code != "non-finite")
@@ -92,11 +94,11 @@ def _judge(history: History, gains: Gains, findings: list[Finding]) -> tuple[Ver
         return "format_only", "The replies have the right form, and their answers are no better.", sign.fix
     if dead:
         return "no_signal", dead.message, dead.fix
-    return _without_trend(history, gains, by_code.get("sampler-gap"))
+    return _without_trend(history, gains, by_code)
 
 
-def _without_trend(history: History, gains: Gains, gap: Finding | None) -> tuple[Verdict, str, str]:
-    count = len(history.steps)
+def _without_trend(history: History, gains: Gains, by_code: dict[str, Finding]) -> tuple[Verdict, str, str]:
+    count, gap = len(history.steps), by_code.get("sampler-gap")
     if not count:
         advice = (
             "If this is the right file, compare the GPUs' load: idle is stuck, busy is slow. Under ZeRO-3, "
@@ -112,6 +114,8 @@ def _without_trend(history: History, gains: Gains, gap: Finding | None) -> tuple
         )
     advice = "Raise the learning rate or the prompts a step, and try the reward with `vlm-grpo check --rehearse`."
     advice = gap.fix if gap else advice
+    if sign := by_code.get("rewards-disagree"):
+        return "no_signal", "One of the task's rewards is falling, and their sum is no higher.", (gap or sign).fix
     if any(trend.direction < 0 for trend in gains.task):
         advice = gap.fix if gap else "Lower the learning rate, and see that the rows are shuffled."
         return "no_signal", "The task's reward is falling.", advice
@@ -124,7 +128,7 @@ def _without_trend(history: History, gains: Gains, gap: Finding | None) -> tuple
 def _after_learning(history: History, by_code: dict[str, Finding]) -> str:
     if "no-signal" in by_code:
         return "Its groups no longer differ, so more steps add nothing: evaluate it, or add harder rows."
-    for code in ("held-out-falls", "sampler-gap"):
+    for code in ("held-out-falls", "sampler-gap", "rewards-disagree"):
         if code in by_code:
             return by_code[code].fix
     check = "compare it with the base model on held-out rows: `vlm-grpo eval`."
@@ -145,9 +149,10 @@ def _setup_of(history: History) -> Setup:
     exact = (
         on_cpu and settings.get("optim") != "adamw_bf16" if settings.get("bf16") is None else not settings["bf16"]
     )
-    return Setup.of(
-        settings.get("rollout"), bool(settings.get("debug_train")), settings.get("num_generations", 2), exact
-    )
+    rollout = settings.get("rollout")
+    if rollout == "vllm_server" or (rollout == "vllm" and settings.get("vllm_dtype") in ("bfloat16", "float16")):
+        exact = False
+    return Setup.of(rollout, bool(settings.get("debug_train")), settings.get("num_generations", 2), exact)
 
 
 def _held_out_direction(rows: Sequence[Row]) -> int:
