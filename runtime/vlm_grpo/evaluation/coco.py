@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from vlm_grpo.data.example import Origin
 from vlm_grpo.data.jsonl import open_as_utf8
+from vlm_grpo.evaluation.matching import paths_meant
 from vlm_grpo.evaluation.predictions import CocoDetection, Prediction, Record, Sample, first_problem
 from vlm_grpo.findings import InputError, excerpt
 
@@ -76,6 +77,9 @@ class Truth(Record):
         if not prediction.images or prediction.images[0].startswith("embedded-"):
             return by_id
         named = self._images_by_name.get(Path(prediction.images[0]).name, [])
+        if len(named) > 1:
+            meant = paths_meant(prediction.images[0], [image.file_name for image in named])
+            named = [image for image in named if image.file_name in meant] or named
         if len(named) == 1:
             return named[0]
         return by_id if by_id and (by_id in named or not by_id.file_name) else None

@@ -21,7 +21,7 @@ def compare(model: Results, baseline: Results) -> dict[str, Any]:
         "lenient_accuracy": paired_difference(lenient),
         "reward": paired_difference(rewards, bound=max(1.0, *map(abs, rewards))),
     }
-    if overlaps := [ours.iou - theirs.iou for ours, theirs in pairs if ours.prediction.boxes == "one"]:
+    if overlaps := [a.iou - b.iou for a, b in pairs if a.prediction.boxes == b.prediction.boxes == "one"]:
         estimates["mean_iou"] = paired_difference(overlaps)
     if model.detection and baseline.detection:
         theirs = baseline.detection.figures

@@ -104,6 +104,15 @@ class Results:
                 f"The environment failed on {len(lost):,} {of}, which count as wrong: {excerpt(lost[0], 150)}."
             )
             yield Finding("warning", "reward-unscored", message, "Mend it, or raise --env_timeout.")
+        counts = [len(row.prediction.completions) for row in self.rows]
+        if (fewest := min(counts)) < max(counts):
+            effect = f"pass@k ends at {fewest}" if fewest > 1 else "there is no pass@k"
+            message = (
+                f"{counts.count(fewest):,} of the {len(counts):,} rows of {self.name} have only {fewest} of up to "
+                f"{max(counts)} replies, so {effect}."
+            )
+            origin = self.rows[counts.index(fewest)].prediction.origin
+            yield origin.warning("replies-uneven", message, "Give every row as many replies.")
         if self.detection and (unknown := self.detection.unknown_labels):
             names = excerpt([label for label, _ in unknown.most_common(5)], 150)
             message = f"{unknown.total():,} boxes of {self.name} have labels that the truth lacks: {names}."

@@ -94,6 +94,7 @@ def resolve_request(options: Options, arguments: Sequence[str]) -> Request:
     given = inherited | _chosen_rows(flags, None if has_rows else options.coco_annotations or options.predictions)
     # A flag of None hides what a file says.
     resolved = resolve_values(given | dict.fromkeys(_FOR_TRAINING), overrides)
+    resolved = replace(resolved, settings=_with_trained_split(resolved.settings))
     findings += [finding for finding in resolved.findings if _applies(finding, flags)]
     findings += [*_reward_findings(resolved.settings), *_limit_findings(resolved.settings, flags, options)]
     if not options.predictions and (name := resolved.settings.model_name_or_path):
@@ -122,6 +123,41 @@ def _settings_of_run(folder: str, needs_model: bool) -> dict[str, Any]:
     return {name: value for name, value in trained.items() if name not in _MACHINE} | {
         "model_name_or_path": folder
     }
+
+
+def _order_seed(trained: Mapping[str, Any]) -> int:
+    return Settings.model_construct(
+        **{key: trained[key] for key in ("seed", "data_seed") if key in trained}
+    ).order_seed
+
+
+def _with_trained_split(settings: Settings) -> Settings:
+    """Another seed is for sampling. It must not draw another held-out share, of rows that were trained on."""
+    if not (settings.val_split_ratio and settings.model_name_or_path) or settings.data_seed is not None:
+        return settings
+    trained = run_settings(Path(settings.model_name_or_path).expanduser())
+    if not trained.get("val_split_ratio") or _order_seed(trained) == settings.seed:
+        return settings
+    return settings.model_copy(update={"data_seed": _order_seed(trained)})
+
+
+def _is_trained_split(settings: Settings, trained: Mapping[str, Any]) -> bool:
+    """The share is drawn from all files together, after rows have been skipped."""
+    names = ["val_split_ratio", "skip_overlong_prompts"]
+    if settings.skip_bad_rows or settings.skip_overlong_prompts:
+        names.append("max_prompt_length")
+    files = [
+        list(map(os.path.realpath, one or []))
+        for one in (settings.data_file_paths, trained.get("data_file_paths"))
+    ]
+    return (
+        bool(settings.val_split_ratio)
+        and all(
+            getattr(settings, name) == trained.get(name, Settings.model_fields[name].default) for name in names
+        )
+        and settings.order_seed == _order_seed(trained)
+        and files[0] == files[1]
+    )
 
 
 def _usage_of(flags: Mapping[str, Any], findings: list[Finding]) -> dict[str, Any]:
@@ -228,8 +264,7 @@ def _model_findings(name: str, settings: Settings, flags: Mapping[str, Any], opt
             Finding("warning", "differs-from-training", message, "Remove yours, unless that is meant.")
         )
     seen = set(map(os.path.realpath, trained.get("data_file_paths") or []))
-    same_split = settings.val_split_ratio and settings.val_split_ratio == trained.get("val_split_ratio")
-    for file in [] if same_split else evaluated_files(settings):
+    for file in [] if _is_trained_split(settings, trained) else evaluated_files(settings):
         if os.path.realpath(file) in seen and not GeneratedRows.is_named(file):
             message = "The model was trained on this file, so the figures flatter it."
             findings.append(Finding("warning", "held-out-overlap", message, "Pass --val_file_paths.", file))

@@ -1,7 +1,7 @@
 """Scoring saved replies with the trainer's rewards. No torch, and no image unless its size is needed."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -13,7 +13,7 @@ from vlm_grpo.evaluation.request import REWARDS, TEMPLATES
 from vlm_grpo.evaluation.rows import Inputs
 from vlm_grpo.evaluation.saved import Saved
 from vlm_grpo.findings import Finding, InputError
-from vlm_grpo.rewards.scorer import Attempt, Score
+from vlm_grpo.rewards.scorer import Attempt
 from vlm_grpo.tracking.console import Console
 
 _ROWS_AT_ONCE = 256
@@ -28,14 +28,20 @@ def score_saved(saved: Saved, inputs: Inputs, console: Console, is_baseline: boo
     if inputs.has_data_files or (inputs.annotations and any(one.answer is None for one in predictions)):
         pairs = _with_rows(saved, inputs, console, is_baseline)
     else:
-        pairs = _on_their_own(predictions, inputs)
+        pairs = _on_their_own(saved, inputs)
         pairs = pairs if is_baseline else [pairs[place] for place in inputs.chosen(len(pairs))]
     inputs.scorer.box_syntax = predictions[0].box_syntax
-    pairs = [(_with_view(one, example, inputs, is_baseline), example) for one, example in pairs]
-    with console.counting("Scoring", len(pairs)) as advance:
-        for start in range(0, len(pairs), _ROWS_AT_ONCE):
-            score_pairs(pairs[start : start + _ROWS_AT_ONCE], inputs)
-            advance(by=len(pairs[start : start + _ROWS_AT_ONCE]))
+    kept = _keeping_scores(saved, pairs, inputs, console)
+    pairs = [
+        (kept.get(place) or _with_view(one, example, inputs, is_baseline), example)
+        for place, (one, example) in enumerate(pairs)
+    ]
+    # A row without a reply has no score to keep.
+    graded = [pair for place, pair in enumerate(pairs) if place not in kept or not _has_reply(pair[0])]
+    with console.counting("Scoring", len(graded)) as advance:
+        for start in range(0, len(graded), _ROWS_AT_ONCE):
+            score_pairs(graded[start : start + _ROWS_AT_ONCE], inputs)
+            advance(by=len(graded[start : start + _ROWS_AT_ONCE]))
     scored = [one for one, _ in pairs]
     accuracy = fmean(one.completions[0].score.correct for one in scored)
     claimed = saved.claimed_accuracy
@@ -65,7 +71,41 @@ def require_one_turn(example: Example) -> None:
         raise example.origin.error("setting-unsupported", message, "Evaluate the model itself, or add --env none.")
 
 
-def _on_their_own(predictions: list[Prediction], inputs: Inputs) -> list[Pair]:
+def _keeping_scores(
+    saved: Saved, pairs: Sequence[Pair], inputs: Inputs, console: Console
+) -> dict[int, Prediction]:
+    """By place, the rows whose boxes cannot be read again: a run's own files record no frame and no sizes."""
+    is_named = inputs.settings.reply_box_frame not in (None, "resized")
+    if not saved.is_scored or is_named or any(one.reply_box_frame for one in saved.predictions):
+        return {}
+    # Without a method, no IoU or AP is computed from them either.
+    kept = {place: one.model_copy(update={"method": None}) for place, (one, _) in enumerate(pairs) if one.boxes}
+    if kept:
+        message = (
+            f"The file records no box frame, so {len(kept):,} rows keep the scores that its run gave them, "
+            "by that run's labels and rewards, and have no IoU or AP."
+        )
+        fix = "For those, evaluate the model itself, or pass --reply_box_frame as pixels, norm1000 or unit."
+        console.report(Finding("warning", "scores-kept", message, fix, saved.name))
+    return kept
+
+
+def _has_reply(one: Prediction) -> bool:
+    return any(sample.text for sample in one.completions)
+
+
+def _by_row(saved: Saved) -> list[list[Prediction]]:
+    """Lines are samples of one row when they agree in all, and name it: by id, or by image and question."""
+    rows: dict[Hashable, list[Prediction]] = {}
+    for place, one in enumerate(saved.predictions):
+        is_named = one.columns.get("id") is not None or (one.question and (one.images or one.id))
+        key = (one.id, *one.images, one.question, one.answer) if is_named and saved.may_repeat_rows else place
+        rows.setdefault(key, []).append(one)
+    return list(rows.values())
+
+
+def _on_their_own(saved: Saved, inputs: Inputs) -> list[Pair]:
+    predictions = saved.predictions
     for one in predictions:
         if one.answer is None:
             fix = "Add ground_truth to each row, or pass --data_file_paths or --coco_annotations."
@@ -73,12 +113,13 @@ def _on_their_own(predictions: list[Prediction], inputs: Inputs) -> list[Pair]:
     named = inputs.request.settings.reward_method
     guessed = box_method([str(one.answer) for one in predictions]) or "default"
     pairs = []
-    for one in predictions:
+    for lines in _by_row(saved):
+        one = lines[0]
         question = one.question or ""
         asked = Message("user", (*map(Media, one.images), question))
         method = named[0] if named else one.method or guessed
         example = Example((asked,), question, str(one.answer), one.origin, method, one.columns)
-        pairs.append(_paired([one], example, inputs))
+        pairs.append(_paired(lines, example, inputs))
     return pairs
 
 
@@ -87,6 +128,8 @@ def _with_rows(saved: Saved, inputs: Inputs, console: Console, is_baseline: bool
     rows = (inputs.checked(console) if settings.skip_bad_rows else inputs).rows.for_training(settings, console)
     examples = list(rows.held_out)
     described = [Prediction(**describe_row(one, inputs.scorer), completions=[Sample(text="")]) for one in examples]
+    if not inputs.has_data_files:  # the annotations ask nothing: their questions are our own wording
+        described = [one.model_copy(update={"question": None}) for one in described]
     replies: dict[int, list[Prediction]] = {}
     strays = []
     for one, place in zip(saved.predictions, match(saved.predictions, described), strict=True):
@@ -98,7 +141,10 @@ def _with_rows(saved: Saved, inputs: Inputs, console: Console, is_baseline: bool
         message = (
             f"{len(strays):,} of {len(saved.predictions):,} predictions fit none of the {len(examples):,} rows."
         )
-        fix = "Give the rows that were answered, and in each prediction its row's id, or its image and question."
+        fix = (
+            "Give the rows that were answered, and in each prediction its row's id, or its image and question. "
+            "An image or a question that it names must be its row's."
+        )
         if not replies or not (is_baseline or rows.skipped or settings.val_split_ratio):
             raise strays[0].origin.error("predictions-mismatch", message, fix)
         console.report(strays[0].origin.warning("predictions-mismatch", f"{message} They are left out.", fix))
@@ -127,7 +173,7 @@ def _paired(replies: list[Prediction], example: Example, inputs: Inputs) -> Pair
     if tags_asked != row["tags_asked"]:
         question = f"{example.question} Answer in <answer> </answer> tags." if tags_asked else example.question
         example = replace(example, messages=(Message("user", (*example.media, question)),))
-    samples = [s.model_copy(update={"score": Score()}) for one in replies for s in one.completions]
+    samples = [sample.model_copy() for one in replies for sample in one.completions]
     fields = row | {"id": row["id"] or first.id, "tags_asked": tags_asked, "completions": samples}
     return first.model_copy(update=fields), example
 

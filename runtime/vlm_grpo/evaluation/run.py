@@ -117,13 +117,19 @@ def _report(subjects: Subjects, inputs: Inputs, console: Console) -> dict[str, A
 def _pairs(
     ours: list[Prediction], theirs: list[Prediction], console: Console
 ) -> list[tuple[Prediction, Prediction]]:
-    partners = {place: one for one, place in zip(theirs, match(theirs, ours), strict=True) if place is not None}
-    pairs = [(ours[place], partners[place]) for place in sorted(partners)]
     fix = "Evaluate both on the same rows."
-    for one, other in pairs:
-        if (one.answer, one.boxes) != (other.answer, other.boxes):
+    partners: dict[int, Prediction] = {}
+    for other, place in zip(theirs, match(theirs, ours), strict=True):
+        if place is None:
+            continue
+        one = ours[place]
+        # A run's own files record no method.
+        if one.answer != other.answer or (one.method and other.method and one.boxes != other.boxes):
             message = f"The baseline's row has another label or method than the model's, {one.origin}."
             raise other.origin.error("predictions-mismatch", message, fix)
+        earlier = partners[place].completions if place in partners else []
+        partners[place] = other.model_copy(update={"completions": earlier + other.completions})
+    pairs = [(ours[place], partners[place]) for place in sorted(partners)]
     if not pairs:
         raise InputError("predictions-mismatch", "The model and the baseline have no row in common.", fix)
     if len(pairs) < len(ours):

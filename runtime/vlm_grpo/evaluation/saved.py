@@ -29,6 +29,7 @@ class Saved:
     predictions: list[Prediction]
     is_scored: bool = False  # by us
     claimed_accuracy: float | None = None  # by VLM-R1's script
+    may_repeat_rows: bool = False  # with one sample on each line
 
 
 def read_saved(path: Path, annotations: Truth | None) -> Saved:
@@ -52,7 +53,7 @@ def read_saved(path: Path, annotations: Truth | None) -> Saved:
         return Saved(name, predictions_of_results(records, annotations, name))
     if "format_version" in first:
         return Saved(name, [read_ours(record, origin) for origin, record in records], is_scored=True)
-    return Saved(name, [_plain(record, origin) for origin, record in records])
+    return Saved(name, [_plain(record, origin) for origin, record in records], may_repeat_rows=True)
 
 
 def read_ours(record: Any, origin: Origin) -> Prediction:
