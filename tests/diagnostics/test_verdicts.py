@@ -5,7 +5,7 @@ import pytest
 from vlm_grpo.diagnostics.history import History, reward_names
 from vlm_grpo.diagnostics.verdict import diagnose
 
-from tests.support.logs import RUNS, curve, run_folder, steps_of, traceback
+from tests.support.logs import RUNS, curve, run_folder, steps_of, traceback, vlm_r1
 from tests.support.rows import write_jsonl
 from tests.support.running import command, succeed
 
@@ -182,3 +182,10 @@ def test_a_broken_run_json_is_called_that(tmp_path, words, text):
     (tmp_path / "run.json").write_text(text)
     result = command(*words.split(), tmp_path)
     assert (result.status, result.error["code"]) == (2, "file-broken")
+
+
+def test_a_dead_run_whose_format_was_always_right_is_not_told_to_train_on(tmp_path):
+    rows = steps_of([0.0] * 30, [1.0] * 30, reward_std=0.0, grad_norm=0.0)
+    (tmp_path / "train.log").write_text(vlm_r1(rows))
+    result = succeed("diagnose", tmp_path / "train.log")
+    assert (result.json["verdict"], result.codes("warning")) == ("no_signal", ["no-signal"])

@@ -229,3 +229,15 @@ def test_an_upload_is_private_unless_asked(copy, tmp_path, monkeypatch, exists_i
     assert sent == (set() if status else set(os.listdir(out)) - {"notes.md", "vlm_grpo.json.earlier"})
     assert (out / "notes.md").read_text() == "mine"
     assert "hf_made_up" not in result.stderr
+
+
+def test_a_damaged_checkpoint_names_the_newest_whole_one(full, tmp_path):
+    for name in ("checkpoint-1", "checkpoint-2"):
+        shutil.copytree(full / name, tmp_path / name)
+    (tmp_path / "checkpoint-2/model.safetensors").write_bytes(b"half")
+    for folder in (tmp_path, tmp_path / "checkpoint-2"):
+        assert command("checkpoint", "inspect", folder).json["newest_whole"] == str(tmp_path / "checkpoint-1")
+    assert (
+        "checkpoint-1"
+        in command("checkpoint", "export", tmp_path, output_dir=tmp_path.with_name("out")).error["fix"]
+    )

@@ -62,6 +62,7 @@ def _inspect(arguments: list[str], console: Console) -> Outcome:
         "base_model": found.base_model,
         "complete": found.complete,
         "resumable": found.resumable,
+        "newest_whole": found.newest_whole and str(found.newest_whole),
         **{
             key: [Path(str(finding.file)).name for finding in found.findings if finding.code == f"shard-{key}"]
             for key in ("missing", "damaged", "foreign")

@@ -154,7 +154,7 @@ def _explains_kl(rows: Sequence[Row], kl: float) -> bool:
 
 def _no_signal(rows: Sequence[Row], setup: Setup) -> Finding:
     recent = rows[-WINDOW:]
-    message = f"For {WINDOW} steps no reply had an advantage over another, so nothing was learned."
+    message = f"In the last {WINDOW} steps no reply had an advantage over another, so nothing was learned."
     distinct, rewards = column(recent, "distinct_completions"), column(recent, "reward")
     if distinct and max(distinct) == 1 and setup.has_groups:
         message += " The replies of each group are identical."

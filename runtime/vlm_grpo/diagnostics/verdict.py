@@ -58,6 +58,8 @@ def _findings(history: History, gains: Gains) -> list[Finding]:
         *symptoms.in_whole_run(rows, gains),
     ):
         seen.setdefault(finding.code, finding)
+    if not gains.format_rose and seen.keys() & set(_DEAD):  # nothing is being learned, not even the format
+        seen.pop("format-only", None)
     if (direction := _held_out_direction(history.held_out)) > 0:
         seen.pop("format-only", None)
     elif direction < 0:
@@ -90,7 +92,7 @@ def _judge(history: History, gains: Gains, findings: list[Finding]) -> tuple[Ver
             _after_learning(history, by_code),
         )
     dead = next((by_code[code] for code in _DEAD if code in by_code), None)
-    if (sign := by_code.get("format-only")) and (gains.format_rose or not dead):
+    if sign := by_code.get("format-only"):
         return "format_only", "The replies have the right form, and their answers are no better.", sign.fix
     if dead:
         return "no_signal", dead.message, dead.fix

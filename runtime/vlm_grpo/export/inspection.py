@@ -45,6 +45,7 @@ class Inspection:
     settings: dict[str, Any] = field(default_factory=dict)
     start_fingerprint: str | None = None
     optimizer: Path | None = None
+    newest_whole: Path | None = None  # beside a checkpoint that is not
 
     @property
     def findings(self) -> list[Finding]:
@@ -54,6 +55,8 @@ class Inspection:
             problems = [replace(problem, level="warning") for problem in problems]
         by_file: dict[str | None, Finding] = {}
         for problem in (*problems, *self.other_problems):
+            if self.newest_whole and problem.level == "error":
+                problem = replace(problem, fix=f"{problem.fix} The newest whole one is {self.newest_whole}.")
             by_file.setdefault(problem.file, problem)
         return list(by_file.values())
 
@@ -65,7 +68,22 @@ class Inspection:
 
 def inspect_checkpoint(path: str | Path) -> Inspection:
     """A run's folder stands for its final model, or without one for its newest checkpoint."""
-    folder = Path(path).expanduser()
+    found = _recognised(Path(path).expanduser())
+    if found.complete:
+        return found
+    step_folder = found.path.parent if found.path.name == "actor" else found.path
+    others = _step_folders(step_folder.parent) if _step_of(step_folder) is not None else []
+    return replace(found, newest_whole=next(filter(_is_whole, others), None))
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return _recognised(folder).complete
+    except InputError:
+        return False
+
+
+def _recognised(folder: Path) -> Inspection:
     if not folder.is_dir():
         fix = f"Name the checkpoint's folder. Relative paths start at {Path.cwd()}."
         raise InputError("file-missing", "There is no such folder.", fix, str(folder))
@@ -176,9 +194,14 @@ def _zero_tag(folder: Path) -> Inspection | None:
 
 
 def _newest_step(folder: Path) -> Inspection | None:
+    steps = _step_folders(folder)
+    return _recognised(steps[0]) if steps else None
+
+
+def _step_folders(folder: Path) -> list[Path]:
+    """The newest first."""
     steps = [path for path in folder.iterdir() if path.is_dir() and _step_of(path) is not None]
-    newest = max(steps, key=lambda path: (_step_of(path), path.name.startswith("checkpoint")), default=None)
-    return inspect_checkpoint(newest) if newest else None
+    return sorted(steps, key=lambda path: (_step_of(path), path.name.startswith("checkpoint")), reverse=True)
 
 
 def _model_folder(folder: Path, is_lora: bool) -> Inspection:
