@@ -25,11 +25,12 @@ def test_required_settings_are_named_together():
     assert command("train").codes() == ["setting-missing"] * 3
 
 
-def test_several_ranks_are_refused_rather_than_trained_apart(run):
+def test_a_rank_that_cannot_find_the_others_does_not_train_apart(run):
     environment = {**os.environ, "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
     words = [*PROGRAM[:2], "vlm_grpo.train", *flags(**run)]
     done = subprocess.run(words, env=environment, capture_output=True, text=True)
-    assert done.returncode == 2 and "2 ranks" in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == 1 and "[rendezvous-failed]" in done.stderr and "Traceback" not in done.stderr
+    assert not run["output_dir"].exists()
 
 
 def test_text_prints_under_an_ascii_locale():

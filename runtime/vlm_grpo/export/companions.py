@@ -29,7 +29,8 @@ _ORIGINS = {"vlm-grpo": "a vlm-grpo run", "easyr1": "an EasyR1 run", "deepspeed"
 def write_config(folder: Path, origin: Path, config: dict[str, Any] | None, dtype: str, untied: bool) -> None:
     """The source's own file where possible: in today's layout, a server's older transformers would misread it."""
     config = config or read_object(origin / "config.json")
-    for level in [config, *(value for key, value in config.items() if key.endswith("_config"))]:
+    levels: list[Any] = [config, *(value for key, value in config.items() if key.endswith("_config"))]
+    for level in levels:
         if isinstance(level, dict):
             for key in ("_name_or_path", "_attn_implementation_autoset"):
                 level.pop(key, None)
@@ -37,7 +38,7 @@ def write_config(folder: Path, origin: Path, config: dict[str, Any] | None, dtyp
             if "use_cache" in level:
                 level["use_cache"] = True  # gradient checkpointing turns it off
             if untied and (level is config or level is config.get("text_config")):
-                level["tie_word_embeddings"] = False
+                level.update(tie_word_embeddings=False)
     if config.get("architectures"):  # FSDP2 renames the class that it wraps
         config["architectures"] = [name.removeprefix("FSDP") for name in config["architectures"]]
     write_object(folder / "config.json", config)

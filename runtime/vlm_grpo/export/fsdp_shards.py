@@ -65,7 +65,8 @@ def _dim_of(placement: Record) -> int | None:
 
 
 def _joined(name: str, parts: list[_Part]) -> Weight:
-    first, pieces = parts[0], {}
+    first = parts[0]
+    pieces: dict[Any, _Part] = {}
     columns = 1 + max(part.place[-1] for part in parts if part.place) if len(first.place) == 2 else 1
     for rank, part in enumerate(parts):
         if part.layout != first.layout:

@@ -42,7 +42,7 @@ class RankTensor(torch.Tensor):
     _spec: Record
 
     @classmethod
-    def __torch_dispatch__(cls, *_arguments: Any, **_keywords: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_arguments: Any, **_keywords: Any) -> Any:
         return NotImplemented
 
 

@@ -39,7 +39,8 @@ def write_model(
     if total > (free := shutil.disk_usage(folder).free):
         message = f"The export needs {total / 1e9:.1f} GB, and the disk has {free / 1e9:.1f} GB free."
         raise RunError("save-failed", message, "Free some space, or choose another --output_dir.")
-    plan, index = _plan(weights, shard_bytes), {}
+    plan = _plan(weights, shard_bytes)
+    index: dict[str, str] = {}
     with console.counting("Writing and verifying shards", len(plan)) as advance:
         for number, names in enumerate(plan, 1):
             stop.check()

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -34,7 +34,7 @@ class ProcessGroupWorld(World):
         self.local_rank = int(os.environ["LOCAL_RANK"])
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         # Apart from the engines' traffic, and on the host.
-        self._control: Any = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+        self._control = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_NO_TIMEOUT))
         self._shared_cause: BaseException | None = None
         job = torch.tensor(secrets.randbits(62))  # a restarted job may find the store of the last one
         dist.broadcast(job, 0, group=self._control)

@@ -141,9 +141,9 @@ def _value_ticks(values: Values, may_spike: bool) -> tuple[list[float], bool]:
     """Also whether the axis is logarithmic, as it is when a spike would flatten all else."""
     positive = values[values > 0]
     if may_spike and len(positive) and positive.max() > 100 * np.percentile(positive, 25):
-        low, high = math.floor(math.log10(np.percentile(positive, 10))), math.ceil(math.log10(positive.max()))
-        stride = math.ceil((high - low) / 4)
-        return [10.0**power for power in range(low, high + stride, stride)], True
+        first, last = math.floor(math.log10(np.percentile(positive, 10))), math.ceil(math.log10(positive.max()))
+        stride = math.ceil((last - first) / 4)
+        return [10.0**power for power in range(first, last + stride, stride)], True
     low, high = min(0.0, float(values.min())), max(0.0, float(values.max()))
     return _round_ticks(low, high if high - low > 1e-30 else low + 1), False
 

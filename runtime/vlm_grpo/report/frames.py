@@ -22,7 +22,7 @@ class Frames:
         self._settings = settings
         self._name = str(settings.get("model_name_or_path") or "")
         self._folders = [run, *RunFolder(run).checkpoints()[::-1], base / Path(self._name).expanduser()]
-        model_type = self._json("config.json").get("model_type")
+        model_type = self._json("config.json").get("model_type", "")
         # An adapter file may write boxes in any frame.
         known = model_type and not settings.get("model_adapter")
         self._reply_frame = settings.get("reply_box_frame") or (known and FAMILY_FRAMES.get(model_type, "pixels"))
@@ -34,7 +34,7 @@ class Frames:
         return bool(self._reply_frame) and (self._reply_frame != "resized" or "patch_size" in self._processor)
 
     def view(self, size: tuple[int, int]) -> View:
-        label_frame = self._settings.get("box_frame") or "pixels"
+        label_frame: Frame = self._settings.get("box_frame") or "pixels"
         if not self.knows_replies:
             return View(size, label_frame=label_frame)
         resized = self._resized(*size) if self._reply_frame == "resized" else None

@@ -118,7 +118,7 @@ class Asker:
         with closing(
             Endpoint(str(options.endpoint), options.endpoint_model, options.timeout, 1, self._usage)
         ) as server:
-            sampling = {"temperature": options.temperature, "top_p": options.top_p}
+            sampling: dict[str, Any] = {"temperature": options.temperature, "top_p": options.top_p}
             return server.reply(example, max_tokens=self._length, seed=options.seed, **sampling)[0]
 
     def _ask_model(self, example: Example) -> Reply:
