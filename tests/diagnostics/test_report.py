@@ -131,8 +131,8 @@ def test_a_right_box_lies_on_its_label_in_every_frame(tmp_path, model_type, writ
 
 @pytest.mark.parametrize("limits", [{}, {"max_pixels": 5000}, {"min_pixels": 40000, "max_pixels": 90000}])
 def test_the_frames_are_those_of_the_adapters_and_the_processor(tiny, tmp_path, limits):
-    from vlm_grpo.assembly import open_model
     from vlm_grpo.data.example import Example, Media, Message, Origin
+    from vlm_grpo.model_setup import open_model
     from vlm_grpo.models.registry import ADAPTERS
 
     assert {name: one.box_frame for name, one in ADAPTERS.items() if one.box_frame != "pixels"} == FAMILY_FRAMES

@@ -67,8 +67,8 @@ class Parts:
     """A learner and a sampler on the rows of one file."""
 
     def __init__(self, model, rows, **values):
-        from vlm_grpo.assembly import load_learner, open_model
         from vlm_grpo.data.dataset import open_training_rows
+        from vlm_grpo.model_setup import load_learner, open_model
         from vlm_grpo.models.device import choose_placement
         from vlm_grpo.rollout.sampler import BuiltinSampler
 

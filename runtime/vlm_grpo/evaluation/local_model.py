@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 
-from vlm_grpo.assembly import open_model, opened_answerer
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.evaluation.collecting import Ask, Collector
@@ -14,6 +13,7 @@ from vlm_grpo.evaluation.predictions import Prediction, Sample
 from vlm_grpo.evaluation.results_folder import source_of
 from vlm_grpo.export.usage import read_usage
 from vlm_grpo.findings import raise_errors
+from vlm_grpo.model_setup import open_model, opened_answerer
 from vlm_grpo.models.device import naming_out_of_memory
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.source import ModelSource

@@ -37,8 +37,8 @@ def write_config(folder: Path, origin: Path, config: dict[str, Any] | None, dtyp
             level.update({key: dtype for key in ("dtype", "torch_dtype") if key in level or level is config})
             if "use_cache" in level:
                 level["use_cache"] = True  # gradient checkpointing turns it off
-            if untied and (level is config or level is config.get("text_config")):
-                level.update(tie_word_embeddings=False)
+    for level in filter(None, [config, config.get("text_config")]) if untied else ():
+        level["tie_word_embeddings"] = False
     if config.get("architectures"):  # FSDP2 renames the class that it wraps
         config["architectures"] = [name.removeprefix("FSDP") for name in config["architectures"]]
     write_object(folder / "config.json", config)

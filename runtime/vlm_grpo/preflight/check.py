@@ -63,9 +63,10 @@ def _check_with_model(
 ) -> None:
     import torch
 
-    from vlm_grpo.assembly import count_steps, describe_policy, load_learner, open_model
+    from vlm_grpo.assembly import count_steps
     from vlm_grpo.engines.choice import plan_engine, require_encodable_videos
     from vlm_grpo.learner.schedule import learning_rate_schedule
+    from vlm_grpo.model_setup import describe_policy, load_learner, open_model
     from vlm_grpo.models.device import choose_placement, device_memory_gb, naming_out_of_memory
     from vlm_grpo.preflight.memory import Forecaster, forecast_memory
     from vlm_grpo.preflight.prompts import measure_rows

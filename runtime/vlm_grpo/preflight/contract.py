@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vlm_grpo.assembly import load_learner, open_model
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.example import Example, Media
 from vlm_grpo.findings import describe
 from vlm_grpo.learner.learner import Learner
+from vlm_grpo.model_setup import load_learner, open_model
 from vlm_grpo.models.device import choose_placement
 from vlm_grpo.models.encoding import Prompt, probe
 from vlm_grpo.models.generic import GenericAdapter

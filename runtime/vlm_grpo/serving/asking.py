@@ -86,7 +86,7 @@ class Asker:
 
     @cached_property
     def _opened(self) -> "tuple[ModelSource, Encoder]":
-        from vlm_grpo.assembly import open_model
+        from vlm_grpo.model_setup import open_model
 
         return open_model(self._settings)
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 from PIL import Image
-from vlm_grpo.assembly import open_model
 from vlm_grpo.interrupts import StopRequest
+from vlm_grpo.model_setup import open_model
 from vlm_grpo.ranks.world import World
 from vlm_grpo.rollout.choice import choose_rollout, opened_samplers
 from vlm_grpo.rollout.group import completions_of
