@@ -9,5 +9,4 @@ cd "$root"
 if [[ ${1:-} == --quick ]]; then
     set -- -m "not slow" "${@:2}"
 fi
-# Tiny models gain nothing from threads, so each core takes whole files instead.
-OMP_NUM_THREADS=1 exec "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
+exec "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,10 @@ from hypothesis import settings
 from tests.support.rows import mixed_rows
 from tests.support.running import REWARDS
 
+# Tiny models gain nothing from threads, and a process without them can be forked.
+os.environ["OMP_NUM_THREADS"] = "1"
+# torch and transformers bring a million objects, which the collector would walk again and again.
+gc.set_threshold(100_000, 50, 100)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
 settings.load_profile("seeded")
 

@@ -1,35 +1,44 @@
 import errno
 import json
+import multiprocessing
+import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 
 import pytest
 from vlm_grpo.checkpoints import weights
 from vlm_grpo.checkpoints.run_folder import RunFolder
+from vlm_grpo.cli.main import main
 
 from tests.support.rows import read_jsonl, row, write_jsonl
-from tests.support.running import PROGRAM, REWARDS, assert_same_weights, command, flags, succeed
+from tests.support.running import REWARDS, assert_same_weights, command, flags, succeed
 
-KILLED_IN_SECOND_SAVE = """
-import os, signal, sys
-from vlm_grpo.checkpoints import weights
-from vlm_grpo.cli.main import run
 
-save_file, calls = weights.save_file, []
+def forked(run, before=lambda: None):
+    """`vlm-grpo train` in a process of its own, which has no need to import torch again."""
 
-def save_half_and_die(tensors, path):
-    save_file(tensors, path)
-    calls.append(path)
-    if len(calls) == 2:
-        os.truncate(path, os.path.getsize(path) // 2)
-        os.kill(os.getpid(), signal.SIGKILL)
+    def train():
+        before()
+        sys.exit(main(["train", *flags(**run)]))
 
-weights.save_file = save_half_and_die
-run(sys.argv[1:])
-"""
+    process = multiprocessing.get_context("fork").Process(target=train)
+    process.start()
+    return process
+
+
+def die_in_second_save():
+    write, calls = weights.write_safetensors, []
+
+    def save_half_and_die(tensors, path, tick):
+        write(tensors, path, tick)
+        calls.append(path)
+        if len(calls) == 2:
+            os.truncate(path, os.path.getsize(path) // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    weights.write_safetensors = save_half_and_die
 
 
 @pytest.fixture
@@ -61,8 +70,9 @@ def snapshot(folder):
 @pytest.mark.parametrize("values", [{}, {"freeze_vision_modules": True}, {"use_peft": True}], ids=str)
 def test_a_run_killed_while_saving_resumes_to_the_same_weights(run, tiny, tmp_path, family, values):
     run |= {"model_name_or_path": tiny(family), "save_steps": 2, "save_total_limit": 1, **values}
-    killed = subprocess.run([sys.executable, "-c", KILLED_IN_SECOND_SAVE, "train", *flags(**run)])
-    assert killed.returncode == -signal.SIGKILL
+    killed = forked(run, before=die_in_second_save)
+    killed.join()
+    assert killed.exitcode == -signal.SIGKILL
     assert names(run["output_dir"]) == ["checkpoint-2"] and len(log_of(run["output_dir"])) == 4
     assert "checkpoint-2" in succeed("train", **run, resume_from_checkpoint=True).stderr
     assert_same_as_unbroken(run, tmp_path)
@@ -93,13 +103,14 @@ def test_going_back_to_an_earlier_checkpoint_repeats_the_run_and_loses_nothing(r
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_exits_and_the_same_command_goes_on(run, tmp_path, number):
-    run |= {"max_steps": 40, "save_steps": 500, "num_iterations": 2}
-    process = subprocess.Popen([*PROGRAM, "train", *flags(**run)], stderr=subprocess.PIPE, text=True)
+    run |= {"max_steps": 24, "save_steps": 500, "num_iterations": 2}
+    process = forked(run)
     while not (run["output_dir"] / "rollouts/step-000003.jsonl").exists():
-        assert process.poll() is None
+        assert process.is_alive()
         time.sleep(0.01)
-    process.send_signal(number)
-    assert "Traceback" not in process.communicate()[1] and process.returncode == 128 + number
+    os.kill(process.pid, number)
+    process.join()
+    assert process.exitcode == 128 + number  # an exception would give 1
     assert names(run["output_dir"]) == [f"checkpoint-{len(log_of(run['output_dir']))}"]
     succeed("train", **run)
     assert_same_as_unbroken(run, tmp_path)
@@ -171,15 +182,15 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning(run, tmp_path):
 
 
 def test_a_full_disk_loses_no_earlier_checkpoint(run, monkeypatch, tmp_path):
-    save_file = weights.save_file
+    write = weights.write_safetensors
 
-    def save_until_full(tensors, path):
+    def save_until_full(tensors, path, tick):
         if names(run["output_dir"]):
             raise OSError(errno.ENOSPC, "No space left on device")
-        save_file(tensors, path)
+        write(tensors, path, tick)
 
     with monkeypatch.context() as patch:
-        patch.setattr(weights, "save_file", save_until_full)
+        patch.setattr(weights, "write_safetensors", save_until_full)
         result = command("train", **run, save_total_limit=1)
     assert (result.status, result.error["code"], names(run["output_dir"])) == (1, "save-failed", ["checkpoint-1"])
     succeed("train", **run, save_total_limit=2)

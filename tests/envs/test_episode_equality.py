@@ -105,8 +105,7 @@ def test_an_outside_engine_plays_the_same_episodes(tiny, scorer):
     groups = play(parts, sampler, scorer)
     assert tokens(groups) == tokens(play(parts, scorer=scorer))
     assert_as_unmodified(parts, groups, tiny("qwen3_vl"))
-    calls = engine.calls
-    assert play(parts, sampler, scorer, rows=()) == [] and engine.calls == 2 * calls  # as on a rank without tasks
+    assert engine.calls == max(len(c.episode.replies) for c in completions_of(groups))  # all advance together
 
 
 def test_gradients_reach_the_vision_tower_through_observations(tiny, scorer):

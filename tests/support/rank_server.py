@@ -24,6 +24,7 @@ PRELOADED = (
 
 def preload():
     os.environ["DS_ACCELERATOR"] = "cpu"
+    gc.set_threshold(100_000, 50, 100)
     for name in PRELOADED:
         importlib.import_module(name)
     gc.freeze()
