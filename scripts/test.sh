@@ -9,4 +9,5 @@ cd "$root"
 if [[ ${1:-} == --quick ]]; then
     set -- -m "not slow" "${@:2}"
 fi
-exec "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
+exec "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+    --no-loadscope-reorder "$@"

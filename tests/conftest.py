@@ -17,6 +17,26 @@ gc.set_threshold(100_000, 50, 100)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
 settings.load_profile("seeded")
 
+# These start first, so that no core is left waiting for one at the end.
+LONGEST = (
+    "test_real_vllm",
+    "test_same_update",
+    "test_on_machines",
+    "test_algorithms_in_training",
+    "test_failures",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests marked exhaustive")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
+
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):

@@ -1,4 +1,5 @@
 import re
+import textwrap
 
 import pytest
 from vlm_grpo.api import Failure, train
@@ -9,7 +10,9 @@ from tests.support.running import ROOT
 
 def test_the_manuals_example_trains(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = re.search(r"```python\n(.*?)```", (ROOT / "sub-skills/core-apis/SKILL.md").read_text(), re.S)[1]
+    code = textwrap.dedent(
+        re.search(r"```python\n(.*?)```", (ROOT / "sub-skills/core-apis/SKILL.md").read_text(), re.S)[1]
+    )
     assert len([line for line in code.splitlines() if line.strip()]) <= 10
     namespace = {}
     exec(code.replace("HuggingFaceTB/SmolVLM-256M-Instruct", str(tiny("idefics3"))), namespace)

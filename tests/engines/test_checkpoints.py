@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.engines import ENGINES, assert_same_run
-from tests.support.running import succeed, weights_of
+from tests.support.exports import logits
+from tests.support.running import exhaustive, succeed, weights_of
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +40,7 @@ def test_row_42_one_rank_then_two_then_one_is_the_same_run(ranks, job, alone, en
     assert_same_run(folder, expected, gap=1)
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize("engine", ["fsdp", "zero3", *exhaustive("zero2")])
 @pytest.mark.parametrize("lora", [False, True])
 def test_bf16_keeps_its_masters_across_a_resume(ranks, job, alone, engine, lora, tmp_path):
     """At a rate of 0 nothing may move, so any rounding on the way through the engine would show."""
@@ -58,10 +59,11 @@ def test_bf16_keeps_its_masters_across_a_resume(ranks, job, alone, engine, lora,
     assert metrics.count("\n") == 2 and "null" not in metrics
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+@pytest.mark.parametrize("engine", ["fsdp", "zero3", *exhaustive("ddp", "zero2", "zero3_offload")])
 def test_row_39_an_export_of_a_sharded_run_is_the_trained_model(ranks, job, alone, engine, tmp_path):
     changes = {"use_peft": True, "lora_target_modules": "all-linear", "max_steps": 1}
     ranks.succeed("train", **job | changes | ENGINES[engine], output_dir=tmp_path / "run", hf_interval=1)
     succeed("checkpoint", "export", tmp_path / "run/checkpoint-1", output_dir=tmp_path / "export")
     for folder in ("export", "run/hf-step-1"):
         torch.testing.assert_close(weights_of(tmp_path / folder), weights_of(alone(**changes)), rtol=0, atol=1e-5)
+    torch.testing.assert_close(logits(tmp_path / "export"), logits(alone(**changes)), rtol=0, atol=1e-4)

@@ -30,7 +30,7 @@ def resumes_to_the_same_run(job, alone, tmp_path):
 
 
 def test_a_rank_killed_in_a_step_is_named_with_its_phase(fail, resumes_to_the_same_run, tmp_path):
-    result = fail("zero3", "in_update", 1, "kill", 2, save_steps=1)
+    result = fail("zero2", "in_update", 1, "kill", 2, save_steps=1)
     assert result.statuses == [1, -signal.SIGKILL] and result.error["code"] == "rank-lost"
     assert "rank 1 on" in result.error["message"] and "update of step 2" in result.error["message"]
     assert read_jsonl(tmp_path / "findings.jsonl")[-1] == result.error | {"step": 1}

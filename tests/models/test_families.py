@@ -28,8 +28,21 @@ def test_every_family_keeps_the_contract(tiny, family):
     assert len(clauses) == (4 if family in TEXT_ONLY else 6) and all(clause["holds"] for clause in clauses)
 
 
-@pytest.mark.parametrize("values", [{}, {"use_peft": True, "bf16": True}], ids=["full", "lora-bf16"])
-@pytest.mark.parametrize("family", BUILDERS)
+@pytest.mark.parametrize(
+    ("family", "values"),
+    [
+        *(pytest.param(family, {}, id=f"{family}-full") for family in BUILDERS),
+        *(
+            pytest.param(
+                family,
+                {"use_peft": True, "bf16": True},
+                id=f"{family}-lora-bf16",
+                marks=[] if family in ("qwen3_vl", "idefics3", "internvl", "gemma3") else pytest.mark.exhaustive,
+            )
+            for family in BUILDERS
+        ),
+    ],
+)
 def test_every_family_trains_two_steps(run, tiny, tmp_path, family, values):
     run |= {"model_name_or_path": tiny(family), "prompts_per_step": 6}
     if family in TEXT_ONLY:

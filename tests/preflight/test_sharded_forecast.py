@@ -24,7 +24,7 @@ def test_each_engine_shards_what_it_says():
     assert [held("fsdp")[part] for part in resident] == [4, 2, 12, 0]
     assert [held("fsdp", engine="fsdp", fsdp_size=4)[part] for part in resident] == [8, 4, 24, 0]
     assert held("zero3_offload")["gathered"] == held("fsdp", fsdp_cpu_offload=True)["gathered"] == 16
-    assert held("fsdp")["gathered"] == 16 - 4 and not held("fsdp", rollout="vllm_server")["gathered"]
+    assert held("fsdp")["gathered"] == 16 - 4 and not held("fsdp", use_vllm=True)["gathered"]
 
 
 def test_where_the_gathered_weights_cannot_fit_it_says_to_use_vllm(run, tmp_path):

@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from tests.support.rows import read_jsonl
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -21,6 +23,11 @@ def flags(**values):
             parts = value if isinstance(value, list) else [json.dumps(value) if isinstance(value, dict) else value]
             words += [f"--{name}", *map(str, parts)]
     return words
+
+
+def exhaustive(*values):
+    """Parameters that run only with --exhaustive, which keeps the whole suite within its time."""
+    return [pytest.param(value, marks=pytest.mark.exhaustive) for value in values]
 
 
 def settings_of(**values):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from vlm_grpo.config.fields import Section, setting
+from vlm_grpo.config.vllm_settings import wanted_rollout
 from vlm_grpo.findings import Finding
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def check(settings: Settings) -> Iterator[Finding]:
     for applies, message, fix in conflicts:
         if applies:
             yield Finding("error", "settings-conflict", message, fix)
-    if _shards_weights(s) and not s.ds3_gather_for_generation and s.rollout in (None, "builtin"):
+    if _shards_weights(s) and not s.ds3_gather_for_generation and wanted_rollout(s) == "builtin":
         message = f"Every step will gather all weights for each of up to {s.max_completion_length} tokens."
         fix = "Remove --ds3_gather_for_generation false. If the weights do not fit one device, sample with vLLM."
         yield Finding("warning", "slow-generation", message, fix)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.config.vllm_settings import wanted_rollout
 from vlm_grpo.engines.choice import EnginePlan
 
 
@@ -38,7 +39,7 @@ def holdings(sizes: Sizes, settings: Settings, plan: EnginePlan, ranks: int, bf1
     zero = plan.zero
     shards = ranks if zero else min(ranks, settings.fsdp_size or ranks)
     reference = sizes.model * width / shards if settings.beta and full else 0
-    gathers = settings.rollout in (None, "builtin") and settings.ds3_gather_for_generation and plan.name != "zero2"
+    gathers = wanted_rollout(settings) == "builtin" and settings.ds3_gather_for_generation and plan.name != "zero2"
     gathered = gathers * weights
     # A whole gradient is copied to fp32 for the sum over ranks.
     in_flight = (sizes.outside_layers + 2 * sizes.largest_layer) * (width + (width + 4) * bool(full))
