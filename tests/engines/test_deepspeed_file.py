@@ -60,3 +60,7 @@ def test_what_would_change_the_update_is_refused(config, code, word):
 def test_one_process_trains_without_it_and_says_so(run):
     result = succeed("train", **run | {"max_steps": 1}, deepspeed="absent.json")
     assert result.codes("warning") == ["setting-no-effect"]
+
+
+def test_fsdp_in_one_process_is_reported_too(run):
+    assert succeed("train", **run | {"max_steps": 1}, engine="fsdp").codes() == ["setting-no-effect"]

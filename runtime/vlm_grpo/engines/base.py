@@ -24,7 +24,6 @@ class Pass(IntEnum):
 
 
 class Engine:
-    name = "ddp"
     is_sharded = False
 
     def __init__(self, policy: Policy, reference: Policy | None, settings: Settings, world: World) -> None:

@@ -40,9 +40,12 @@ class EnginePlan:
 def plan_engine(settings: Settings, ranks: int, report: Callable[[Finding], None]) -> EnginePlan:
     """One rank has nobody to share with, so there an engine is used only for its offloading."""
     if not settings.deepspeed:
-        return EnginePlan(
-            "fsdp" if settings.engine == "fsdp" and (ranks > 1 or settings.fsdp_cpu_offload) else "ddp"
-        )
+        if settings.engine == "fsdp" and (ranks > 1 or settings.fsdp_cpu_offload):
+            return EnginePlan("fsdp")
+        if settings.engine == "fsdp":
+            message = "engine fsdp and the fsdp_* settings have no effect: one process has nothing to shard."
+            report(Finding("note", "setting-no-effect", message, "Add --nproc_per_node, or --fsdp_cpu_offload."))
+        return EnginePlan()
     reason = "one process has nothing to shard"
     try:
         zero = read_zero(settings, report)

@@ -95,7 +95,7 @@ class ShardedEngine(Engine):
         settings: Settings,
         world: World,
     ) -> None:
-        self.name, (policy, reference) = name, policies
+        policy, reference = policies
         self._lockstep, self._stand_by = Lockstep(world, self._idle), StandBy(encoder, settings)
         self._gathers = settings.ds3_gather_for_generation or name == "zero2"
         self._samples_on_shards = False
