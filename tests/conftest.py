@@ -38,6 +38,15 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: item.path.stem not in LONGEST)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs CUDA")
+        torch.backends.cudnn.allow_tf32 = False
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny(model_type) is the folder of a tiny model."""

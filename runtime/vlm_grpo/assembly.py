@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import torch
@@ -21,9 +21,11 @@ from vlm_grpo.engines.choice import (
 )
 from vlm_grpo.evaluation.held_out import Validator, held_out_sampling
 from vlm_grpo.findings import Finding, InputError, raise_errors
+from vlm_grpo.learner.learner import Learner
 from vlm_grpo.learner.schedule import learning_rate_schedule
 from vlm_grpo.model_setup import describe_policy, load_learner, open_model
-from vlm_grpo.models.device import Placement, choose_placement, naming_out_of_memory
+from vlm_grpo.models.device import Placement, choose_placement, has_idle_host, naming_out_of_memory
+from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.loading import fingerprint, load_weights
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.source import locate_model
@@ -31,8 +33,9 @@ from vlm_grpo.preflight.prompts import measure_rows
 from vlm_grpo.preflight.rows import RunRows
 from vlm_grpo.ranks.agreement import require_same_on_all_ranks, require_same_settings_on_all_ranks
 from vlm_grpo.ranks.sharing import SharedAnswerer
-from vlm_grpo.rollout.answering import Answerer, LocalAnswerer
-from vlm_grpo.rollout.choice import choose_rollout, opened_samplers, rollout_for_videos
+from vlm_grpo.rollout.answering import LocalAnswerer
+from vlm_grpo.rollout.choice import Samplers, choose_rollout, opened_samplers, rollout_for_videos
+from vlm_grpo.rollout.lookahead import Lookahead
 from vlm_grpo.rollout.records import read_groups
 from vlm_grpo.rollout.sources import RolloutSource, SampledRollouts, SavedRollouts
 from vlm_grpo.session import RunInputs
@@ -139,14 +142,13 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
     samplers = resources.enter_context(
         opened_samplers(settings, source, encoder, learner.engine, world, stop, console)
     )
-
-    def answerer(dataset: Dataset, sampling: Settings) -> Answerer:
-        local = LocalAnswerer(dataset, encoder, samplers.make(sampling), inputs.scorer)
-        return SharedAnswerer(local, dataset, world, samplers.answering, sampling, console)
-
     if not settings.debug_train:
-        rollouts = SampledRollouts(settings, rows.training, answerer(rows.training, settings), console)
-    held_out = answerer(rows.held_out, held_out_sampling(settings))
+        rollouts = _sampled_rollouts(
+            settings, inputs, rows.training, encoder, learner, samplers, resources, console
+        )
+    validation = held_out_sampling(settings)
+    local = LocalAnswerer(rows.held_out, encoder, samplers.make(validation), inputs.scorer)
+    held_out = SharedAnswerer(local, rows.held_out, world, samplers.answering, validation, console)
     trainer = Trainer(
         settings,
         progress,
@@ -170,6 +172,37 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
             unfinished = checkpoint.path / UNFINISHED_ROLLOUT
             trainer.groups = read_groups(unfinished, rows.training, encoder)
     return trainer
+
+
+def _sampled_rollouts(
+    settings: Settings,
+    inputs: RunInputs,
+    rows: Dataset,
+    encoder: Encoder,
+    learner: Learner,
+    samplers: Samplers,
+    resources: ExitStack,
+    console: Console,
+) -> SampledRollouts:
+    world = inputs.world
+    local = LocalAnswerer(rows, encoder, samplers.make(settings), inputs.scorer)
+    if has_idle_host(learner.policy.device):
+        local = replace(local, lookahead=resources.enter_context(closing(Lookahead(encoder))))
+    if _scores_beside_reference(settings, inputs, learner):
+        local = replace(local, reference=learner.score_alone_with_reference)
+    shared = SharedAnswerer(local, rows, world, samplers.answering, settings, console)
+    return SampledRollouts(settings, rows, shared, console, lambda next_rows: local.expect(shared.own(next_rows)))
+
+
+def _scores_beside_reference(settings: Settings, inputs: RunInputs, learner: Learner) -> bool:
+    return (
+        learner.reference is not None
+        and not learner.engine.is_sharded  # its passes need all ranks
+        and (settings.prompts_per_step or 1) % inputs.world.size == 0  # or the ranks would not share the work
+        and settings.rollout != "vllm"  # it still holds the device's memory
+        and not settings.online_filtering  # the rewards decide which groups the reference sees
+        and not inputs.scorer.calls_functions  # they may count on the main thread
+    )
 
 
 def _is_complete(checkpoint: Checkpoint, total_steps: int, folder: RunFolder, console: Console) -> bool:

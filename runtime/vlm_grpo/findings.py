@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
+import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -68,6 +69,11 @@ def raise_errors(findings: Iterable[Finding]) -> None:
         failure = InputError(first.code, first.message, first.fix, first.file, first.line)
         failure.findings = errors
         raise failure
+
+
+def warn(finding: Finding) -> None:
+    """Reports a finding where there is no console."""
+    warnings.warn(str(finding), stacklevel=2)
 
 
 def printable(text: str) -> str:

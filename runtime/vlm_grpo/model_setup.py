@@ -26,6 +26,7 @@ from vlm_grpo.models.device import Placement, choose_placement, naming_out_of_me
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.features import FeatureStore
 from vlm_grpo.models.loading import fingerprint, load_for_sharding, load_weights, make_policy, make_reference
+from vlm_grpo.models.narrow_storage import store_narrowly
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.source import ModelSource, load_processor, locate_model
 from vlm_grpo.ranks.agreement import require_same_on_all_ranks
@@ -80,6 +81,9 @@ def load_learner(
     if checkpoint and policy.lora:
         restore_lora(policy, checkpoint.path)
     reference = make_reference(settings, policy, start) if settings.beta else None
+    # Some generic families read a layer's weight themselves.
+    if start is not None and policy.shares_media and not (plan.is_sharded or settings.sync_ref_model):
+        store_narrowly(start, policy.model)
     engine = start_engine(plan, (policy, reference), encoder, placement, settings, world)
     learner = Learner(engine, Workshare(world, encoder, settings), stop)
     if checkpoint and not settings.val_only:

@@ -16,6 +16,7 @@ from vlm_grpo.learner.optimizer import Update
 from vlm_grpo.learner.stepping import update_on_rollout, weigh_rollout
 from vlm_grpo.learner.weighing import gap_metrics
 from vlm_grpo.models.device import naming_out_of_memory, peak_memory, synchronize
+from vlm_grpo.models.host_heap import keeping_freed_memory
 from vlm_grpo.ranks.world import World
 from vlm_grpo.rollout.choice import Samplers
 from vlm_grpo.rollout.group import Group, completions_of
@@ -92,9 +93,10 @@ class Trainer:
             self._evaluate()
         elif progress.step:
             self._after_step()  # the run may have been stopped in the middle of it
-        with self.console.counting(
-            settings.run_name or "Training", progress.total_steps, progress.step
-        ) as advance:
+        with (
+            self.console.counting(settings.run_name or "Training", progress.total_steps, progress.step) as advance,
+            keeping_freed_memory(self.learner.policy) as settle_memory,
+        ):
             while progress.step < progress.total_steps:
                 self.world.together(self.stop.check)
                 metrics, updates = self._take_step()
@@ -102,6 +104,8 @@ class Trainer:
                 advance(rewards_summary(metrics))
                 progress.skips_in_a_row = self.watch.observe(metrics, updates, progress.skips_in_a_row)
                 self._after_step()
+                if progress.step < progress.total_steps:
+                    settle_memory()
 
     def _after_step(self) -> None:
         """Validate, save and export as due. Whatever is done already is not done again."""

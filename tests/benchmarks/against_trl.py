@@ -1,182 +1,86 @@
-"""Seconds a step of TRL's GRPOTrainer and of vlm-grpo on the same work, each in its own process.
+"""Seconds a step of TRL's GRPOTrainer and of vlm-grpo on the same work, each in its own process, and the floor.
 
-    pip install -e '.[benchmark]' && python tests/benchmarks/against_trl.py A
+    pip install -e '.[benchmark]' && python tests/benchmarks/against_trl.py A B C
 
 Run it on an idle machine. references/performance.md has the method and the figures.
 """
 
 import argparse
 import json
-import resource
-import subprocess
 import sys
 import tempfile
-import time
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
-import numpy as np
-from PIL import Image
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-QUESTION = (
-    "Please provide the bounding box coordinate of the region this sentence describes: the white blood cell."
-)
-GROUP, BETA, LEARNING_RATE = 8, 0.04, 1e-6
-WORKLOADS = {
-    "A": {"frozen": True, "tokens": 32},
-    "B": {"frozen": False, "tokens": 32},
-    "C": {"frozen": True, "tokens": 256},
-}
+from tests.benchmarks.sides import in_own_process
+from tests.benchmarks.workloads import WORKLOADS
+
+# Of weights, reference, gradients and optimizer state on a GPU, by whether the optimizer is in fp32.
+BYTES_A_PARAMETER = {"ours": {True: 20, False: 14}, "trl": {True: 18, False: 10}}
+FP32_OPTIMIZER_GB = 100  # what a card needs for both sides of G
 
 
-def rank_in_group(completions, **_):
-    """Differs inside every group, so that neither trainer can skip an update."""
-    return [float(index % GROUP) for index in range(len(completions))]
-
-
-def write_rows(folder, count):
-    rows = []
-    for index in range(count):
-        colours = np.random.default_rng(index).integers(0, 256, (12, 16, 3), dtype=np.uint8)
-        Image.fromarray(colours).resize((640, 480), Image.Resampling.BICUBIC).save(folder / f"{index}.jpg")
-        turns = [{"from": "human", "value": f"<image>{QUESTION}"}, {"from": "gpt", "value": "-"}]
-        rows.append(json.dumps({"image": f"{index}.jpg", "conversations": turns}))
-    (folder / "rows.jsonl").write_text("\n".join(rows))
-
-
-def run_ours(folder, steps, frozen, tokens):
-    from vlm_grpo.cli.main import main
-
-    flags = {
-        "model_name_or_path": MODEL,
-        "processor_kwargs": '{"do_image_splitting": false}',
-        "data_file_paths": folder / "rows.jsonl",
-        "output_dir": folder / "ours",
-        "question_template": "{Question}",
-        "reward_funcs": f"{__file__}:rank_in_group",
-        "freeze_vision_modules": frozen,
-        "prompts_per_step": 1,
-        "num_generations": GROUP,
-        "min_completion_length": tokens,
-        "max_completion_length": tokens,
-        "beta": BETA,
-        "learning_rate": LEARNING_RATE,
-        "max_steps": steps,
-        "save_strategy": "no",
-        "use_cpu": True,
-    }
-    if main(["train", *(f"--{name}={value}" for name, value in flags.items())]):
-        sys.exit("vlm-grpo failed")
-    rows = [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()]
-    phases = {name[5:]: median(row[name] for row in rows[1:]) for name in rows[0] if name.startswith("time/")}
+def summary(runs):
+    """A run's first step is a warm-up."""
+    counted = [phases for run in runs for phases in run["phases"][1:]]
+    phases = {name: median(one[name] for one in counted) for name in counted[0]}
     return {
-        "seconds": [row["time/step"] for row in rows],
-        "lengths": [row["completion_length"] for row in rows],
-        "grad_norms": [row["grad_norm"] for row in rows],
+        "median_seconds": phases["step"],
+        "seconds": [seconds for run in runs for seconds in run["seconds"]],
         "phases": phases,
+        "peak_gb": max(run["peak_gb"] for run in runs),
     }
 
 
-def run_trl(folder, steps, frozen, tokens):
-    import torch
-    from datasets import Dataset
-    from datasets import Image as ImageColumn
-    from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-
-    seconds = []
-
-    class Clock(TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            self.start = time.perf_counter()
-
-        def on_step_end(self, *_, **__):
-            seconds.append(time.perf_counter() - self.start)
-
-    model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
-    model.model.vision_model.requires_grad_(not frozen)
-    model.model.connector.requires_grad_(not frozen)
-    processor = AutoProcessor.from_pretrained(MODEL, do_image_splitting=False)
-    rows = [
-        {"prompt": [{"role": "user", "content": QUESTION}], "image": str(folder / f"{i}.jpg")}
-        for i in range(steps)
-    ]
-    config = GRPOConfig(
-        output_dir=str(folder / "trl"),
-        per_device_train_batch_size=GROUP,
-        num_generations=GROUP,
-        max_completion_length=tokens,
-        generation_kwargs={"min_new_tokens": tokens, "suppress_tokens": [model.config.image_token_id]},
-        loss_type="grpo",
-        beta=BETA,
-        learning_rate=LEARNING_RATE,
-        max_steps=steps,
-        gradient_checkpointing=False,
-        bf16=False,
-        use_cpu=True,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    trainer = GRPOTrainer(
-        model,
-        rank_in_group,
-        config,
-        Dataset.from_list(rows).cast_column("image", ImageColumn()),
-        processing_class=processor,
-        callbacks=[Clock()],
-    )
-    assert trainer.ref_model.dtype == torch.float32
-    trainer.train()
-    logs = [row for row in trainer.state.log_history if "grad_norm" in row]
+def compare(name, folder, arguments):
+    workload, steps = WORKLOADS[name], arguments.steps
+    work = in_own_process("ready", workload, folder, steps=2 * steps)
+    if workload.on_gpu:
+        has_room = work["device_gb"] >= FP32_OPTIMIZER_GB
+        precision = arguments.optimizer or ("fp32" if has_room else "bf16")
+        workload = replace(workload, fp32_optimizer=precision == "fp32")
+    # Ours runs before TRL and after, so that a drift in the machine's speed reaches both.
+    ours, sides = [in_own_process("ours", workload, folder, steps=2 * steps)], {}
+    if not arguments.without_trl:
+        sides["trl"] = summary([in_own_process("trl", workload, folder, steps=steps, options=arguments.trl)])
+        ours.append(in_own_process("ours", workload, folder, steps=2 * steps))
+    sides["ours"] = summary(ours) | {"sampler_gap": max(run["sampler_gap"] for run in ours)}
+    for side, found in sides.items() if workload.on_gpu else ():
+        state_gb = work["parameters"] * BYTES_A_PARAMETER[side][workload.fp32_optimizer] / 1e9
+        found["above_state_gb"] = found["peak_gb"] - state_gb
+    rates = [one for run in ours for one in run["rates"][1:]]
+    rate = {kind: median(one[kind] for one in rates) for kind in ("operations", "bytes")}
+    floor, seconds = sum(work[kind] / rate[kind] for kind in rate), sides["ours"]["median_seconds"]
     return {
-        "seconds": seconds,
-        "lengths": [row["completions/mean_length"] for row in logs],
-        "grad_norms": [row["grad_norm"] for row in logs],
+        "workload": name,
+        **({"speedup": sides["trl"]["median_seconds"] / seconds} if "trl" in sides else {}),
+        "times_the_floor": seconds / floor,
+        **sides,
+        "floor": {"seconds": floor, "gflops": rate["operations"] / 1e9, "gb_a_second": rate["bytes"] / 1e9},
+        "work": work | {"optimizer": "fp32" if workload.fp32_optimizer else "bf16"},
+        "versions": {
+            package: version(package) for package in ("transformers", "torch", *(sides.keys() & {"trl"}))
+        },
     }
-
-
-def compare(workload, steps):
-    results = {}
-    with tempfile.TemporaryDirectory() as name:
-        write_rows(Path(name), steps)
-        for side in ("trl", "ours"):
-            command = [
-                sys.executable,
-                __file__,
-                workload,
-                f"--steps={steps}",
-                f"--side={side}",
-                f"--folder={name}",
-            ]
-            subprocess.run(command, check=True, stdout=sys.stderr)
-            result = results[side] = json.loads(Path(name, f"{side}.json").read_text())
-            # Both must have done the work that the comparison assumes.
-            assert set(result.pop("lengths")) == {WORKLOADS[workload]["tokens"]}
-            assert min(result.pop("grad_norms")) > 0
-            result["median_seconds"] = median(result["seconds"][1:])
-    speedup = results["trl"]["median_seconds"] / results["ours"]["median_seconds"]
-    versions = {package: version(package) for package in ("trl", "transformers", "torch")}
-    print(json.dumps({"workload": workload, "speedup": speedup, **results, "versions": versions}, indent=1))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--steps", type=int, default=4, help="the first is a warm-up, and is not counted")
-    parser.add_argument("--side", choices=("trl", "ours"), help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS, help="one line of JSON is printed for each")
+    parser.add_argument("--steps", type=int, default=4, help="of TRL, with one warm-up; ours takes twice as many")
+    parser.add_argument("--trl", type=json.loads, default={}, help="further arguments of GRPOConfig, as JSON")
+    parser.add_argument("--optimizer", choices=("fp32", "bf16"), help="on a GPU. Default: fp32 where it fits")
+    parser.add_argument("--without_trl", action="store_true", help="only ours and the floor")
     arguments = parser.parse_args()
-    if not arguments.side:
-        compare(arguments.workload, arguments.steps)
-        return
-    run = {"trl": run_trl, "ours": run_ours}[arguments.side]
-    result = run(arguments.folder, arguments.steps, **WORKLOADS[arguments.workload])
-    result["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    (arguments.folder / f"{arguments.side}.json").write_text(json.dumps(result))
+    if arguments.steps < 2:
+        parser.error("--steps must be at least 2")
+    for name in arguments.workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            print(json.dumps(compare(name, Path(folder), arguments)), flush=True)
 
 
 if __name__ == "__main__":

@@ -125,7 +125,7 @@ def test_gradients_reach_the_vision_tower_through_observations(tiny, scorer):
 
 
 def test_each_token_and_image_is_computed_once_and_observations_get_no_logits(tiny, scorer):
-    parts = gallery(tiny("qwen3_vl"))
+    parts = gallery(tiny("qwen3_vl"), replay_decoding=False)  # a replay runs no hook
     model, read, images, logits = parts.policy.model, [], [], []
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
     model.model.visual.register_forward_hook(lambda *_: images.append(1))

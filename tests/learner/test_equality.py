@@ -116,11 +116,9 @@ def test_the_second_step_on_a_rollout_is_clipped_against_the_first(tiny, mixed):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cuda_agrees_with_the_cpu(tiny, mixed, family, bf16):
-    torch.backends.cudnn.allow_tf32 = False
     on_gpu = Parts(tiny(family), mixed, use_cpu=False, bf16=bf16, gradient_checkpointing=True)
     groups = on_gpu.sample()
     fresh = copy.deepcopy(groups)

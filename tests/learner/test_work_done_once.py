@@ -61,7 +61,7 @@ def test_the_feature_cache_keeps_to_its_size(tiny, mixed):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_each_pass_runs_each_prompt_once_and_no_finished_sequence(tiny, mixed, checkpointing):
-    parts = Parts(tiny("qwen2_5_vl"), mixed, gradient_checkpointing=checkpointing)
+    parts = Parts(tiny("qwen2_5_vl"), mixed, gradient_checkpointing=checkpointing, replay_decoding=False)
     policy, reference = tokens(parts.policy.model), tokens(parts.learner.reference.model)
     layer_runs = []
     parts.policy.model.model.language_model.layers[0].mlp.register_forward_pre_hook(
@@ -82,7 +82,8 @@ def test_logits_exist_only_for_a_chunk_of_completion_tokens(tiny, mixed):
     rows = record(parts.policy.head, lambda _, logits: logits.shape[:-1].numel())
     parts.gradients(groups)
     assert max(rows) == 5
-    assert sum(rows) == 2 * sum(len(c.token_ids) for g in groups for c in g.completions)  # forward, then again
+    tokens = sum(len(c.token_ids) for g in groups for c in g.completions)
+    assert sum(rows) == 2 * tokens - (tokens % 5 or 5)  # forward, then all but the last chunk again
 
 
 def test_groups_without_advantages_cost_nothing_without_kl(tiny, mixed):

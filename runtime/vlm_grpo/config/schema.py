@@ -216,6 +216,9 @@ class MemorySettings(Section):
     pack_max_length: int | None = setting(None, "Most tokens in one forward pass.", ge=2, free=True)
     vision_cache_mb: int = setting(2048, "Host memory for the features of frozen vision.", ge=0, free=True)
     sampling_batch_size: int = setting(128, "Completions decoded together, in whole groups.", ge=1, free=True)
+    replay_decoding: bool = setting(
+        True, "The built-in sampler records its step and replays it: on CUDA, as a graph.", free=True
+    )
     logprob_chunk_size: int = setting(512, "Tokens whose logits exist at one time.", ge=1, free=True)
 
 

@@ -122,6 +122,7 @@ def unused(settings: Settings) -> list[tuple[object, str, str]]:
             "the built-in sampler runs",
         ),
         (settings.rollout in ("vllm", "vllm_server"), "sampling_batch_size", "vLLM makes its own batches"),
+        (settings.rollout in ("vllm", "vllm_server"), "replay_decoding", "vLLM samples; see vllm_enforce_eager"),
     ]
 
 

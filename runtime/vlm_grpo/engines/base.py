@@ -25,6 +25,7 @@ class Pass(IntEnum):
 
 class Engine:
     is_sharded = False
+    samples_on_shards = False  # rather than on whole weights
 
     def __init__(self, policy: Policy, reference: Policy | None, settings: Settings, world: World) -> None:
         self.policy, self.reference, self.settings, self.world = policy, reference, settings, world

@@ -97,8 +97,8 @@ class ShardedEngine(Engine):
     ) -> None:
         policy, reference = policies
         self._lockstep, self._stand_by = Lockstep(world, self._idle), StandBy(encoder, settings)
-        self._gathers = settings.ds3_gather_for_generation or name == "zero2"
-        self._samples_on_shards = False
+        self.samples_on_shards = not settings.ds3_gather_for_generation and name != "zero2"
+        self._is_sampling = False
         if policy.trains_vision:
             policy.model.get_input_embeddings().register_forward_hook(_with_gradient)
         self._models = [ShardedModel(policy, placement, sharders[0], partial(self._wait_for, 0))]
@@ -116,16 +116,16 @@ class ShardedEngine(Engine):
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
-        with self._models[0].gathered(head_only=not self._gathers):
-            self._samples_on_shards = not self._gathers
+        with self._models[0].gathered(head_only=self.samples_on_shards):
+            self._is_sampling = True
             try:
                 yield
             finally:
-                self._samples_on_shards = False
+                self._is_sampling = False
 
     @contextmanager
     def answering(self) -> Iterator[None]:
-        if not self._samples_on_shards:
+        if not (self._is_sampling and self.samples_on_shards):
             yield
             return
         with self._series():

@@ -12,6 +12,8 @@ class CompensatedAdamW(torch.optim.Optimizer):
     The second moment stays in fp32: bfloat16 cannot hold a decay of 0.001 a step, so it would never fall.
     """
 
+    grad_scale: torch.Tensor | None = None  # divides the gradients, as in fused AdamW
+
     def __init__(self, groups: Iterable[dict[str, Any]], betas: tuple[float, float], eps: float) -> None:
         super().__init__(groups, {"lr": 0.0, "betas": betas, "eps": eps, "weight_decay": 0.0})
 
@@ -26,6 +28,8 @@ class CompensatedAdamW(torch.optim.Optimizer):
                     state["exp_avg"], state["compensation"] = torch.zeros_like(weight), torch.zeros_like(weight)
                     state["exp_avg_sq"] = torch.zeros_like(weight, dtype=torch.float32)
                 step, gradient = state["step"].add_(1), weight.grad.float()
+                if self.grad_scale is not None:
+                    gradient.div_(self.grad_scale)
                 mean = state["exp_avg"].float().lerp_(gradient, 1 - beta1)
                 square = state["exp_avg_sq"].lerp_(gradient.square_(), 1 - beta2)
                 state["exp_avg"].copy_(mean)

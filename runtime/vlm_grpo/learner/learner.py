@@ -53,6 +53,15 @@ class Learner:
             for completion, row in zip(completions_of(groups), self.logprobs(self.reference, groups), strict=True):
                 completion.reference_logprobs = row
 
+    @torch.no_grad()
+    def score_alone_with_reference(self, groups: Sequence[Group]) -> None:
+        """Groups that this rank sampled and the others do not know yet. Not for a sharded model."""
+        assert self.reference is not None and not self.engine.is_sharded
+        with self.engine.scoring(self.reference):
+            rows = self._score(self.reference, self._micro_batches(groups))
+        for completion, row in zip(completions_of(groups), rows, strict=True):
+            completion.reference_logprobs = row
+
     def score_with_old_policy(self, groups: Sequence[Group]) -> None:
         """Call before the rollout's first update."""
         for completion, row in zip(completions_of(groups), self.logprobs(self.policy, groups), strict=True):
@@ -61,19 +70,7 @@ class Learner:
     @torch.no_grad()
     def logprobs(self, policy: Policy, groups: Sequence[Group]) -> list[list[float]]:
         """Of each completion's tokens, under the policy or the reference."""
-
-        def score(batches: list[MicroBatch]) -> list[list[float]]:
-            found = []
-            for batch in batches:
-                self._stop.check()
-                with replayed_routing(policy, batch):
-                    rows = completion_logprobs(
-                        policy, batch, policy.features.get, self._settings.logprob_chunk_size
-                    )
-                found += _unpadded(completions_of(batch), rows)
-            return found
-
-        return self._over_ranks(groups, partial(self.engine.scoring, policy), score)
+        return self._over_ranks(groups, partial(self.engine.scoring, policy), partial(self._score, policy))
 
     def contributing(self, groups: Sequence[Group]) -> list[Group]:
         """The groups that have a gradient."""
@@ -130,6 +127,15 @@ class Learner:
 
         found = dict(pair for pairs in self.engine.world.together(work_on_own) for pair in pairs)
         return [found[place] for place in range(len(places))]
+
+    def _score(self, policy: Policy, batches: list[MicroBatch]) -> list[list[float]]:
+        found = []
+        for batch in batches:
+            self._stop.check()
+            with replayed_routing(policy, batch):
+                rows = completion_logprobs(policy, batch, policy.features.get, self._settings.logprob_chunk_size)
+            found += _unpadded(completions_of(batch), rows)
+        return found
 
     def _backpropagate(
         self, batches: list[MicroBatch], counts: tuple[int, int], totals: dict[str, float]

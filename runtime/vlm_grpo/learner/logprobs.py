@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from vlm_grpo.learner.micro_batches import MicroBatch
-from vlm_grpo.models.packing import PackedRow, Segment
+from vlm_grpo.models.packing import Segment
 from vlm_grpo.models.policy import FeatureSource, Policy
 from vlm_grpo.rollout.group import Group, completions_of
 
@@ -25,19 +26,19 @@ def completion_logprobs(policy: Policy, batch: MicroBatch, features: FeatureSour
     positions = torch.tensor(places, device=policy.device)
     sampled = (positions >= 0).nonzero()[:, 0] if min(places) < 0 else slice(None)
     if policy.shares_prompt:
-        row = PackedRow([_segment(policy, group) for group in batch], policy.device)
+        row = policy.pack([_segment(policy, group) for group in batch])
         pieces = [piece for group in batch for piece in group.pieces]
         states = policy.run_packed(row, pieces, features).index_select(0, row.predictors[sampled])
     else:
         states = torch.cat([_plain_states(policy, group, features) for group in batch])[sampled]
 
     def score(chunk: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
-        return policy.distribution.logprobs(policy.head(chunk), positions).gather(1, tokens[:, None])[:, 0]
+        return policy.distribution.logprobs_of(tokens, policy.head(chunk), positions)
 
-    chunks = zip(*(one.split(chunk_size) for one in (states, tokens[sampled], positions[sampled])), strict=True)
-    # Autograd would keep every chunk's logits, so they are computed again in the backward pass.
-    recompute = torch.is_grad_enabled() and len(states) > chunk_size
-    scored = [checkpoint(score, *chunk, use_reentrant=False) if recompute else score(*chunk) for chunk in chunks]
+    *chunks, last = zip(*(t.split(chunk_size) for t in (states, tokens[sampled], positions[sampled])), strict=True)
+    # Autograd would keep every chunk's logits, so all but the last's are computed again in the backward pass.
+    recomputed = partial(checkpoint, score, use_reentrant=False) if torch.is_grad_enabled() else score
+    scored = [*(recomputed(*chunk) for chunk in chunks), score(*last)]
     logprobs = scored[0].new_zeros(len(tokens))
     logprobs[sampled] = torch.cat(scored)
     return pad_sequence(list(logprobs.split([len(one.token_ids) for one in completions])), batch_first=True)

@@ -92,8 +92,9 @@ class Optimizer:
         if not norm.isfinite():
             self.zero_grad()
             return Update(float(norm), 0.0, tuple(name for name, g in gradients.items() if not g.isfinite().all()))
-        if self._max_grad_norm and norm > self._max_grad_norm:
-            nn.utils.clip_grads_with_norm_(self.masters.values(), self._max_grad_norm, norm)
+        clips = self._max_grad_norm and norm > self._max_grad_norm
+        # Fused AdamW divides by this as it reads the gradients, which is how GradScaler drives it.
+        self._adam.grad_scale = (norm + 1e-6) / self._max_grad_norm if clips else None
         before = torch.cat(list(self.samples().values()))
         for group in self._adam.param_groups:
             group["lr"] = learning_rate

@@ -16,7 +16,7 @@ from vlm_grpo.tracking.metrics import Metrics, Stopwatch
 
 def weigh_rollout(learner: Learner, groups: Sequence[Group], settings: Settings, clock: Stopwatch) -> Metrics:
     with clock.phase("reference"):
-        learner.score_with_reference(groups)
+        learner.score_with_reference([g for g in groups if g.completions[0].reference_logprobs is None])
     with clock.phase("old"):
         needs_all_first = settings.kl_in_reward or bool(settings.rollout_is_threshold)
         if needs_all_first:

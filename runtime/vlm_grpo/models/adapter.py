@@ -27,6 +27,8 @@ class Adapter:
     turn_end_tokens: ClassVar[tuple[str, ...]] = ()
     # Whether encode_media is right for the family, so that an image can be encoded once.
     shares_media: ClassVar[bool] = True
+    # Whether the tower attends within windows, as Qwen2.5-VL's does.
+    has_windows: ClassVar[bool] = False
     media_kinds: ClassVar[tuple[str, ...]] = ("image",)
     # How the model writes boxes.
     box_frame: ClassVar[Frame] = "pixels"

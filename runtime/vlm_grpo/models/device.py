@@ -12,6 +12,8 @@ import torch
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.findings import Finding, InputError, MissingDependency, RunError, describe
+from vlm_grpo.models.varlen import Kernel
+from vlm_grpo.models.varlen_kernels import choose_kernel, flash_attn_kernel, obstacle_to
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     attention: str | None
+    varlen: Kernel | None = None
 
 
 def choose_device(settings: Settings) -> torch.device:
@@ -53,12 +56,21 @@ def choose_placement(settings: Settings, report: Callable[[Finding], None]) -> P
         raise InputError("setting-unsupported", "This GPU has no bfloat16.", "Remove --bf16, to train in fp32.")
     wanted = device.type != "cpu" or (settings.optim == "adamw_bf16" and not settings.use_peft)
     bf16 = wanted and has_bf16 if settings.bf16 is None else settings.bf16
+    has_kernels = device.type == "cuda" and bf16
     attention = settings.attn_implementation
-    if attention == "flash_attention_2" and (obstacle := _flash_attention_obstacle(device, bf16)):
+    if attention == "flash_attention_2" and (
+        obstacle := obstacle_to(flash_attn_kernel, device) if has_kernels else "it needs CUDA and bf16"
+    ):
         message = f"flash_attention_2 cannot run ({obstacle}), so PyTorch's sdpa does."
         report(Finding("note", "flash-attn-fallback", message, "See `vlm-grpo env`, or remove the flag."))
         attention = "sdpa"
-    return Placement(device, torch.bfloat16 if bf16 else torch.float32, attention)
+    varlen = choose_kernel(device, report) if has_kernels and settings.share_prompt else None
+    return Placement(device, torch.bfloat16 if bf16 else torch.float32, attention, varlen)
+
+
+def has_idle_host(device: torch.device) -> bool:
+    """On the CPU a second thread would only take its time from the model."""
+    return device.type != "cpu"
 
 
 def synchronize(device: torch.device) -> None:
@@ -97,13 +109,3 @@ def naming_out_of_memory(phase: Callable[[], str]) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         message = f"The device ran out of memory in the {phase()} phase ({describe(error, 200)})."
         raise RunError("out-of-memory", message, fixes.get(phase(), otherwise)) from error
-
-
-def _flash_attention_obstacle(device: torch.device, bf16: bool) -> str | None:
-    if device.type != "cuda" or not bf16:
-        return "it needs CUDA and bf16"
-    try:
-        __import__("flash_attn")  # loads the compiled extension, which is what fails
-    except (ImportError, OSError) as error:
-        return describe(error, 150)
-    return None

@@ -19,12 +19,39 @@ class TokenDistribution:
 
     def logprobs(self, logits: Tensor, reply_positions: Tensor) -> Tensor:
         """fp32 log-probabilities, from logits [tokens, vocabulary] and each token's place in its reply."""
-        scaled = logits.float() / self.temperature
-        scaled[:, self.placeholder_ids] = -torch.inf
-        if self.min_length:
-            too_early = (reply_positions < self.min_length)[:, None]
-            scaled[:, self.end_ids] = scaled[:, self.end_ids].masked_fill(too_early, -torch.inf)
+        scaled = logits.to(torch.float32, copy=True)
+        if self.temperature != 1:
+            scaled.div_(self.temperature)
+        # Column by column: a list of indices would be copied from the host, which a CUDA graph cannot hold.
+        for token in self.placeholder_ids:
+            scaled[:, token].fill_(-torch.inf)
+        for token in self.end_ids if self.min_length else ():
+            scaled[:, token].masked_fill_(reply_positions < self.min_length, -torch.inf)
         return scaled.log_softmax(dim=-1)
+
+    def logprobs_of(self, tokens: Tensor, logits: Tensor, reply_positions: Tensor) -> Tensor:
+        """One token's for each row, with a gradient."""
+        return _ChosenLogprobs.apply(logits, tokens[:, None], reply_positions, self)
+
+
+class _ChosenLogprobs(torch.autograd.Function):
+    """The log-probs turn into the gradient in place. Autograd would make six tensors of their size on the way."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, tokens: Tensor, places: Tensor, distribution: TokenDistribution
+    ) -> Tensor:
+        logprobs = distribution.logprobs(logits, places)
+        ctx.save_for_backward(logprobs, tokens)
+        ctx.temperature, ctx.dtype = distribution.temperature, logits.dtype
+        return logprobs.gather(1, tokens)[:, 0]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        logprobs, tokens = ctx.saved_tensors
+        gradient = gradient[:, None] / ctx.temperature
+        return logprobs.exp_().mul_(-gradient).scatter_add_(1, tokens, gradient).to(ctx.dtype), None, None, None
 
 
 def end_token_ids(model: Any, encoder: Encoder) -> tuple[int, ...]:

@@ -20,6 +20,7 @@ from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.routing import Routing, routers_of
 from vlm_grpo.models.source import ModelSource, reading_model
 from vlm_grpo.models.weights_sample import sample_of
+from vlm_grpo.models.windows import has_windowed_attention, use_windowed_attention
 
 
 def load_weights(settings: Settings, source: ModelSource, placement: Placement, as_stored: bool = False) -> Any:
@@ -84,6 +85,10 @@ def make_policy(settings: Settings, model: Any, encoder: Encoder, placement: Pla
     shares_prompt = settings.share_prompt and adapter.prompt_sharing_obstacle is None
     if shares_prompt:
         use_planned_attention(model)
+    # A kernel that the settings name, and that works, is left alone.
+    has_own_kernel = settings.attn_implementation and settings.attn_implementation == placement.attention
+    if placement.varlen and adapter.has_windows and not has_own_kernel:
+        use_windowed_attention(model, placement.varlen)
     distribution = TokenDistribution(
         settings.temperature,
         tuple(sorted(adapter.placeholder_ids())),
@@ -98,7 +103,9 @@ def make_policy(settings: Settings, model: Any, encoder: Encoder, placement: Pla
             "setting-unsupported", message, "Remove it. It is for Qwen3's, Qwen3-VL's and Qwen3.5's MoEs."
         )
     routing = Routing(model) if settings.routing_replay else None
-    return Policy(model, adapter, distribution, features, shares_prompt, shares_media, lora, routing)
+    return Policy(
+        model, adapter, distribution, features, shares_prompt, shares_media, lora, routing, varlen=placement.varlen
+    )
 
 
 def make_reference(settings: Settings, policy: Policy, start: Any | None) -> Policy:
@@ -112,6 +119,8 @@ def make_reference(settings: Settings, policy: Policy, start: Any | None) -> Pol
         start.to(policy.device)
         if policy.shares_prompt:
             use_planned_attention(start)
+        if policy.varlen and has_windowed_attention(policy.model):
+            use_windowed_attention(start, policy.varlen)
         reference = replace(policy, routing=None, model=start)
     if policy.trains_vision:
         reference.features = FeatureStore(reference.model, policy.adapter, settings.vision_cache_mb << 20)

@@ -6,11 +6,13 @@ its prompt, and it attends to that prompt and to itself. Its last token predicts
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+
+from vlm_grpo.models.causal import attend_causally
+from vlm_grpo.models.varlen import Kernel, Spans, attend_shared_prompts, shared_prompt_spans, suits_width
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,11 @@ class Segment:
     completions: Sequence[Sequence[int]] = ()
     # Where completions hold images: each one's positions, counted from the end of the prompt.
     completion_positions: Sequence[Tensor] = ()
+
+    @property
+    def tail_lengths(self) -> list[int]:
+        """Of the completions that have tokens in the row."""
+        return [len(tokens) - 1 for tokens in self.completions if len(tokens) > 1]
 
 
 @dataclass(frozen=True)
@@ -33,9 +40,8 @@ class _Layout:
 
 
 class PackedRow:
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(self, segments: Sequence[Segment], device: torch.device, kernel: Kernel | None = None) -> None:
         ids, positions, predictors, prompt_ends = [], [], [], []
-        self._layouts = []
         start = 0
         for segment in segments:
             ids.append(segment.prompt_ids)
@@ -50,31 +56,38 @@ class PackedRow:
                 positions.append((first_position + own).expand(*segment.prompt_positions.shape[:-1], -1))
                 predictors += [prompt_ends[-1], *range(start, start + len(steps))]
                 start += len(steps)
-            self._layouts.append(_layout(segment, device))
         self.input_ids = torch.cat(ids)[None].to(device)
         self.position_ids = torch.cat(positions, dim=-1).unsqueeze(-2).to(device)
         # For every completion token, in order, the place in the row whose logits predict it.
         self.predictors = torch.tensor(predictors, dtype=torch.long, device=device)
         self.prompt_ends = prompt_ends
+        self._segments, self._device, self._kernel = segments, device, kernel
+
+    @cached_property
+    def _layouts(self) -> list[_Layout]:
+        return [_layout(segment, self._device) for segment in self._segments]
+
+    @cached_property
+    def _sequences(self) -> tuple[Spans, Tensor]:
+        return shared_prompt_spans([(len(s.prompt_ids), s.tail_lengths) for s in self._segments], self._device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        if self._kernel and suits_width(query.shape[-1]) and value.shape[-1] == query.shape[-1]:
+            return attend_shared_prompts(self._kernel, *self._sequences, query, key, value, scale)
         sizes = [size for layout in self._layouts for size in (layout.prompt_length, layout.tail_length)]
         # One split has one backward node; a slice for each segment would each fill a tensor of the row's size.
         pieces = list(zip(*(tensor.split(sizes, dim=2) for tensor in (query, key, value)), strict=True))
         outputs = []
         for layout, prompt, tail in zip(self._layouts, pieces[::2], pieces[1::2], strict=True):
             q, k, v = prompt
-            attended = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-            outputs.append(attended[0].transpose(0, 1))
+            outputs.append(attend_causally(q, k, v, scale)[0].transpose(0, 1))
             if layout.tail_length:
                 outputs.append(_attend_completions(layout, prompt, tail, scale))
         return torch.cat(outputs)[None]
 
 
 def _layout(segment: Segment, device: torch.device) -> _Layout:
-    lengths = torch.tensor(
-        [len(tokens) - 1 for tokens in segment.completions if len(tokens) > 1], dtype=torch.long
-    )
+    lengths = torch.tensor(segment.tail_lengths, dtype=torch.long)
     steps = torch.arange(int(lengths.max()) if len(lengths) else 0)
     padded = (lengths.cumsum(0) - lengths)[:, None] + torch.minimum(steps, lengths[:, None] - 1)
     unpadded = (steps < lengths[:, None]).flatten().nonzero()[:, 0]
@@ -92,6 +105,4 @@ def _attend_completions(
     key = torch.cat([prompt[1].expand(count, -1, -1, -1), own_key], dim=2)
     value = torch.cat([prompt[2].expand(count, -1, -1, -1), own_value], dim=2)
     # Padding is on the right, so causality alone hides it from every real token.
-    causal = causal_lower_right(longest, layout.prompt_length + longest)
-    attended = scaled_dot_product_attention(query, key, value, attn_mask=causal, scale=scale, enable_gqa=True)
-    return attended.transpose(1, 2).flatten(0, 1).index_select(0, layout.unpadded)
+    return attend_causally(query, key, value, scale).transpose(1, 2).flatten(0, 1).index_select(0, layout.unpadded)

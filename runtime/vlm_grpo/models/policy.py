@@ -16,6 +16,7 @@ from vlm_grpo.models.features import FeatureStore
 from vlm_grpo.models.joining import joined_inputs
 from vlm_grpo.models.packing import PackedRow, Segment
 from vlm_grpo.models.routing import Routing
+from vlm_grpo.models.varlen import Kernel
 
 FeatureSource = Callable[[EncodedMedia], Features]
 
@@ -32,6 +33,7 @@ class Policy:
     routing: Routing | None = None
     # Entered around every use. A LoRA reference is the policy's own model with the adapter switched off.
     active: Callable[[], AbstractContextManager[Any]] = nullcontext
+    varlen: Kernel | None = None
 
     @property
     def device(self) -> torch.device:
@@ -50,6 +52,9 @@ class Policy:
 
     def segment(self, prompt: Prompt, completions: Sequence[Sequence[int]] = ()) -> Segment:
         return Segment(prompt.token_ids, self.adapter.positions(self.model, prompt.inputs), completions)
+
+    def pack(self, segments: Sequence[Segment]) -> PackedRow:
+        return PackedRow(segments, self.device, self.varlen)
 
     def positions(self, stretches: Sequence[Stretch], axes: Sequence[int]) -> Tensor:
         """From 0. Each stretch goes on from the largest position before it, as text does after an image."""

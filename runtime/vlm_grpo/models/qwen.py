@@ -59,6 +59,7 @@ class Qwen2VLAdapter(GridAdapter):
 class Qwen25VLAdapter(GridAdapter):
     model_types = ("qwen2_5_vl",)
     box_frame = "resized"
+    has_windows = True
     limits_each_frame = True
 
 

@@ -6,7 +6,7 @@ Advantages, filtering and metrics are therefore computed everywhere alike, and n
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,6 +21,8 @@ from vlm_grpo.rollout.group import Group
 from vlm_grpo.rollout.records import encoded, group_from_record, group_record
 from vlm_grpo.tracking.console import Console
 from vlm_grpo.tracking.metrics import Stopwatch
+
+_Item = TypeVar("_Item")
 
 
 class _RemotePrompt(Prompt):
@@ -54,7 +56,7 @@ class SharedAnswerer:
             known = len(self.console.findings)
             with self.answering():
                 seed = (reward_seed + world.rank) % 2**32
-                own.extend(self.local.answer(tasks[world.rank :: world.size], policy_version, seed, clock))
+                own.extend(self.local.answer(self.own(tasks), policy_version, seed, clock))
             findings = [finding.to_json() for finding in self.console.findings[known:]]
             return {"groups": [_message(g, with_experts) for g in own if world.size > 1], "findings": findings}
 
@@ -63,6 +65,9 @@ class SharedAnswerer:
             self.console.report(Finding(**fields))
         places = [divmod(index, world.size) for index in range(len(tasks))]
         return [own[n] if rank == world.rank else self._received(answers[rank]["groups"][n]) for n, rank in places]
+
+    def own(self, items: Sequence[_Item]) -> Sequence[_Item]:
+        return items[self.world.rank :: self.world.size]
 
     def _received(self, message: dict[str, Any]) -> Group:
         original, seen = (size and tuple(size) for size in message["sizes"])

@@ -82,6 +82,11 @@ class Scorer:
     def settings(self) -> Settings:
         return self._settings
 
+    @property
+    def calls_functions(self) -> bool:
+        """Whether a reward runs in this process, and not in a worker."""
+        return bool(self._functions)
+
     def applies_to(self, example: Example) -> bool:
         """An episode gets reward_funcs only when they were asked for."""
         return not example.env or adds_reward_funcs(self._settings)

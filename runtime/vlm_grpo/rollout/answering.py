@@ -1,17 +1,19 @@
 """From rows to scored groups: encode, sample, score. Training, validation and evaluation all come through here."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Protocol
 
 from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.data.example import Example
-from vlm_grpo.models.encoding import Encoder
+from vlm_grpo.models.encoding import Encoder, Prompt
 from vlm_grpo.rewards.scorer import Scorer
 from vlm_grpo.rollout.drawing import Request
 from vlm_grpo.rollout.group import Group
+from vlm_grpo.rollout.lookahead import Lookahead
 from vlm_grpo.rollout.referee import Referee, Start
 from vlm_grpo.rollout.sampler import Sampler
 from vlm_grpo.rollout.scoring import score_episodes, score_groups
@@ -42,6 +44,13 @@ class LocalAnswerer:
     encoder: Encoder
     sampler: Sampler
     scorer: Scorer
+    lookahead: Lookahead | None = None
+    # The reference's pass over single-turn groups, to run while the rewards' workers score them.
+    reference: Callable[[Sequence[Group]], None] | None = None
+
+    def expect(self, rows: Sequence[int]) -> None:
+        if self.lookahead:
+            self.lookahead.expect({row: example for row in rows if not (example := self.rows[row]).env})
 
     def answer(
         self, tasks: Sequence[Task], policy_version: int, reward_seed: int, clock: Stopwatch
@@ -62,13 +71,25 @@ class LocalAnswerer:
 
     def _replies(self, pairs: _Pairs, version: int, reward_seed: int, clock: Stopwatch) -> list[Group]:
         with clock.phase("data"):
-            requests = [Request(self.encoder.encode(example), task.count, task.seed) for example, task in pairs]
+            requests = [Request(self._prompt(example, task), task.count, task.seed) for example, task in pairs]
             requests += [Request(requests[index].prompt, 1, None) for index in _baselined(pairs)]
         with clock.phase("sample"):
             groups = self.sampler.sample(requests, version)
-        with clock.phase("reward"):
-            score_groups(self.scorer, groups, reward_seed)
+        if self.reference:
+            with ThreadPoolExecutor(1, "rewards") as thread:
+                scored = thread.submit(score_groups, self.scorer, groups, reward_seed)
+                with clock.phase("reference"):
+                    self.reference(groups[: len(pairs)])
+                with clock.phase("reward"):
+                    scored.result()
+        else:
+            with clock.phase("reward"):
+                score_groups(self.scorer, groups, reward_seed)
         return _labelled(groups, pairs)
+
+    def _prompt(self, example: Example, task: Task) -> Prompt:
+        ready = self.lookahead.take(task.row) if self.lookahead else None
+        return self.encoder.encode(example) if ready is None else ready
 
     def _episodes(self, pairs: _Pairs, version: int, reward_seed: int, clock: Stopwatch) -> list[Group]:
         starts = [Start(example, task.count, task.seed, _state_seed(task)) for example, task in pairs]

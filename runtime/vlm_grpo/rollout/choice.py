@@ -74,7 +74,9 @@ def opened_samplers(
 ) -> Iterator[Samplers]:
     if settings.rollout not in ("vllm", "vllm_server"):
         yield Samplers(
-            lambda own: BuiltinSampler(engine.policy, encoder, own, stop),
+            lambda own: BuiltinSampler(
+                engine.policy, encoder, own, stop, console.report, engine.samples_on_shards
+            ),
             lambda _: engine.sampling(),
             engine.answering,
         )

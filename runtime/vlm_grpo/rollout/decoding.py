@@ -1,7 +1,6 @@
 """The model's passes while it samples: ours on shared prompts, and transformers' own."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +8,18 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
+from vlm_grpo.findings import Finding
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.models.attention import AttentionPlan
 from vlm_grpo.models.encoding import Prompt
 from vlm_grpo.models.packing import PackedRow, Segment
 from vlm_grpo.models.policy import Policy
+from vlm_grpo.rollout.bursts import decode_in_bursts
 from vlm_grpo.rollout.decode_cache import DecodeCache, PromptRecorder
 from vlm_grpo.rollout.drawing import Draws
 from vlm_grpo.rollout.expert_trail import ExpertTrail
-from vlm_grpo.rollout.thin_products import ThinProducts
+from vlm_grpo.rollout.replaying import Replayer
+from vlm_grpo.rollout.thin_products import thin_products
 
 PREFILL_TOKENS = 4096  # short prompts are prefilled together, up to this many tokens
 
@@ -27,6 +29,9 @@ class Decoder:
     policy: Policy
     stop: StopRequest
     max_new_tokens: int
+    report: Callable[[Finding], None]
+    # With one, tokens are decoded in bursts; without, the host sees each before the next.
+    replayer: Replayer | None = None
 
     def prefill(
         self, prompts: Sequence[Prompt], segments: Sequence[Segment], recorder: PromptRecorder, trail: ExpertTrail
@@ -34,7 +39,7 @@ class Decoder:
         """Run each prompt once, and return the head's input at its last token."""
         last_states = []
         for span in spans([len(prompt) for prompt in prompts], PREFILL_TOKENS):
-            recorder.row = PackedRow(segments[span], self.policy.device)
+            recorder.row = self.policy.pack(segments[span])
             last_states.append(self.read(recorder.row, prompts[span], recorder))
             trail.after_prefill([len(prompt) for prompt in prompts[span]])
         return torch.cat(last_states)
@@ -58,20 +63,24 @@ class Decoder:
     ) -> None:
         """From each sequence's first logits and the largest position that it has used."""
         policy = self.policy
-        is_fp32_on_cpu = policy.device.type == "cpu" and policy.model.dtype == torch.float32
-        while True:
-            self.stop.check()
-            tokens = draws.draw(logits, cache.sequences)
-            rows = cache.keep([not draws.is_done(sequence) for sequence in cache.sequences])
-            if not rows:
+
+        def forward(tokens: Tensor, positions: Tensor) -> Tensor:
+            step = {"input_ids": tokens[:, None], "position_ids": positions[:, None].expand(*axes, -1, -1)}
+            return policy.head(policy.adapter.head_inputs(policy.model, 1, **step, attention_plan=cache)[:, 0])
+
+        self.stop.check()
+        tokens = draws.draw(logits, cache.sequences)
+        with thin_products(policy.model, self.report):
+            if self.replayer and not self.replayer.obstacle:
+                decode_in_bursts(forward, tokens, positions, cache, draws, self.replayer, self.stop)
                 return
-            positions = positions[rows] + 1
-            cache.advance()
-            step = {"input_ids": tokens[rows, None], "position_ids": positions[:, None].expand(*axes, -1, -1)}
-            with ThinProducts() if is_fp32_on_cpu else nullcontext():
-                states = policy.adapter.head_inputs(policy.model, 1, **step, attention_plan=cache)
-                logits = policy.head(states[:, 0])
-            after_step(cache.sequences)
+            while rows := cache.keep([not draws.is_done(sequence) for sequence in cache.sequences]):
+                self.stop.check()
+                positions = positions[rows] + 1
+                cache.advance()
+                logits = forward(tokens[rows], positions)
+                after_step(cache.sequences)
+                tokens = draws.draw(logits, cache.sequences)
 
     def generate(
         self,

@@ -7,15 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import (
-    LogitsProcessor,
-    MinPLogitsWarper,
-    RepetitionPenaltyLogitsProcessor,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
+from transformers import LogitsProcessor, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.data.example import Origin
 from vlm_grpo.findings import RunError
 from vlm_grpo.models.distribution import TokenDistribution
 from vlm_grpo.models.encoding import Prompt
@@ -34,7 +29,10 @@ class Request:
 
 
 class Draws:
-    """The completions of a batch of requests while they grow. Sequences are numbered request by request."""
+    """The completions of a batch of requests while they grow. Sequences are numbered request by request.
+
+    A draw has three parts: `noise` and `record` on the host, and between them `choose` on the device.
+    """
 
     def __init__(
         self, requests: Sequence[Request], distribution: TokenDistribution, settings: Settings, version: int
@@ -49,63 +47,101 @@ class Draws:
             for request in requests
             for sample in range(request.count)
         ]
+        self._vocabulary = 0  # known from the first logits
         self.completions = [Completion([], [], [], False, version) for _ in self._requests]
 
-    def is_done(self, sequence: int) -> bool:
+    def room(self, sequence: int) -> int:
+        """The most tokens that may still follow."""
         completion = self.completions[sequence]
-        return completion.finished or len(completion.token_ids) == self._limits[sequence]
+        return 0 if completion.finished else self._limits[sequence] - len(completion.token_ids)
+
+    def is_done(self, sequence: int) -> bool:
+        return not self.room(sequence)
 
     def draw(self, logits: Tensor, sequences: Sequence[int]) -> Tensor:
         """Append one token to each of the sequences, whose logits these rows are."""
-        positions = torch.tensor([len(self.completions[s].token_ids) for s in sequences], device=logits.device)
-        logprobs = self._distribution.logprobs(logits, positions)
-        tokens = self._gumbel_max(self._narrow(logits, logprobs, sequences, positions), sequences)
-        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-        for sequence, token, logprob in zip(sequences, tokens.tolist(), chosen.tolist(), strict=True):
-            if not math.isfinite(logprob):
-                origin = self._requests[sequence].prompt.example.origin
-                message = (
-                    "The model's logits for this row are not finite, so its weights have diverged or are broken."
-                )
-                fix = "Resume from an earlier checkpoint with a lower --learning_rate."
-                raise RunError("non-finite", message, fix, origin.file, origin.line)
-            completion = self.completions[sequence]
-            completion.token_ids.append(token)
-            completion.loss_mask.append(True)
-            completion.sampler_logprobs.append(logprob)
-            completion.finished = token in self._distribution.end_ids
+        if not self._vocabulary:
+            self._prepare(logits.shape[1], logits.device)
+        numbers, places = self.whereabouts(sequences, logits.device)
+        tokens, logprobs = self.choose(logits, numbers, places, self.noise(sequences, 1)[0].to(logits.device))
+        self.record(sequences, tokens[None], logprobs[None])
         return tokens
 
-    def _narrow(self, logits: Tensor, logprobs: Tensor, sequences: Sequence[int], positions: Tensor) -> Tensor:
-        if self._penalty != 1:
-            penalise = RepetitionPenaltyLogitsProcessor(self._penalty)
-            pairs = [(self._requests[s], self.completions[s]) for s in sequences]
-            seen = [[*one.prompt.token_ids.tolist(), *one.history, *own.token_ids] for one, own in pairs]
-            rows = [
-                penalise(positions.new_tensor([ids]), row[None]) for ids, row in zip(seen, logits, strict=True)
-            ]
-            logprobs = self._distribution.logprobs(torch.cat(rows), positions)
-        for narrower in self._narrowers:
-            logprobs = narrower(None, logprobs)
-        return logprobs
+    def whereabouts(self, sequences: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
+        """The sequences' numbers, and the place of each one's next token."""
+        places = [len(self.completions[sequence].token_ids) for sequence in sequences]
+        return torch.tensor(list(sequences), device=device), torch.tensor(places, device=device)
 
-    def _gumbel_max(self, scores: Tensor, sequences: Sequence[int]) -> Tensor:
-        """An exact draw in two stages, a block of the vocabulary and then a token in it.
-
-        It needs 2*sqrt(V) random numbers, few enough to take from each sequence's own stream on the host. And
-        unlike a search of the cumulative sum, it is not moved by the rounding that batch shapes cause.
-        """
-        rows, vocabulary = scores.shape
-        side = math.isqrt(vocabulary - 1) + 1
+    def noise(self, sequences: Sequence[int], steps: int) -> Tensor:
+        """[steps, sequences, 2, side], on the host. A stream gives the same values however they are fetched."""
+        shape = (steps, 2, _side(self._vocabulary))
         streams = [self._streams[sequence] for sequence in sequences]
-        drawn = np.stack([np.zeros((2, side)) if s is None else s.gumbel(size=(2, side)) for s in streams])
-        noise = torch.from_numpy(drawn.astype(np.float32)).to(scores.device)
-        blocks = torch.nn.functional.pad(scores, (0, side * side - vocabulary), value=-torch.inf).view(
-            rows, side, side
-        )
-        greedy = torch.tensor([stream is None for stream in streams], device=scores.device)
-        block = (torch.where(greedy[:, None], blocks.amax(-1), blocks.logsumexp(-1)) + noise[:, 0]).argmax(-1)
-        return block * side + (blocks[torch.arange(rows), block] + noise[:, 1]).argmax(-1)
+        drawn = [np.zeros(shape) if stream is None else stream.gumbel(size=shape) for stream in streams]
+        return torch.from_numpy(np.stack(drawn, axis=1).astype(np.float32))
+
+    def choose(self, logits: Tensor, numbers: Tensor, places: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens and their log-probs. It never waits for the device, so a CUDA graph can hold it."""
+        scores = logprobs = self._distribution.logprobs(logits, places)
+        if self._penalty != 1:
+            penalised = torch.where(logits < 0, logits * self._penalty, logits / self._penalty)
+            seen = self._seen.index_select(0, numbers)
+            scores = self._distribution.logprobs(torch.where(seen, penalised, logits), places)
+        for narrower in self._narrowers:
+            scores = narrower(None, scores)
+        tokens = _gumbel_max(scores, noise, self._is_greedy.index_select(0, numbers))
+        if self._penalty != 1:
+            self._seen.view(-1).index_fill_(0, numbers * self._vocabulary + tokens, True)
+        return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
+
+    def record(self, sequences: Sequence[int], tokens: Tensor, logprobs: Tensor) -> None:
+        """Both are [steps, sequences]. What a sequence drew after its end is dropped."""
+        for sequence, own, scores in zip(sequences, tokens.T.tolist(), logprobs.T.tolist(), strict=True):
+            completion = self.completions[sequence]
+            for token, logprob in zip(own, scores, strict=True):
+                if self.is_done(sequence):
+                    break
+                if not math.isfinite(logprob):
+                    raise _non_finite(self._requests[sequence].prompt.example.origin)
+                completion.token_ids.append(token)
+                completion.loss_mask.append(True)
+                completion.sampler_logprobs.append(logprob)
+                completion.finished = token in self._distribution.end_ids
+
+    def _prepare(self, vocabulary: int, device: torch.device) -> None:
+        self._vocabulary = vocabulary
+        self._is_greedy = torch.tensor([stream is None for stream in self._streams], device=device)
+        if self._penalty != 1:
+            seen = torch.zeros(len(self._requests), vocabulary, dtype=torch.bool)
+            for row, request in zip(seen, self._requests, strict=True):
+                known = (*request.prompt.token_ids.tolist(), *request.history)
+                row[[token for token in known if token < vocabulary]] = True  # a placeholder may have no logit
+            self._seen = seen.to(device)
+
+
+def _side(vocabulary: int) -> int:
+    return math.isqrt(vocabulary - 1) + 1
+
+
+def _gumbel_max(scores: Tensor, noise: Tensor, is_greedy: Tensor) -> Tensor:
+    """An exact draw in two stages, a block of the vocabulary and then a token in it.
+
+    It needs 2*sqrt(V) random numbers, few enough to take from each sequence's own stream on the host. And
+    unlike a search of the cumulative sum, it is not moved by the rounding that batch shapes cause.
+    """
+    rows, vocabulary = scores.shape
+    side = _side(vocabulary)
+    blocks = torch.nn.functional.pad(scores, (0, side * side - vocabulary), value=-torch.inf).view(
+        rows, side, side
+    )
+    block = (torch.where(is_greedy[:, None], blocks.amax(-1), blocks.logsumexp(-1)) + noise[:, 0]).argmax(-1)
+    within = blocks.gather(1, block[:, None, None].expand(-1, 1, side))[:, 0]
+    return block * side + (within + noise[:, 1]).argmax(-1)
+
+
+def _non_finite(origin: Origin) -> RunError:
+    message = "The model's logits for this row are not finite, so its weights have diverged or are broken."
+    fix = "Resume from an earlier checkpoint with a lower --learning_rate."
+    return RunError("non-finite", message, fix, origin.file, origin.line)
 
 
 def _narrowers(settings: Settings) -> list[LogitsProcessor]:

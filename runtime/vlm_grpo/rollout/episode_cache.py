@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 
+from vlm_grpo.models.causal import attend_causally
 from vlm_grpo.rollout.decode_cache import DecodeCache, PromptRecorder
+from vlm_grpo.rollout.group import Completion
 
 
 @dataclass
@@ -42,31 +43,29 @@ class ObservationPlan:
                 torch.cat([kept[past.prompt].transpose(0, 1), own], dim=1)[None]
                 for kept, own in zip(self.prompts.by_layer[layer], past.own[layer], strict=True)
             )
-            causal = causal_lower_right(queries.shape[1], keys.shape[2])
-            attended = scaled_dot_product_attention(
-                queries[None], keys, values, attn_mask=causal, scale=scale, enable_gqa=True
-            )
-            outputs.append(attended[0].transpose(0, 1))
+            outputs.append(attend_causally(queries[None], keys, values, scale)[0].transpose(0, 1))
         return torch.cat(outputs)[None]
 
 
 class TurnCache(DecodeCache):
     """Decodes one turn. It takes over the pasts, padded on the left, and hands each back when its row ends."""
 
-    def __init__(self, prompts: PromptRecorder, pasts: Sequence[Past], max_length: int) -> None:
+    def __init__(
+        self, prompts: PromptRecorder, pasts: Sequence[Past], turns: Sequence[Completion], max_length: int
+    ) -> None:
         counts = {prompt: len(list(run)) for prompt, run in itertools.groupby(past.prompt for past in pasts)}
         live = PromptRecorder()
         for layer, (keys, values) in prompts.by_layer.items():
             live.by_layer[layer] = ([keys[prompt] for prompt in counts], [values[prompt] for prompt in counts])
-        longest = max(map(len, pasts))
+        self._longest = longest = max(map(len, pasts))
         super().__init__(live, list(counts.values()), longest + max_length)
-        self._pasts, self._gaps, self._length = pasts, [longest - len(past) for past in pasts], longest
-        gaps = torch.tensor(self._gaps, device=self._device)
-        self._is_gap = torch.arange(longest + max_length, device=self._device) < gaps[:, None]
+        self._pasts, self._turns, self._starts = pasts, turns, [longest - len(past) for past in pasts]
+        self._length = self._capacity = longest
+        self._gaps = torch.tensor(self._starts, device=self._device)
         for layer in list(pasts[0].own):
             rows = [
                 [pad(tensor, (0, 0, gap, 0)) for tensor in past.own.pop(layer)]
-                for past, gap in zip(pasts, self._gaps, strict=True)
+                for past, gap in zip(pasts, self._starts, strict=True)
             ]
             own_keys, own_values = (torch.stack(tensors) for tensors in zip(*rows, strict=True))
             self._own[layer] = [own_keys.float(), own_values]
@@ -74,14 +73,9 @@ class TurnCache(DecodeCache):
     def keep(self, alive: Sequence[bool]) -> list[int]:
         for row, sequence in enumerate(self.sequences):
             if not alive[row]:
+                # In a burst, the row may have run on past its end.
+                used = slice(self._starts[sequence], self._longest + len(self._turns[sequence].token_ids) - 1)
                 self._pasts[sequence].own = {
-                    layer: [tensor[row, :, self._gaps[sequence] : self._length].clone() for tensor in pair]
-                    for layer, pair in self._own.items()
+                    layer: [tensor[row, :, used].clone() for tensor in pair] for layer, pair in self._own.items()
                 }
-        order = super().keep(alive)
-        if len(order) < len(alive):
-            self._is_gap = self._is_gap[order]
-        return order
-
-    def _own_scores(self, query: Tensor, keys: Tensor) -> Tensor:
-        return (query @ keys.mT).masked_fill_(self._is_gap[:, None, None, : self._length], -torch.inf)
+        return super().keep(alive)

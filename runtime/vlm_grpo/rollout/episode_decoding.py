@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vlm_grpo.models.encoding import Prompt
-from vlm_grpo.models.packing import PackedRow, Segment
+from vlm_grpo.models.packing import Segment
 from vlm_grpo.rollout.decode_cache import PromptRecorder
 from vlm_grpo.rollout.decoding import PREFILL_TOKENS, Decoder, spans
 from vlm_grpo.rollout.drawing import Draws
@@ -42,7 +42,7 @@ class CarriedTurns:
         else:
             logits = self._policy.head(self._prompt_states)[[past.prompt for past in pasts]]
         positions = torch.tensor([past.next_position - 1 for past in pasts], device=logits.device)
-        cache = TurnCache(self._prompts, pasts, self._decoder.max_new_tokens)
+        cache = TurnCache(self._prompts, pasts, draws.completions, self._decoder.max_new_tokens)
         self._decoder.decode(
             logits,
             positions,
@@ -63,7 +63,7 @@ class CarriedTurns:
             past.next_position = int(positions.max()) + 1
         pieces = [stretch for play in plays for stretch in play.unread if isinstance(stretch, Prompt)]
         plan = ObservationPlan(self._prompts, pasts, lengths)
-        states = self._decoder.read(PackedRow(segments, self._policy.device), pieces, plan)
+        states = self._decoder.read(self._policy.pack(segments), pieces, plan)
         self._trail.after_observations([self._numbers[play] for play in plays], lengths)
         return states
 

@@ -1,7 +1,7 @@
 """The built-in sampler."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Protocol
@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.findings import Finding, warn
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.policy import Policy
@@ -19,6 +20,7 @@ from vlm_grpo.rollout.episode_decoding import CarriedTurns, PlainTurns
 from vlm_grpo.rollout.expert_trail import ExpertTrail
 from vlm_grpo.rollout.group import Group
 from vlm_grpo.rollout.plays import Advance, Play, turn_requests
+from vlm_grpo.rollout.replaying import replayer_for
 from vlm_grpo.rollout.turns import Turn
 
 
@@ -31,14 +33,23 @@ class Sampler(Protocol):
 
 class BuiltinSampler:
     def __init__(
-        self, policy: Policy, encoder: Encoder, settings: Settings, stop: StopRequest | None = None
+        self,
+        policy: Policy,
+        encoder: Encoder,
+        settings: Settings,
+        stop: StopRequest | None = None,
+        report: Callable[[Finding], None] = warn,
+        on_shards: bool = False,
     ) -> None:
         self._policy = policy
         self._encoder = encoder
         self._settings = settings
-        self._decoder = Decoder(policy, stop or StopRequest(), settings.max_completion_length)
         self._distribution = replace(policy.distribution, temperature=settings.temperature)
         self._routing = policy.routing if settings.routing_replay else None
+        # Shards agree on each pass through the host, and routed experts are recorded there.
+        needs_host = on_shards or self._routing is not None
+        replayer = replayer_for(policy.device, report) if settings.replay_decoding and not needs_host else None
+        self._decoder = Decoder(policy, stop or StopRequest(), settings.max_completion_length, report, replayer)
 
     @torch.no_grad()
     def sample(self, requests: Sequence[Request], policy_version: int) -> list[Group]:

@@ -1,5 +1,6 @@
 """Where a step's scored groups come from: the sampler, or the files of an earlier run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Protocol
@@ -35,6 +36,8 @@ class SampledRollouts:
     rows: Dataset
     answerer: Answerer
     console: Console
+    # Is told the rows of the next round as soon as they are known.
+    expect: Callable[[list[int]], None] = lambda _: None
 
     def collect(self, step: int, rounds_so_far: int, clock: Stopwatch) -> Rollout:
         settings, wanted = self.settings, self.settings.prompts_per_step or 1
@@ -51,17 +54,21 @@ class SampledRollouts:
         if settings.online_filtering:
             metrics |= {"filter/rounds": rounds, "filter/kept_share": len(kept) / len(seen)}
             self._require_enough(len(kept), len(seen), metrics)
+        self.expect(self._rows_of(rounds_so_far + rounds))
         return Rollout(kept[:wanted], metrics, rounds)
 
-    def _round(self, step: int, number: int, first_slot: int, clock: Stopwatch) -> list[Group]:
+    def _rows_of(self, number: int) -> list[int]:
         settings = self.settings
         size = min(settings.prompts_per_step or 1, len(self.rows))
         if settings.online_filtering:
             size = min(settings.prompts_per_round or size, len(self.rows))
-        indices = rows_of_rollout(number, len(self.rows), size, settings.order_seed if settings.shuffle else None)
+        return rows_of_rollout(number, len(self.rows), size, settings.order_seed if settings.shuffle else None)
+
+    def _round(self, step: int, number: int, first_slot: int, clock: Stopwatch) -> list[Group]:
+        settings = self.settings
         tasks = [
             Task(index, settings.num_generations, (settings.seed, step, slot), settings.adv_estimator == "remax")
-            for slot, index in enumerate(indices, start=first_slot)
+            for slot, index in enumerate(self._rows_of(number), start=first_slot)
         ]
         return self.answerer.answer(tasks, step, (settings.seed * 1_000_003 + number) % 2**32, clock)
 

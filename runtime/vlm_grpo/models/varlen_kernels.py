@@ -1,0 +1,83 @@
+"""The variable-length attention kernels of CUDA. None is used before it has given right answers on this card."""
+
+import importlib
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from vlm_grpo.findings import Finding, describe
+from vlm_grpo.models.varlen import Kernel, Spans, shared_prompt_spans
+
+_TOLERANCE = 0.03  # bfloat16 gives about 0.003, and a misplaced mask over 0.1
+
+
+def flash_attn_kernel(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float | None) -> Tensor:
+    attend = importlib.import_module("flash_attn").flash_attn_varlen_func
+    return attend(query, key, value, *_lengths(spans), softmax_scale=scale, causal=spans.causal)
+
+
+def torch_kernel(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float | None) -> Tensor:
+    attend = importlib.import_module("torch.nn.attention.varlen").varlen_attn
+    window, grouped = (-1, 0 if spans.causal else -1), query.shape[1] != key.shape[1]
+    return attend(query, key, value, *_lengths(spans), scale=scale, window_size=window, enable_gqa=grouped)
+
+
+def plain_kernel(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float | None) -> Tensor:
+    """What the others must compute, sequence by sequence."""
+    outputs, group = [], query.shape[1] // key.shape[1]
+    bounds = (itertools.pairwise(starts.tolist()) for starts in (spans.query_starts, spans.key_starts))
+    for (first, end), (first_key, keys_end) in zip(*bounds, strict=True):
+        keys, values = (tensor[first_key:keys_end].repeat_interleave(group, dim=1) for tensor in (key, value))
+        scores = torch.einsum("qhw,khw->hqk", query[first:end], keys) * (scale or query.shape[-1] ** -0.5)
+        if spans.causal:
+            future = torch.ones_like(scores, dtype=torch.bool).triu(len(keys) - (end - first) + 1)
+            scores = scores.masked_fill(future, -torch.inf)
+        outputs.append(torch.einsum("hqk,khw->qhw", scores.softmax(-1), values))
+    return torch.cat(outputs)
+
+
+def choose_kernel(device: torch.device, report: Callable[[Finding], None]) -> Kernel | None:
+    obstacles = []
+    for name, kernel in (("flash-attn", flash_attn_kernel), ("torch", torch_kernel)):
+        if (obstacle := obstacle_to(kernel, device)) is None:
+            return kernel
+        obstacles.append(f"{name}: {obstacle}")
+    message = f"No variable-length attention works here ({'; '.join(obstacles)}), so sdpa runs prompt by prompt."
+    report(Finding("note", "kernel-fallback", message, "For more speed, upgrade torch or install flash-attn."))
+    return None
+
+
+@cache
+def obstacle_to(kernel: Kernel, device: torch.device) -> str | None:
+    """Tries it forward and backward, as the language model calls it and as a vision tower does."""
+    shared, _ = shared_prompt_spans([(150, [1, 9, 70]), (5, [4])], device)
+    windows = replace(shared, key_starts=shared.query_starts, longest_key=shared.longest_query, causal=False)
+    for spans, kv_heads in ((shared, 2), (windows, 4)):
+        try:
+            found = _trial(kernel, spans, kv_heads, torch.bfloat16)
+        except (ImportError, OSError, AttributeError, TypeError, ValueError, RuntimeError) as error:
+            return describe(error, 150)
+        for ours, expected in zip(found, _trial(plain_kernel, spans, kv_heads, torch.float32), strict=True):
+            if not (ours - expected).norm() <= _TOLERANCE * expected.norm():
+                return "its results are wrong"
+    return None
+
+
+@torch.enable_grad()
+def _trial(kernel: Kernel, spans: Spans, kv_heads: int, dtype: torch.dtype) -> list[Tensor]:
+    queries, keys = int(spans.query_starts[-1]), int(spans.key_starts[-1])
+    generator = torch.Generator().manual_seed(0)
+    *inputs, gradient = (
+        torch.randn(*shape, 64, generator=generator).bfloat16().to(spans.key_starts.device, dtype).requires_grad_()
+        for shape in ((queries, 4), (keys, kv_heads), (keys, kv_heads), (queries, 4))
+    )
+    output = kernel(inputs[0], inputs[1], inputs[2], spans, 0.2)
+    return [tensor.detach().float().cpu() for tensor in (output, *torch.autograd.grad(output, inputs, gradient))]
+
+
+def _lengths(spans: Spans) -> tuple[Tensor, Tensor, int, int]:
+    return spans.query_starts, spans.key_starts, spans.longest_query, spans.longest_key

@@ -1,0 +1,122 @@
+"""Recording a decoding step once and replaying it: as a CUDA graph, or on the CPU from a tape."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from vlm_grpo.findings import Finding, describe
+from vlm_grpo.rollout.tape import Tape
+
+Step = Callable[[], None]
+
+_WAITS = "called a synchronizing CUDA operation"
+
+
+class Replayer(ABC):
+    burst: int  # steps between two looks at the tokens
+    idle_share: float  # of the rows, which may have ended before it pays to record a smaller step
+    growth: int  # the least room that the cache gains at a time, which takes a new recording too
+
+    def __init__(self, device: torch.device, report: Callable[[Finding], None]) -> None:
+        self._device, self._report = device, report
+        self.obstacle: str | None = None
+
+    def steps(self, step: Step) -> Generator[None, None, None]:
+        """Each `next` has the step's effect on its tensors. Only the first are sure to run its Python."""
+        if not self.obstacle:
+            yield from self._replayed(step)
+        while True:
+            step()
+            yield
+
+    @abstractmethod
+    def _replayed(self, step: Step) -> Iterator[None]:
+        """Ends when it has given up."""
+
+    def _give_up(self, obstacle: str) -> None:
+        self.obstacle = obstacle
+        message = f"This model's decoding step cannot be replayed ({obstacle}), so sampling is slower."
+        self._report(
+            Finding("note", "kernel-fallback", message, "None needed. --replay_decoding false skips the try.")
+        )
+
+
+def replayer_for(device: torch.device, report: Callable[[Finding], None]) -> Replayer | None:
+    kinds: dict[str, Callable[..., Replayer]] = {"cpu": Tapes, "cuda": CudaGraphs}
+    return kinds[device.type](device, report) if device.type in kinds else None
+
+
+class Tapes(Replayer):
+    burst, idle_share, growth = 1, 0.25, 64
+
+    def _replayed(self, step: Step) -> Iterator[None]:
+        tape = Tape(step)
+        if tape.obstacle:
+            self._give_up(tape.obstacle)
+        yield
+        while not tape.obstacle:
+            tape.replay()
+            yield
+
+
+class CudaGraphs(Replayer):
+    burst, idle_share, growth = 16, 0.5, 256
+
+    def _replayed(self, step: Step) -> Iterator[None]:
+        self._warm_up(step)
+        yield
+        graph = None if self.obstacle else self._captured(step)
+        while graph is not None:
+            graph.replay()
+            yield
+
+    def _warm_up(self, step: Step) -> None:
+        """Libraries make their workspaces here, outside the graph. And a step that needs the host shows it."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with self._on_side_stream(), warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", _WAITS)
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                step()
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        for warning in caught:
+            if _WAITS not in str(warning.message):
+                warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+            elif not self.obstacle:
+                self._give_up(f"{warning.filename}:{warning.lineno} waits for the device")
+
+    def _captured(self, step: Step) -> torch.cuda.CUDAGraph | None:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # The outer context restores the stream when a capture fails. NCCL's threads may go on calling CUDA.
+            with (
+                self._on_side_stream() as stream,
+                torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+            ):
+                step()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # a capture runs no kernel, so the step is still to be taken
+            self._give_up(describe(error, 150))
+            return None
+        return graph
+
+    @contextmanager
+    def _on_side_stream(self) -> Iterator[torch.cuda.Stream]:
+        side, main = _side_stream(self._device), torch.cuda.current_stream(self._device)
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            yield side
+        main.wait_stream(side)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the process, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)

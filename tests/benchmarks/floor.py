@@ -1,0 +1,80 @@
+"""The least time of a step: its products at the machine's rate, and decoding's reads of the weights."""
+
+import time
+from collections import Counter
+from statistics import median
+
+import torch
+from transformers import AutoConfig, AutoProcessor
+from vlm_grpo.models.registry import adapter_for
+
+from tests.benchmarks.workloads import QUESTION
+
+
+def count(workload, folder):
+    """Operations and bytes of a step in which no pass is repeated to save memory."""
+    from PIL import Image
+
+    path = workload.model_path(folder)
+    config, processor = (
+        AutoConfig.from_pretrained(path),
+        AutoProcessor.from_pretrained(path, **workload.processor_kwargs),
+    )
+    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
+    rendered = processor.apply_chat_template(chat, add_generation_prompt=True)
+    ids = processor(text=[rendered], images=[[Image.new("RGB", workload.picture)]])["input_ids"][0]
+    prompt, image_tokens = len(ids), sum(int(token) == config.image_token_id for token in ids)
+    matrices, parameters = _sizes(config)
+
+    text, vision, group, tail = config.text_config, config.vision_config, workload.group, workload.tokens - 1
+    pairs = prompt * (prompt + 1) / 2 + group * (tail * prompt + tail * (tail + 1) / 2)
+    language = (
+        2 * matrices["language"] * (prompt + group * tail)
+        + 2 * matrices["head"] * (1 + group * tail)
+        + 4 * text.num_hidden_layers * text.hidden_size * pairs
+    )
+    if hasattr(vision, "window_size"):
+        patches, full = image_tokens * vision.spatial_merge_size**2, len(vision.fullatt_block_indexes)
+        seen = full * patches + (vision.depth - full) * (vision.window_size // vision.patch_size) ** 2
+    else:
+        patches = image_tokens * config.scale_factor**2
+        seen = vision.num_hidden_layers * patches
+    image = 2 * (matrices["tower"] * patches + matrices["projector"] * image_tokens)
+    image += 4 * vision.hidden_size * patches * seen
+    # Language: sampling, the reference, and the update's forward and backward (2). Trained vision: all but one.
+    operations = workload.prompts * (5 * language + (1 if workload.frozen else 4) * image)
+    weight_bytes = tail * (matrices["language"] + matrices["head"]) * (2 if workload.on_gpu else 4)
+    return {"prompt_tokens": prompt, "parameters": parameters, "operations": operations, "bytes": weight_bytes}
+
+
+def _sizes(config):
+    adapter, matrices = adapter_for(config), Counter()
+    with torch.device("meta"):
+        model = adapter.auto_class.from_config(config)
+    for name, module in model.named_modules():
+        if isinstance(module, (torch.nn.Linear, torch.nn.Conv2d, torch.nn.Conv3d)):
+            matrices["head" if module is adapter.head(model) else adapter.part_of(name)] += module.weight.numel()
+    return matrices, model.num_parameters()
+
+
+def rates(model):
+    """Operations a second in a large square product, and bytes a second in a sum over the largest weights."""
+    is_cuda = model.device.type == "cuda"
+    side = 8192 if is_cuda else 2048
+    left, right, product = torch.randn(3, side, side, device=model.device, dtype=model.dtype)
+    largest = sorted((weight.detach() for weight in model.parameters()), key=torch.numel)[-2:]
+
+    def seconds(work):
+        times = []
+        for _ in range(5):
+            start = time.perf_counter()
+            work()
+            if is_cuda:
+                torch.cuda.synchronize()
+            times.append(time.perf_counter() - start)
+        return median(times)
+
+    return {
+        "operations": 2 * side**3 / seconds(lambda: torch.mm(left, right, out=product)),
+        "bytes": sum(weight.nbytes for weight in largest) / seconds(lambda: [weight.sum() for weight in largest]),
+    }

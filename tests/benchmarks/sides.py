@@ -1,0 +1,207 @@
+"""One job of a benchmark, in a process of its own: a trainer's run, or something that must not stay in memory."""
+
+import json
+import resource
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from tests.benchmarks.reward import place_in_batch
+from tests.benchmarks.workloads import BETA, LEARNING_RATE, QUESTION, Workload, prepare
+
+
+def in_own_process(job, workload, folder, **arguments):
+    request = json.dumps([job, asdict(workload), str(folder), arguments])
+    root = Path(__file__).resolve().parents[2]
+    subprocess.run([sys.executable, "-m", "tests.benchmarks.sides", request], check=True, stdout=2, cwd=root)
+    result = json.loads((folder / "result.json").read_text())
+    if job in ("ours", "trl"):  # both must have done the work that the comparison assumes
+        assert set(result.pop("lengths")) == {workload.tokens}
+        assert min(result.pop("grad_norms")) > 0
+    return result
+
+
+def run_ours(workload, folder, steps):
+    from vlm_grpo.cli.main import main
+    from vlm_grpo.trainer import Trainer
+
+    from tests.benchmarks.floor import rates
+
+    measured, after_step = [], Trainer._after_step
+
+    def measure_between_steps(trainer):
+        """A shared machine's speed changes from minute to minute."""
+        measured.append(rates(trainer.learner.policy.model))
+        after_step(trainer)
+
+    Trainer._after_step = measure_between_steps
+    flags = {
+        "model_name_or_path": workload.model_path(folder),
+        "processor_kwargs": json.dumps(workload.processor_kwargs),
+        "data_file_paths": folder / "rows.jsonl",
+        "output_dir": folder / "ours",
+        "question_template": "{Question}",
+        "reward_funcs": f"{Path(__file__).with_name('reward.py')}:place_in_batch",
+        "freeze_vision_modules": workload.frozen,
+        "gradient_checkpointing": workload.checkpointing,
+        "prompts_per_step": workload.prompts,
+        "num_generations": workload.group,
+        "min_completion_length": workload.tokens,
+        "max_completion_length": workload.tokens,
+        "beta": BETA,
+        "learning_rate": LEARNING_RATE,
+        "max_steps": steps,
+        "save_strategy": "no",
+        "use_cpu": not workload.on_gpu,
+        **({} if workload.fp32_optimizer else {"optim": "adamw_bf16"}),
+    }
+    if main(["train", *(f"--{name}={value}" for name, value in flags.items())]):
+        sys.exit("vlm-grpo failed")
+    rows = [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()]
+    shutil.rmtree(folder / "ours")
+    return {
+        "seconds": [row["time/step"] for row in rows],
+        "lengths": [row["completion_length"] for row in rows],
+        "grad_norms": [row["grad_norm"] for row in rows],
+        "phases": [{name[5:]: row[name] for name in row if name.startswith("time/")} for row in rows],
+        "rates": measured,
+        "host_peaks_gb": [row["memory/host_peak_gb"] for row in rows],
+        "sampler_gap": max(row["sampler_gap"] for row in rows),
+        "peak_gb": peak_gb(workload),
+    }
+
+
+def run_trl(workload, folder, steps, options):
+    import torch
+    from datasets import Dataset
+    from datasets import Image as ImageColumn
+    from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+    from vlm_grpo.models.varlen_kernels import flash_attn_kernel, obstacle_to
+
+    phases = []
+
+    def now():
+        if workload.on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            phases.append({"step": -now(), "sample": 0.0, "rollout": 0.0})
+
+        def on_step_end(self, *_, **__):
+            last = phases[-1]
+            last["step"] += now()
+            rollout = last.pop("rollout")
+            last |= {"reference": rollout - last["sample"], "update": last["step"] - rollout}
+
+    def timed(name, method):
+        def run(*arguments, **keywords):
+            start, result = now(), method(*arguments, **keywords)
+            phases[-1][name] += now() - start
+            return result
+
+        return run
+
+    class TimedTrainer(GRPOTrainer):
+        _generate = timed("sample", GRPOTrainer._generate)
+        _generate_and_score_completions = timed("rollout", GRPOTrainer._generate_and_score_completions)
+
+    path = workload.model_path(folder)
+    has_flash = workload.on_gpu and not obstacle_to(flash_attn_kernel, torch.device("cuda"))
+    attention = {"attn_implementation": "flash_attention_2" if has_flash else "sdpa"}
+    # On one device, TRL's way to an fp32 optimizer is fp32 weights under autocast.
+    dtype = torch.float32 if workload.fp32_optimizer else torch.bfloat16
+    model = AutoModelForImageTextToText.from_pretrained(path, dtype=dtype, **attention)
+    if workload.frozen:
+        model.model.vision_model.requires_grad_(False)
+        model.model.connector.requires_grad_(False)
+    placeholders = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
+    rows = [
+        {"prompt": [{"role": "user", "content": QUESTION}], "image": str(folder / f"{index}.jpg")}
+        for index in range(steps * workload.prompts)
+    ]
+    settings = {
+        "output_dir": str(folder / "trl"),
+        "per_device_train_batch_size": workload.group,
+        "gradient_accumulation_steps": workload.prompts,
+        "num_generations": workload.group,
+        "max_completion_length": workload.tokens,
+        "generation_kwargs": {
+            "min_new_tokens": workload.tokens,
+            "suppress_tokens": [token for token in placeholders if token is not None],
+        },
+        "loss_type": "grpo",
+        "beta": BETA,
+        "learning_rate": LEARNING_RATE,
+        "optim": "adamw_torch_fused",
+        "max_steps": steps,
+        "gradient_checkpointing": workload.checkpointing,
+        "bf16": workload.on_gpu,
+        "use_cpu": not workload.on_gpu,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    trainer = TimedTrainer(
+        model,
+        place_in_batch,
+        GRPOConfig(**settings | options),
+        Dataset.from_list(rows).cast_column("image", ImageColumn()),
+        processing_class=AutoProcessor.from_pretrained(path, **workload.processor_kwargs),
+        callbacks=[Clock()],
+    )
+    if workload.on_gpu:  # as ours is. Its buffers stay in fp32
+        trainer.ref_model.set_attn_implementation(attention["attn_implementation"])
+        for weight in trainer.ref_model.parameters():
+            weight.data = weight.data.bfloat16()
+        torch.cuda.reset_peak_memory_stats()
+    assert trainer.ref_model.dtype == (torch.bfloat16 if workload.on_gpu else torch.float32)
+    trainer.train()
+    logs = [row for row in trainer.state.log_history if "grad_norm" in row]
+    return {
+        "seconds": [one["step"] for one in phases],
+        "lengths": [row["completions/mean_length"] for row in logs],
+        "grad_norms": [row["grad_norm"] for row in logs],
+        "phases": phases,
+        "peak_gb": peak_gb(workload),
+    }
+
+
+def peak_gb(workload):
+    if workload.on_gpu:
+        import torch
+
+        return torch.cuda.max_memory_allocated() / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def get_ready(workload, folder, steps):
+    import torch
+
+    from tests.benchmarks.floor import count
+
+    if workload.on_gpu and not torch.cuda.is_available():
+        sys.exit("This workload needs a CUDA GPU. Workload g is its miniature for the CPU.")
+    prepare(workload, folder, steps)
+    machine = {"hardware": f"{torch.get_num_threads()} CPU threads, {torch.backends.cpu.get_cpu_capability()}"}
+    if workload.on_gpu:
+        card = torch.cuda.get_device_properties(0)
+        machine = {"hardware": card.name, "device_gb": card.total_memory / 1e9}
+    return count(workload, folder) | machine
+
+
+def main():
+    job, fields, folder, arguments = json.loads(sys.argv[1])
+    run = {"ours": run_ours, "trl": run_trl, "ready": get_ready}[job]
+    result = run(Workload(**fields | {"picture": tuple(fields["picture"])}), Path(folder), **arguments)
+    Path(folder, "result.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

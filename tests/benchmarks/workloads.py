@@ -1,0 +1,97 @@
+"""What both trainers are asked to do, with its pictures and its model."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+QUESTION = (
+    "Please provide the bounding box coordinate of the region this sentence describes: the white blood cell."
+)
+BETA, LEARNING_RATE = 0.04, 1e-6
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+@dataclass(frozen=True)
+class Workload:
+    frozen: bool
+    tokens: int
+    group: int = 8
+    prompts: int = 1
+    picture: tuple[int, int] = (640, 480)
+    model: str = SMOLVLM  # or a shape of random_qwen
+    checkpointing: bool = False
+    on_gpu: bool = False
+    fp32_optimizer: bool = True
+
+    def model_path(self, folder):
+        return self.model if self.model == SMOLVLM else str(folder / "model")
+
+    @property
+    def processor_kwargs(self):
+        return {"do_image_splitting": False} if self.model == SMOLVLM else {}
+
+
+WORKLOADS = {
+    "A": Workload(frozen=True, tokens=32),
+    "B": Workload(frozen=False, tokens=32),
+    "C": Workload(frozen=True, tokens=256),
+    "G": Workload(False, 128, prompts=4, picture=(840, 812), model="3B", checkpointing=True, on_gpu=True),
+    # G in miniature, to try the script itself without a GPU.
+    "g": Workload(False, 8, prompts=4, picture=(168, 140), model="tiny", checkpointing=True),
+}
+
+
+def prepare(workload, folder, steps):
+    """A new picture for every prompt."""
+    rows = []
+    for index in range(steps * workload.prompts):
+        colours = np.random.default_rng(index).integers(0, 256, (12, 16, 3), dtype=np.uint8)
+        Image.fromarray(colours).resize(workload.picture, Image.Resampling.BICUBIC).save(folder / f"{index}.jpg")
+        turns = [{"from": "human", "value": f"<image>{QUESTION}"}, {"from": "gpt", "value": "-"}]
+        rows.append(json.dumps({"image": f"{index}.jpg", "conversations": turns}))
+    (folder / "rows.jsonl").write_text("\n".join(rows))
+    if workload.model != SMOLVLM:
+        save_random_qwen(workload, folder / "model")
+
+
+def random_qwen(shape):
+    """The config and processor. With "3B" every matrix has its size in Qwen2.5-VL-3B; a token is still a byte."""
+    from tests.support.tiny_models import qwen
+
+    config, processor = qwen("qwen2_5_vl")
+    processor.image_processor.size["longest_edge"] = 1 << 20
+    values = config.to_dict()
+    values["text_config"] |= {"attention_dropout": 0.0, "initializer_range": 0.02}
+    if shape == "3B":
+        values["text_config"] |= {
+            "vocab_size": 151936,
+            "hidden_size": 2048,
+            "intermediate_size": 11008,
+            "num_hidden_layers": 36,
+            "layer_types": None,
+            "num_attention_heads": 16,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
+        }
+        values["vision_config"] |= {
+            "depth": 32,
+            "hidden_size": 1280,
+            "intermediate_size": 3420,
+            "num_heads": 16,
+            "out_hidden_size": 2048,
+            "window_size": 112,
+            "fullatt_block_indexes": [7, 15, 23, 31],
+        }
+    return type(config).from_dict(values), processor
+
+
+def save_random_qwen(workload, folder):
+    import torch
+    from transformers import AutoModelForImageTextToText
+
+    config, processor = random_qwen(workload.model)
+    torch.manual_seed(0)
+    with torch.device("cuda" if workload.on_gpu else "cpu"):
+        AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    processor.save_pretrained(folder)
