@@ -22,6 +22,12 @@ from tests.benchmarks.workloads import WORKLOADS
 # Of weights, reference, gradients and optimizer state on a GPU, by whether the optimizer is in fp32.
 BYTES_A_PARAMETER = {"ours": {True: 20, False: 14}, "trl": {True: 18, False: 10}}
 FP32_OPTIMIZER_GB = 100  # what a card needs for both sides of G
+# What our trainer does for itself on the CPU: freed memory is kept, in huge pages.
+KEPT_HEAP = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 
 def summary(runs):
@@ -33,21 +39,23 @@ def summary(runs):
         "seconds": [seconds for run in runs for seconds in run["seconds"]],
         "phases": phases,
         "peak_gb": max(run["peak_gb"] for run in runs),
+        "setup": runs[0]["setup"],
     }
 
 
 def compare(name, folder, arguments):
     workload, steps = WORKLOADS[name], arguments.steps
-    work = in_own_process("ready", workload, folder, steps=2 * steps)
+    work = in_own_process("ready", workload, folder, steps=steps + 2)
     if workload.on_gpu:
         has_room = work["device_gb"] >= FP32_OPTIMIZER_GB
         precision = arguments.optimizer or ("fp32" if has_room else "bf16")
         workload = replace(workload, fp32_optimizer=precision == "fp32")
     # Ours runs before TRL and after, so that a drift in the machine's speed reaches both.
-    ours, sides = [in_own_process("ours", workload, folder, steps=2 * steps)], {}
+    ours, sides = [in_own_process("ours", workload, folder, steps=steps + 2)], {}
     if not arguments.without_trl:
-        sides["trl"] = summary([in_own_process("trl", workload, folder, steps=steps, options=arguments.trl)])
-        ours.append(in_own_process("ours", workload, folder, steps=2 * steps))
+        heap = {} if workload.on_gpu or arguments.trl_default_heap else KEPT_HEAP
+        sides["trl"] = summary([in_own_process("trl", workload, folder, heap, steps=steps, options=arguments.trl)])
+        ours.append(in_own_process("ours", workload, folder, steps=steps + 2))
     sides["ours"] = summary(ours) | {"sampler_gap": max(run["sampler_gap"] for run in ours)}
     for side, found in sides.items() if workload.on_gpu else ():
         state_gb = work["parameters"] * BYTES_A_PARAMETER[side][workload.fp32_optimizer] / 1e9
@@ -61,7 +69,7 @@ def compare(name, folder, arguments):
         "times_the_floor": seconds / floor,
         **sides,
         "floor": {"seconds": floor, "gflops": rate["operations"] / 1e9, "gb_a_second": rate["bytes"] / 1e9},
-        "work": work | {"optimizer": "fp32" if workload.fp32_optimizer else "bf16"},
+        "work": work,
         "versions": {
             package: version(package) for package in ("transformers", "torch", *(sides.keys() & {"trl"}))
         },
@@ -71,8 +79,9 @@ def compare(name, folder, arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS, help="one line of JSON is printed for each")
-    parser.add_argument("--steps", type=int, default=4, help="of TRL, with one warm-up; ours takes twice as many")
+    parser.add_argument("--steps", type=int, default=4, help="of TRL, with one warm-up; ours takes two more")
     parser.add_argument("--trl", type=json.loads, default={}, help="further arguments of GRPOConfig, as JSON")
+    parser.add_argument("--trl_default_heap", action="store_true", help="slower, and takes less memory")
     parser.add_argument("--optimizer", choices=("fp32", "bf16"), help="on a GPU. Default: fp32 where it fits")
     parser.add_argument("--without_trl", action="store_true", help="only ours and the floor")
     arguments = parser.parse_args()

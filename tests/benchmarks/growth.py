@@ -1,4 +1,4 @@
-"""How workload A grows: its time with the size of the group, and its memory with the steps.
+"""Workload A's time by the size of the group, and its memory by step, on replies of 8 tokens.
 
 python tests/benchmarks/growth.py groups
 python tests/benchmarks/growth.py memory
@@ -25,7 +25,7 @@ def seconds_by_group(folder, steps):
 
 
 def memory_by_step(folder, steps):
-    peaks = in_own_process("ours", WORKLOADS["A"], folder, steps=steps)["host_peaks_gb"]
+    peaks = in_own_process("ours", replace(WORKLOADS["A"], tokens=8), folder, steps=steps)["host_peaks_gb"]
     for step in sorted({max(1, steps * part // 20) for part in (1, 2, 5, 10, 15, 20)}):
         yield {"step": step, "peak_gb": peaks[step - 1]}
 

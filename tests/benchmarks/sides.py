@@ -1,6 +1,7 @@
 """One job of a benchmark, in a process of its own: a trainer's run, or something that must not stay in memory."""
 
 import json
+import os
 import resource
 import shutil
 import subprocess
@@ -12,11 +13,14 @@ from pathlib import Path
 from tests.benchmarks.reward import place_in_batch
 from tests.benchmarks.workloads import BETA, LEARNING_RATE, QUESTION, Workload, prepare
 
+RATED_STEPS = 12
 
-def in_own_process(job, workload, folder, **arguments):
+
+def in_own_process(job, workload, folder, environment=None, **arguments):
     request = json.dumps([job, asdict(workload), str(folder), arguments])
     root = Path(__file__).resolve().parents[2]
-    subprocess.run([sys.executable, "-m", "tests.benchmarks.sides", request], check=True, stdout=2, cwd=root)
+    command = [sys.executable, "-m", "tests.benchmarks.sides", request]
+    subprocess.run(command, check=True, stdout=2, cwd=root, env=os.environ | (environment or {}))
     result = json.loads((folder / "result.json").read_text())
     if job in ("ours", "trl"):  # both must have done the work that the comparison assumes
         assert set(result.pop("lengths")) == {workload.tokens}
@@ -30,11 +34,16 @@ def run_ours(workload, folder, steps):
 
     from tests.benchmarks.floor import rates
 
-    measured, after_step = [], Trainer._after_step
+    measured, setup, after_step = [], {}, Trainer._after_step
 
     def measure_between_steps(trainer):
         """A shared machine's speed changes from minute to minute."""
-        measured.append(rates(trainer.learner.policy.model))
+        if trainer.progress.step <= RATED_STEPS:
+            measured.append(rates(trainer.learner.policy.model))
+        policy = trainer.learner.policy
+        language = policy.varlen.__name__ if policy.varlen else "sdpa"
+        setup["attention"] = [language, policy.model.config.vision_config._attn_implementation]
+        setup["optimizer"] = "fused AdamW on torch.float32" if workload.fp32_optimizer else "adamw_bf16"
         after_step(trainer)
 
     Trainer._after_step = measure_between_steps
@@ -68,6 +77,7 @@ def run_ours(workload, folder, steps):
         "grad_norms": [row["grad_norm"] for row in rows],
         "phases": [{name[5:]: row[name] for name in row if name.startswith("time/")} for row in rows],
         "rates": measured,
+        "setup": setup,
         "host_peaks_gb": [row["memory/host_peak_gb"] for row in rows],
         "sampler_gap": max(row["sampler_gap"] for row in rows),
         "peak_gb": peak_gb(workload),
@@ -80,7 +90,8 @@ def run_trl(workload, folder, steps, options):
     from datasets import Image as ImageColumn
     from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
-    from vlm_grpo.models.varlen_kernels import flash_attn_kernel, obstacle_to
+    from vlm_grpo.models.varlen_kernels import flash_attn_kernel, obstacle_to, torch_kernel
+    from vlm_grpo.models.windows import use_windowed_attention
 
     phases = []
 
@@ -160,6 +171,10 @@ def run_trl(workload, folder, steps, options):
         trainer.ref_model.set_attn_implementation(attention["attn_implementation"])
         for weight in trainer.ref_model.parameters():
             weight.data = weight.data.bfloat16()
+        if not has_flash and not obstacle_to(torch_kernel, torch.device("cuda")):
+            # With sdpa, most of TRL's time would go into one call a window, which flash-attn spares it.
+            for one in (model, trainer.ref_model):
+                use_windowed_attention(one, torch_kernel)
         torch.cuda.reset_peak_memory_stats()
     assert trainer.ref_model.dtype == (torch.bfloat16 if workload.on_gpu else torch.float32)
     trainer.train()
@@ -169,6 +184,13 @@ def run_trl(workload, folder, steps, options):
         "lengths": [row["completions/mean_length"] for row in logs],
         "grad_norms": [row["grad_norm"] for row in logs],
         "phases": phases,
+        "setup": {
+            "attention": [
+                model.config.text_config._attn_implementation,
+                model.config.vision_config._attn_implementation,
+            ],
+            "optimizer": f"fused AdamW on {dtype}",
+        },
         "peak_gb": peak_gb(workload),
     }
 

@@ -1,5 +1,8 @@
 """Replayed steps against decoding step by step. A tape has a CUDA graph's terms: no Python runs again."""
 
+import json
+import shutil
+
 import pytest
 import torch
 from vlm_grpo.findings import RunError
@@ -76,6 +79,17 @@ def test_with_other_settings(tiny, mixed, device, values):
     assert not notes
 
 
+def test_dynamic_rope_is_replayed_and_stays_in_the_config(tiny, mixed, tmp_path, device):
+    folder = shutil.copytree(tiny("internvl"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["rope_parameters"] |= {"rope_type": "dynamic", "factor": 2.0}
+    (folder / "config.json").write_text(json.dumps(config))
+    parts, plain = (Parts(folder, mixed, beta=0, share_prompt=shares, **device) for shares in (True, False))
+    replayed, _, notes = samplers(parts)
+    assert_same(replayed.sample(requests_of(parts), 0), plain.sampler.sample(requests_of(plain), 0))
+    assert not notes and parts.policy.model.config.text_config.rope_parameters["rope_type"] == "dynamic"
+
+
 def test_a_text_model_with_experts(tiny, tmp_path, device):
     rows = write_jsonl(tmp_path / "rows.jsonl", [row("Why?"), row("And why not?")])
     parts = Parts(tiny("qwen3_moe"), rows, beta=0, **device)
@@ -119,6 +133,15 @@ def test_a_step_that_reads_values_is_not_replayed(tiny, mixed, device, read):
     assert [note.code for note in notes] == ["kernel-fallback"]
 
 
+def test_inference_mode_hides_copies_from_a_tape_so_none_is_replayed(tiny, mixed):
+    parts = Parts(tiny("idefics3"), mixed, beta=0)
+    replayed, plain, notes = samplers(parts)
+    expected = plain.sample(requests_of(parts), 0)
+    with torch.inference_mode():
+        assert_same(replayed.sample(requests_of(parts), 0), expected)
+    assert "inference mode" in notes[0].message
+
+
 def test_weights_that_break_within_a_burst_are_named(tiny, mixed, device):
     parts = Parts(tiny("idefics3"), mixed, beta=0, min_completion_length=8, **device)
     drawn = parts.sample([0])[0].completions[0].token_ids
@@ -159,6 +182,8 @@ def test_in_bf16_the_host_waits_once_a_burst_and_not_once_a_token(tiny, mixed):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert parts.gradients(groups)[0]["sampler_gap"] < 0.05
-        return len(caught)
+        return sum("synchronizing CUDA operation" in str(one.message) for one in caught)
 
+    waits(33)  # a first run may wait for more
+    # A burst sends its noise, and fetches its tokens and their log-probs.
     assert waits(33 + 160) - waits(33) <= 3 * 160 / replaying.CudaGraphs.burst

@@ -49,7 +49,7 @@ def keeping_freed_memory(policy: Policy) -> Iterator[Callable[[], None]]:
 
     hooks = [
         weight.register_post_accumulate_grad_hook(partial(_move_gradient, torch.empty_like(weight)))
-        for name, weight in policy.trainable().items()
+        for name, weight in (policy.trainable() if policy.trains_vision else {}).items()
         if policy.adapter.part_of(name) == "language" and _needs_a_place(weight)
     ]
     try:

@@ -85,6 +85,7 @@ def make_policy(settings: Settings, model: Any, encoder: Encoder, placement: Pla
     shares_prompt = settings.share_prompt and adapter.prompt_sharing_obstacle is None
     if shares_prompt:
         use_planned_attention(model)
+        _freeze_dynamic_rope(model)
     # A kernel that the settings name, and that works, is left alone.
     has_own_kernel = settings.attn_implementation and settings.attn_implementation == placement.attention
     if placement.varlen and adapter.has_windows and not has_own_kernel:
@@ -151,6 +152,16 @@ def _merge_lora(model: Any, folder: str) -> Any:
     merged = wrapper.merge_and_unload()
     vars(merged).pop("peft_config", None)
     return merged
+
+
+def _freeze_dynamic_rope(model: Any) -> None:
+    """InternVL3's reads the positions on the host at every pass, which a replayed step cannot.
+
+    It only acts beyond max_position_embeddings, where the encoder lets no sequence go.
+    """
+    for module in model.modules():
+        if getattr(module, "rope_type", None) == "dynamic":
+            module.rope_type = "default"
 
 
 def _checkpoint_activations(model: Any) -> None:

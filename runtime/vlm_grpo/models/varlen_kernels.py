@@ -55,27 +55,34 @@ def choose_kernel(device: torch.device, report: Callable[[Finding], None]) -> Ke
 def obstacle_to(kernel: Kernel, device: torch.device) -> str | None:
     """Tries it forward and backward, as the language model calls it and as a vision tower does."""
     shared, _ = shared_prompt_spans([(150, [1, 9, 70]), (5, [4])], device)
-    windows = replace(shared, key_starts=shared.query_starts, longest_key=shared.longest_query, causal=False)
-    for spans, kv_heads in ((shared, 2), (windows, 4)):
+    # torch picks another backend for long windows than for short ones.
+    short, long = (
+        replace(shared_prompt_spans([(size, []), (16, []), (size, [])], device)[0], causal=False)
+        for size in (64, 200)
+    )
+    for spans, heads in ((shared, (2, 128)), (short, (4, 80)), (long, (4, 80))):
         try:
-            found = _trial(kernel, spans, kv_heads, torch.bfloat16)
+            found = _trial(kernel, spans, *heads, torch.bfloat16)
         except (ImportError, OSError, AttributeError, TypeError, ValueError, RuntimeError) as error:
             return describe(error, 150)
-        for ours, expected in zip(found, _trial(plain_kernel, spans, kv_heads, torch.float32), strict=True):
+        for ours, expected in zip(found, _trial(plain_kernel, spans, *heads, torch.float32), strict=True):
             if not (ours - expected).norm() <= _TOLERANCE * expected.norm():
                 return "its results are wrong"
     return None
 
 
 @torch.enable_grad()
-def _trial(kernel: Kernel, spans: Spans, kv_heads: int, dtype: torch.dtype) -> list[Tensor]:
+def _trial(kernel: Kernel, spans: Spans, kv_heads: int, width: int, dtype: torch.dtype) -> list[Tensor]:
     queries, keys = int(spans.query_starts[-1]), int(spans.key_starts[-1])
     generator = torch.Generator().manual_seed(0)
     *inputs, gradient = (
-        torch.randn(*shape, 64, generator=generator).bfloat16().to(spans.key_starts.device, dtype).requires_grad_()
+        torch.randn(*shape, width, generator=generator)
+        .bfloat16()
+        .to(spans.key_starts.device, dtype)
+        .requires_grad_()
         for shape in ((queries, 4), (keys, kv_heads), (keys, kv_heads), (queries, 4))
     )
-    output = kernel(inputs[0], inputs[1], inputs[2], spans, 0.2)
+    output = kernel(inputs[0], inputs[1], inputs[2], spans, 0.15)
     return [tensor.detach().float().cpu() for tensor in (output, *torch.autograd.grad(output, inputs, gradient))]
 
 

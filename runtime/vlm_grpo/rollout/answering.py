@@ -9,6 +9,7 @@ from typing import Protocol
 
 from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.data.example import Example
+from vlm_grpo.findings import Failure
 from vlm_grpo.models.encoding import Encoder, Prompt
 from vlm_grpo.rewards.scorer import Scorer
 from vlm_grpo.rollout.drawing import Request
@@ -50,7 +51,11 @@ class LocalAnswerer:
 
     def expect(self, rows: Sequence[int]) -> None:
         if self.lookahead:
-            self.lookahead.expect({row: example for row in rows if not (example := self.rows[row]).env})
+            try:
+                examples = {row: self.rows[row] for row in rows}
+            except (Failure, OSError):  # its own step reads the row again, and there all ranks stop together
+                return
+            self.lookahead.expect({row: example for row, example in examples.items() if not example.env})
 
     def answer(
         self, tasks: Sequence[Task], policy_version: int, reward_seed: int, clock: Stopwatch

@@ -65,6 +65,7 @@ class Tapes(Replayer):
 
 class CudaGraphs(Replayer):
     burst, idle_share, growth = 16, 0.5, 256
+    _latest: torch.cuda.CUDAGraph | None = None  # kept for its memory pool, which the next graph takes over
 
     def _replayed(self, step: Step) -> Iterator[None]:
         self._warm_up(step)
@@ -92,27 +93,38 @@ class CudaGraphs(Replayer):
                 self._give_up(f"{warning.filename}:{warning.lineno} waits for the device")
 
     def _captured(self, step: Step) -> torch.cuda.CUDAGraph | None:
-        graph = torch.cuda.CUDAGraph()
+        """A capture runs no kernel, so the step is still to be taken, whether it succeeds or not."""
         try:
-            # The outer context restores the stream when a capture fails. NCCL's threads may go on calling CUDA.
-            with (
-                self._on_side_stream() as stream,
-                torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
-            ):
-                step()
+            try:
+                self._latest = self._capture(step)
+            except torch.OutOfMemoryError:  # during a capture, the allocator cannot give up its cache
+                torch.cuda.empty_cache()
+                self._latest = self._capture(step)
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as error:  # a capture runs no kernel, so the step is still to be taken
+        except RuntimeError as error:
             self._give_up(describe(error, 150))
             return None
+        return self._latest
+
+    def _capture(self, step: Step) -> torch.cuda.CUDAGraph:
+        """Not with torch.cuda.graph, which empties the allocator's cache each time."""
+        graph, pool = torch.cuda.CUDAGraph(), self._latest.pool() if self._latest else None
+        torch.cuda.synchronize(self._device)
+        with self._on_side_stream():
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # NCCL's threads go on calling CUDA
+            try:
+                step()
+            finally:
+                graph.capture_end()
         return graph
 
     @contextmanager
-    def _on_side_stream(self) -> Iterator[torch.cuda.Stream]:
+    def _on_side_stream(self) -> Iterator[None]:
         side, main = _side_stream(self._device), torch.cuda.current_stream(self._device)
         side.wait_stream(main)
         with torch.cuda.stream(side):
-            yield side
+            yield
         main.wait_stream(side)
 
 

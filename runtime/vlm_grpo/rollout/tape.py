@@ -24,7 +24,8 @@ class Tape:
     """Runs the step once. With an `obstacle`, what it did depended on values, and it must not be replayed."""
 
     def __init__(self, step: Callable[[], None]) -> None:
-        self.obstacle: str | None = None
+        # In inference mode, operators arrive whole that otherwise show their copies and reads.
+        self.obstacle: str | None = "it runs in inference mode" if torch.is_inference_mode_enabled() else None
         self._calls: list[Callable[[], Any]] = []
         # By the address and size of a result. Two results that had the same never lived at the same time, so they
         # can share a buffer.
@@ -57,7 +58,7 @@ class Tape:
             self.obstacle = self.obstacle or f"it calls {operator}"
         elif kind == "in place":
             self.add(operator.op, *arguments, **keywords)
-        else:
+        elif not _is_alias(result, arguments):
             self._reserve(results := _listed(result))
             if kind == "allocation":
                 return
@@ -122,6 +123,14 @@ def _listed(result: Any) -> list[Tensor]:
     return list(result) if isinstance(result, (tuple, list)) else [result]
 
 
+def _is_alias(result: Any, arguments: Any) -> bool:
+    """Some views, such as _unsafe_view, are not declared as such."""
+    first = next(iter(arguments), None)
+    return isinstance(first, Tensor) and _place(first.untyped_storage()) in [
+        _place(one.untyped_storage()) for one in _listed(result)
+    ]
+
+
 def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
@@ -133,7 +142,7 @@ def _kind_of(operator: Any) -> Literal["needs values", "view", "in place", "allo
     gives_others = any("Tensor" not in str(result.type) for result in operator._schema.returns)
     if (by_value and operator is not _aten.index.Tensor) or gives_others or operator is _aten.lift_fresh.default:
         return "needs values"
-    if operator.is_view or operator is _aten._unsafe_view.default or torch.Tag.inplace_view in operator.tags:
+    if operator.is_view or torch.Tag.inplace_view in operator.tags:
         return "view"
     if operator._schema.is_mutable:
         return "in place"
