@@ -95,7 +95,7 @@ class Trainer:
             self._after_step()  # the run may have been stopped in the middle of it
         with (
             self.console.counting(settings.run_name or "Training", progress.total_steps, progress.step) as advance,
-            keeping_freed_memory(self.learner.policy) as settle_memory,
+            keeping_freed_memory(self.learner.policy, self.learner.engine.is_sharded) as settle_memory,
         ):
             while progress.step < progress.total_steps:
                 self.world.together(self.stop.check)

@@ -27,13 +27,16 @@ _ANONYMOUS = re.compile(r"^(\w+)-(\w+) rw-p \w+ 00:00 0 *(?:\[heap\])?\n(?:.*\n)
 
 
 @contextmanager
-def keeping_freed_memory(policy: Policy) -> Iterator[Callable[[], None]]:
-    """Yields what to call after each step. Those who have tuned malloc themselves keep their settings."""
+def keeping_freed_memory(policy: Policy, is_sharded: bool) -> Iterator[Callable[[], None]]:
+    """Yields what to call after each step.
+
+    A sharded run is there to save memory, and is left alone. So is a malloc that the user has tuned.
+    """
     is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
         name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ
     )
     is_large = policy.device.type == "cpu" and policy.model.num_parameters() >= MIN_PARAMETERS
-    if not is_large or is_tuned or platform.libc_ver()[0] != "glibc":
+    if not is_large or is_sharded or is_tuned or platform.libc_ver()[0] != "glibc":
         yield lambda: None
         return
     libc = ctypes.CDLL(None)
@@ -47,10 +50,11 @@ def keeping_freed_memory(policy: Policy) -> Iterator[Callable[[], None]]:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
         pages.cover()
 
+    # Left among the activations, gradients cut the freed space into pieces that the encoder cannot use.
     hooks = [
         weight.register_post_accumulate_grad_hook(partial(_move_gradient, torch.empty_like(weight)))
         for name, weight in (policy.trainable() if policy.trains_vision else {}).items()
-        if policy.adapter.part_of(name) == "language" and _needs_a_place(weight)
+        if policy.adapter.part_of(name) == "language" and weight.dtype == torch.float32
     ]
     try:
         yield settle
@@ -62,12 +66,6 @@ def keeping_freed_memory(policy: Policy) -> Iterator[Callable[[], None]]:
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
         libc.malloc_trim(0)
-
-
-def _needs_a_place(weight: Tensor) -> bool:
-    """Left among the activations, gradients cut the freed space into pieces that the encoder cannot use."""
-    is_whole = weight.is_contiguous()  # a sharded model's stand-in is not
-    return is_whole and weight.dtype == torch.float32
 
 
 def _move_gradient(place: Tensor, weight: Tensor) -> None:
