@@ -1,6 +1,6 @@
 """For the CPU what a CUDA graph is for a GPU: the kernels of one step, with their tensors, to be run again.
 
-A replay leaves out the modules' Python, all views and all allocations, which are half of a small model's step.
+A replay leaves out the modules' Python, all views and all allocations.
 """
 
 from collections.abc import Callable
