@@ -61,7 +61,7 @@ def choose_placement(settings: Settings, report: Callable[[Finding], None]) -> P
     if attention == "flash_attention_2" and (
         obstacle := obstacle_to(flash_attn_kernel, device) if has_kernels else "it needs CUDA and bf16"
     ):
-        message = f"flash_attention_2 cannot run ({obstacle}), so PyTorch's sdpa does."
+        message = f"flash_attention_2 cannot run ({obstacle}), so PyTorch's own attention does."
         report(Finding("note", "flash-attn-fallback", message, "See `vlm-grpo env`, or remove the flag."))
         attention = "sdpa"
     varlen = choose_kernel(device, report) if has_kernels and settings.share_prompt else None
