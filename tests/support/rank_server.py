@@ -30,6 +30,24 @@ def preload():
     gc.freeze()
 
 
+def use_pretend_cuda(record_file):
+    """Around `main`, since `run` ends a rank that has failed without unwinding."""
+    from vlm_grpo.cli import main as cli
+
+    from tests.pretend_cuda.device import pretend_device
+
+    main = cli.main
+
+    def main_on_device(arguments):
+        with pretend_device() as record:
+            try:
+                return main(arguments)
+            finally:
+                record_file.write_text(json.dumps(record.to_json()))
+
+    cli.main = main_on_device
+
+
 def be_rank(job, rank, port):
     from vlm_grpo.cli.main import run
 
@@ -44,6 +62,8 @@ def be_rank(job, rank, port):
         os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     status = 1
     try:
+        if job["pretend_cuda"]:
+            use_pretend_cuda(folder / f"{rank}.device.json")
         if job["fault"]:
             name, *arguments = job["fault"]
             getattr(faults, name)(rank, *arguments)

@@ -1,0 +1,62 @@
+"""Which tensors count as being on the device.
+
+Every tensor is really on the CPU. Its place is an attribute of its storage, so views, `detach` and
+`weight.data = ...` carry it along as they would a real device. torch keeps a storage's Python object, with its
+attributes, for as long as the storage lives.
+"""
+
+from contextlib import contextmanager
+from enum import Enum
+
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
+
+CUDA = torch.device("cuda", 0)
+
+
+class Place(Enum):
+    HOST = "host"
+    DEVICE = "device"
+    # Made by torch's own code "on the device of that input", which it saw as the CPU. It goes with either.
+    UNDECIDED = "undecided"
+
+
+def storage_of(tensor):
+    """Looks through wrappers that have no memory of their own: DTensor, a collective's pending result, vmap's."""
+    with torch._C.DisableTorchFunction():
+        while is_traceable_wrapper_subclass(tensor):
+            tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+        while torch._C._functorch.is_batchedtensor(tensor):
+            tensor = torch._C._functorch.get_unwrapped(tensor)
+        return tensor.untyped_storage()
+
+
+def place_of(tensor):
+    return getattr(storage_of(tensor), "pretend_place", Place.HOST)
+
+
+def is_on_device(tensor):
+    return place_of(tensor) is Place.DEVICE
+
+
+def put(tensor, place):
+    storage_of(tensor).pretend_place = place
+    return tensor
+
+
+def common_place(tensors):
+    """Where the result of computing with these belongs."""
+    places = set(map(place_of, tensors))
+    return next((place for place in (Place.DEVICE, Place.HOST) if place in places), Place.UNDECIDED)
+
+
+def tensors_in(*values):
+    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+
+@contextmanager
+def unobserved():
+    """Plain CPU torch. The two private guards turn off function modes and dispatch modes on this thread."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
