@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from vlm_grpo.models import device
 from vlm_grpo.models.varlen import attend_shared_prompts, shared_prompt_spans
 from vlm_grpo.models.varlen_kernels import (
@@ -111,6 +112,43 @@ def test_torch_takes_the_call_with_shapes_alone():
         output = attend_shared_prompts(torch_kernel, spans, places, query, key, key, 0.25)
         output.sum().backward()
     assert (output.shape, key.grad.shape) == ((1, 43, 4, 16), key.shape)
+
+
+@pytest.mark.parametrize(("causal", "kv_heads"), [(True, 2), (False, 4)])
+def test_torchs_kernel_is_flash_attention_forward_and_backward(causal, kv_heads):
+    """`varlen_attn` would choose for itself: in torch 2.14, cuDNN for a long window on an H100."""
+    calls = {}
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _types, arguments=(), keywords=None):
+            names = (argument.name for argument in operator._schema.arguments)
+            calls[operator.name()] = dict(zip(names, arguments, strict=False)) | (keywords or {})
+            return operator(*arguments, **keywords or {})
+
+    spans = replace(shared_prompt_spans([(300, [4, 9])], torch.device("meta"))[0], causal=causal)
+    inputs = [
+        torch.empty(tokens, heads, 80, dtype=torch.bfloat16, device="meta", requires_grad=True)
+        for tokens, heads in ((313, 4), (913, kv_heads), (913, kv_heads))
+    ]
+    with Recording():
+        gradients = torch.autograd.grad(torch_kernel(*inputs, spans, 0.25).sum(), inputs)
+    assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in inputs]
+    attention = {name: call for name, call in calls.items() if "attention" in name or "attn" in name}
+    assert list(attention) == ["aten::_flash_attention_forward", "aten::_flash_attention_backward"]
+    expected = {"max_q": 300, "max_k": 309, "dropout_p": 0, "is_causal": causal, "scale": 0.25}
+    for call in attention.values():
+        assert {name: call[name] for name in expected} == expected
+        assert call["cum_seq_q"] is spans.query_starts and call["cum_seq_k"] is spans.key_starts
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("share_prompt", [True, False])
+def test_no_attention_goes_to_cudnn(tiny, mixed, share_prompt):
+    parts = Parts(tiny("qwen2_5_vl"), mixed, use_cpu=False, bf16=True, share_prompt=share_prompt)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        parts.gradients(parts.sample())
+    attention = {event.key for event in profile.key_averages() if "attention" in event.key}
+    assert attention and not [name for name in attention if "cudnn" in name]
 
 
 @pytest.mark.gpu

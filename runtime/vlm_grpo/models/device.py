@@ -11,9 +11,12 @@ from dataclasses import dataclass
 import torch
 
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.config.vllm_settings import wanted_rollout
 from vlm_grpo.findings import Finding, InputError, MissingDependency, RunError, describe
 from vlm_grpo.models.varlen import Kernel
 from vlm_grpo.models.varlen_kernels import choose_kernel, flash_attn_kernel, obstacle_to
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ def choose_device(settings: Settings) -> torch.device:
 
 def choose_placement(settings: Settings, report: Callable[[Finding], None]) -> Placement:
     device = choose_device(settings)
+    if device.type == "cuda":
+        _prepare_cuda(settings)
     has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     if settings.bf16 and not has_bf16:
         raise InputError("setting-unsupported", "This GPU has no bfloat16.", "Remove --bf16, to train in fp32.")
@@ -66,6 +71,15 @@ def choose_placement(settings: Settings, report: Callable[[Finding], None]) -> P
         attention = "sdpa"
     varlen = choose_kernel(device, report) if has_kernels and settings.share_prompt else None
     return Placement(device, torch.bfloat16 if bf16 else torch.float32, attention, varlen)
+
+
+def _prepare_cuda(settings: Settings) -> None:
+    """Nearly every image, prompt and packed row has a new shape, which torch's defaults do not expect."""
+    # cuDNN builds an attention plan for each shape. sdpa's other kernels need none.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # Freed blocks of a fixed size would fragment the cache. vLLM's sleep mode cannot use expandable ones.
+    if wanted_rollout(settings) != "vllm" and not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def has_idle_host(device: torch.device) -> bool:

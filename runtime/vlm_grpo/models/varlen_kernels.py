@@ -21,9 +21,13 @@ def flash_attn_kernel(query: Tensor, key: Tensor, value: Tensor, spans: Spans, s
 
 
 def torch_kernel(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float | None) -> Tensor:
-    attend = importlib.import_module("torch.nn.attention.varlen").varlen_attn
-    window, grouped = (-1, 0 if spans.causal else -1), query.shape[1] != key.shape[1]
-    return attend(query, key, value, *_lengths(spans), scale=scale, window_size=window, enable_gqa=grouped)
+    """torch's own FlashAttention-2, which takes grouped heads and has a backward pass.
+
+    This is the operator behind `varlen_attn`. That function changes its arguments between releases, and in 2.14 it
+    sends long sequences to cuDNN, which builds a plan for every new shape.
+    """
+    options = {"dropout_p": 0.0, "is_causal": spans.causal, "return_debug_mask": False, "scale": scale}
+    return torch.ops.aten._flash_attention_forward(query, key, value, *_lengths(spans), **options)[0]
 
 
 def plain_kernel(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float | None) -> Tensor:
@@ -47,7 +51,8 @@ def choose_kernel(device: torch.device, report: Callable[[Finding], None]) -> Ke
             return kernel
         obstacles.append(f"{name}: {obstacle}")
     message = f"No variable-length attention works here ({'; '.join(obstacles)}), so sdpa runs prompt by prompt."
-    report(Finding("note", "kernel-fallback", message, "For more speed, upgrade torch or install flash-attn."))
+    fix = "Both need an Ampere GPU or a later one. `vlm-grpo env` checks the installation."
+    report(Finding("note", "kernel-fallback", message, fix))
     return None
 
 
@@ -55,7 +60,7 @@ def choose_kernel(device: torch.device, report: Callable[[Finding], None]) -> Ke
 def obstacle_to(kernel: Kernel, device: torch.device) -> str | None:
     """Tries it forward and backward, as the language model calls it and as a vision tower does."""
     shared, _ = shared_prompt_spans([(150, [1, 9, 70]), (5, [4])], device)
-    # torch picks another backend for long windows than for short ones.
+    # Windows that fit one of the kernel's blocks, and windows that span several.
     short, long = (
         replace(shared_prompt_spans([(size, []), (16, []), (size, [])], device)[0], causal=False)
         for size in (64, 200)
