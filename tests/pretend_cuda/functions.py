@@ -54,7 +54,7 @@ class DeviceFunctions(TorchFunctionMode):
         result = function(*args, **kwargs)
         for one in result if isinstance(result, (tuple, list)) else [result]:
             if isinstance(one, Tensor) and place_of(one) is Place.UNDECIDED:
-                inputs = tensors_in(args, kwargs)
+                inputs = tensors_in(*args, *kwargs.values())
                 put(one, common_place(inputs) if inputs else Place.HOST)
         return result
 

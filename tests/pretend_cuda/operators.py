@@ -8,10 +8,10 @@ it writes to.
 from functools import cache
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.pretend_cuda.kernels import cpu_kernel_for
-from tests.pretend_cuda.placement import Place, common_place, is_on_device, place_of, put, storage_of, tensors_in
+from tests.pretend_cuda.placement import Place, common_place, is_wrapper, place_of, put, storage_of, tensors_in
 from tests.pretend_cuda.record import MIXED_DEVICES
 
 aten = torch.ops.aten
@@ -31,8 +31,8 @@ class OperatorRules(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        inputs = tensors_in(args, kwargs)
-        if any(map(is_traceable_wrapper_subclass, inputs)):
+        inputs = tensors_in(*args, *kwargs.values())
+        if any(map(is_wrapper, inputs)):
             return NotImplemented  # a DTensor takes over, and its operators on local tensors come back here
         with torch._C.DisableTorchFunction():
             if operator.is_view or operator.overloadpacket in _METADATA_ONLY:
@@ -83,21 +83,21 @@ class OperatorRules(TorchDispatchMode):
         indices = [index for index in indices if index is not None]
         has_mask = any(index.dtype == torch.bool for index in indices)
         values_on_host = values is not None and place_of(values) is Place.HOST
+        is_masked_fill = values_on_host and has_mask and len(indices) == 1  # as torch runs `tensor[mask] = 0`
         if place_of(tensor) is Place.HOST:
             self._monitor.violation(MIXED_DEVICES, f"{name} of a host tensor")
         elif values_on_host and values.ndim:
             self._monitor.violation(MIXED_DEVICES, f"{name} with values on the host")
         elif any(place_of(index) is Place.HOST for index in indices):
             self._monitor.sync(f"{name} with indices on the host")
-        elif values_on_host and has_mask and len(indices) == 1 and is_on_device(indices[0]):
-            pass  # torch turns `tensor[mask] = 0` into masked_fill_
-        elif has_mask or values_on_host:
+        elif (has_mask or values_on_host) and not is_masked_fill:
             self._monitor.sync(f"{name} with a mask" if has_mask else f"{name} with a value from the host")
 
 
 def _written_by(operator, args, kwargs):
-    found = [args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(operator)]
-    return tensors_in(found) if found else []
+    return tensors_in(
+        *(args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(operator))
+    )
 
 
 @cache

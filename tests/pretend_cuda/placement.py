@@ -10,7 +10,6 @@ from enum import Enum
 
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves
 
 CUDA = torch.device("cuda", 0)
 
@@ -22,10 +21,14 @@ class Place(Enum):
     UNDECIDED = "undecided"
 
 
+def is_wrapper(tensor):
+    return type(tensor) is not torch.Tensor and is_traceable_wrapper_subclass(tensor)
+
+
 def storage_of(tensor):
     """Looks through wrappers that have no memory of their own: DTensor, a collective's pending result, vmap's."""
     with torch._C.DisableTorchFunction():
-        while is_traceable_wrapper_subclass(tensor):
+        while is_wrapper(tensor):
             tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
         while torch._C._functorch.is_batchedtensor(tensor):
             tensor = torch._C._functorch.get_unwrapped(tensor)
@@ -52,7 +55,14 @@ def common_place(tensors):
 
 
 def tensors_in(*values):
-    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+    """Within lists and tuples too. It runs for every operator, for which pytree is too slow."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(*value)
+    return found
 
 
 @contextmanager

@@ -77,3 +77,52 @@ def nan_loss(rank, victim, step):
         return original(self, batch, *arguments) * (float("nan") if is_due else 1)
 
     Learner._loss = loss
+
+
+def host_tensor_in_forward(rank, victim):
+    """Each linear layer adds zeros that it made on the host. On the CPU that is no fault."""
+    import torch
+
+    def add_zeros(module, inputs, output):
+        is_linear = isinstance(module, torch.nn.Linear)
+        return output + torch.zeros(output.shape[-1], dtype=output.dtype) if is_linear else None
+
+    if rank == victim:
+        torch.nn.modules.module.register_module_forward_hook(add_zeros)
+
+
+def gradients_not_summed(rank):
+    """FSDP's reduce-scatter gives each rank its part of its own gradients."""
+    from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter
+
+    reduce_scatter = DefaultReduceScatter.__call__
+
+    def keep_own(self, output_tensor, input_tensor, group, **options):
+        for other, part in enumerate(input_tensor.chunk(group.size())):
+            if other != rank:
+                part.zero_()
+        return reduce_scatter(self, output_tensor, input_tensor, group, **options)
+
+    DefaultReduceScatter.__call__ = keep_own
+
+
+def masters_not_updated(rank, victim):
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    def stand_still(optimizer, *_):
+        for group in optimizer.param_groups:
+            group["lr"] = 0.0
+
+    if rank == victim:
+        register_optimizer_step_pre_hook(stand_still)
+
+
+def masters_in_bf16(rank):
+    """Each update is rounded as if there were no fp32 masters."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    def round_masters(optimizer, *_):
+        for master in (master for group in optimizer.param_groups for master in group["params"]):
+            master.data.copy_(master.data.bfloat16())
+
+    register_optimizer_step_post_hook(round_masters)

@@ -1,0 +1,23 @@
+"""Assertions that a run took the branches that a card takes."""
+
+from tests.support.rows import read_jsonl
+
+# The mean distance between the sampler's log-probs and the learner's, which bf16's rounding explains.
+_BF16_GAP = 0.01
+
+
+def assert_trained_in_bf16(result, folder):
+    assert result.status == 0, result.stderr
+    assert "on cuda:0 in bfloat16" in result.stderr
+    assert "kernel-fallback" not in result.codes(), result.stderr
+    steps = read_jsonl(folder / "metrics.jsonl")
+    assert steps
+    for step in steps:
+        assert step["grad_norm"] > 0 and step["weights_changed"] > 0 and "memory/device_peak_gb" in step
+        assert step["sampler_gap"] < _BF16_GAP
+
+
+def assert_shared_prompts(record):
+    """Decoding was replayed from graphs, and the model's attention was the variable-length kernel."""
+    assert record.counts["replays"] >= record.counts["captures"] > 0
+    assert record.counts["varlen_in_model"] > 0
