@@ -1,0 +1,82 @@
+"""Several ranks in bf16 against one process in bf16, over three updates.
+
+All runs train on the same saved replies, since rounding would soon make them sample different ones. The rate is
+about one step of bf16 for a typical weight, so the updates add up rightly only in the fp32 masters.
+"""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText
+
+from tests.support.engines import ENGINES
+from tests.support.rows import read_jsonl
+from tests.support.running import exhaustive
+
+pytestmark = pytest.mark.slow
+
+# Relative. references/testing-cuda.md has the measured distances, with and without a fault.
+TOLERANCES = {"update": 0.05, "first moment": 0.05, "grad_norm": 0.02, "kl": 0.1}
+
+
+def bf16_weights(folder):
+    return dict(AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.bfloat16).named_parameters())
+
+
+def optimizer_state(folder, kind):
+    tensors = load_file(folder / "checkpoint-3/training/optimizer.safetensors")
+    return {key.partition("/")[2]: value for key, value in tensors.items() if key.startswith(f"{kind}/")}
+
+
+def outcome_of(folder, start):
+    masters, moments = optimizer_state(folder, "master"), optimizer_state(folder, "exp_avg")
+    steps = read_jsonl(folder / "metrics.jsonl")
+    return {
+        "update": torch.cat([(masters[name] - weight.detach()).flatten() for name, weight in start.items()]),
+        "first moment": torch.cat([moments[name].flatten() for name in start]),
+        "grad_norm": torch.tensor([step["grad_norm"] for step in steps]),
+        # It is above 0 only if the bf16 weights that compute have followed their masters.
+        "kl": torch.tensor([step["kl"] for step in steps]),
+    }
+
+
+@pytest.fixture
+def distances(ranks, job, alone, tmp_path):
+    """distances(engine) are those of a run on two ranks, in tmp_path, from the run of one process."""
+    changes = {"bf16": True, "learning_rate": 1e-4}
+    changes |= {"debug_train": True, "debug_rollout_dir": alone(**changes, debug_rollout=True) / "rollouts"}
+    start = bf16_weights(job["model_name_or_path"])
+    expected = outcome_of(alone(**changes), start)
+
+    def measure(engine, **options):
+        result = ranks.succeed("train", **job | changes | ENGINES[engine], output_dir=tmp_path, **options)
+        assert f"Engine: {engine} on 2 ranks" in result.stderr and "in bfloat16" in result.stderr
+        found = outcome_of(tmp_path, start)
+        return {name: float((found[name] - value).norm() / value.norm()) for name, value in expected.items()}
+
+    return measure
+
+
+def beyond_tolerance(distances):
+    return {name: distance for name, distance in distances.items() if not distance < TOLERANCES[name]}
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero3", *exhaustive("ddp", "zero2")])
+def test_two_ranks_make_the_updates_of_one_process(distances, engine, tmp_path):
+    assert beyond_tolerance(distances(engine)) == {}
+    rounded = {name: master.bfloat16() for name, master in optimizer_state(tmp_path, "master").items()}
+    torch.testing.assert_close(bf16_weights(tmp_path), rounded, rtol=0, atol=0)
+
+
+@pytest.mark.exhaustive
+def test_so_do_two_ranks_on_the_pretend_device(distances):
+    assert beyond_tolerance(distances("fsdp", pretend_cuda=True)) == {}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [["masters_in_bf16"], *exhaustive(["gradients_not_summed"], ["masters_not_updated", 1])],
+    ids=lambda fault: fault[0],
+)
+def test_a_planted_fault_exceeds_the_tolerance(distances, fault):
+    assert "update" in beyond_tolerance(distances("fsdp", fault=fault))
