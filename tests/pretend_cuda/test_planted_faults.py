@@ -9,8 +9,11 @@ from vlm_grpo.models import varlen_kernels
 from vlm_grpo.models.distribution import TokenDistribution
 
 from tests.pretend_cuda import on_pretend_cuda
+from tests.pretend_cuda.__main__ import run as run_from_shell
 from tests.pretend_cuda.checks import assert_shared_prompts, assert_trained_in_bf16
+from tests.pretend_cuda.running import in_child_process
 from tests.support import faults
+from tests.support.running import flags, metrics_of
 
 
 @pytest.fixture
@@ -75,6 +78,16 @@ def test_a_variable_length_kernel_that_cannot_run(run, monkeypatch):
 def test_a_host_tensor_on_the_second_rank(ranks, run):
     with pytest.raises(AssertionError, match="mixed devices: add"):
         ranks.command("train", **run, pretend_cuda=True, fault=["host_tensor_in_forward", 1])
+
+
+@pytest.mark.slow
+def test_the_shell_command_names_the_violation_and_exits_with_1(run, capfd):
+    def work():
+        faults.host_tensor_in_forward(0, 0)
+        return run_from_shell(["train", *flags(**run | {"use_cpu": None})])
+
+    assert in_child_process(work) == 1
+    assert "mixed devices: add" in capfd.readouterr().err and metrics_of(run)
 
 
 def test_a_crash_fails_the_test(run):

@@ -142,6 +142,7 @@ def test_two_ranks(ranks, run, changes):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_from_a_shell(run):
     arguments = flags(**run | {"use_cpu": None, "max_steps": 1})
     command = [sys.executable, "-m", "tests.pretend_cuda", "train", *arguments]
