@@ -11,9 +11,13 @@ Box = tuple[float, float, float, float]  # left, top, right, bottom
 Frame = Literal["pixels", "resized", "norm1000", "unit"]
 Syntax = Literal["json", "corners", "list", "box_tokens"]
 
+# GLM writes these around its final answer, whether that is a box or not.
+ANSWER_MARKERS = ("<|begin_of_box|>", "<|end_of_box|>")
+
 _NUMBER = r"\s{0,20}(-?[0-9]{1,9}(?:\.[0-9]{1,20})?(?:[eE]-[0-9]{1,2})?)\s{0,20}"
 LIST_BOX = re.compile(rf"\[{_NUMBER},{_NUMBER},{_NUMBER},{_NUMBER}\]")
 CORNER_BOX = re.compile(rf"\({_NUMBER},{_NUMBER}\)\s?,\s?\({_NUMBER},{_NUMBER}\)")
+_BRACKETED_BOX = re.compile(rf"[(<]{_NUMBER},{_NUMBER},{_NUMBER},{_NUMBER}[)>]")
 _ANY_BOX = re.compile(f"{LIST_BOX.pattern}|{CORNER_BOX.pattern}")
 _MAX_COORDINATE = 1e9
 
@@ -62,6 +66,11 @@ def boxes_in(text: str) -> list[Box]:
     """Every `[x1, y1, x2, y2]` and `(x1,y1),(x2,y2)`."""
     found = ([float(number) for number in match.groups() if number] for match in _ANY_BOX.finditer(text))
     return [(left, top, right, bottom) for left, top, right, bottom in found]
+
+
+def with_square_brackets(text: str) -> str:
+    """Rewrites `(x1, y1, x2, y2)` and `<x1, y1, x2, y2>`, which GLM also writes."""
+    return _BRACKETED_BOX.sub(r"[\1,\2,\3,\4]", text)
 
 
 def fenced_blocks(text: str) -> list[str]:

@@ -15,6 +15,7 @@ from vlm_grpo.evaluation.coco import Annotation, Category, Image, Truth
 from vlm_grpo.evaluation.estimates import Estimate
 from vlm_grpo.evaluation.predictions import CocoDetection, Prediction, Sample
 from vlm_grpo.rewards.extraction import last_answer
+from vlm_grpo.rewards.markers import with_marked_answer
 
 _NMS_IOU = 0.5
 _RESAMPLES = 400
@@ -47,6 +48,7 @@ class DetectionScores:
 
 
 def listed_detections(text: str) -> list[Detection] | None:
+    text = with_marked_answer(text, is_box=True)
     listed = detections_in(last_answer(text))
     return detections_in(text) if listed is None else listed
 

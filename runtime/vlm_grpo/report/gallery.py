@@ -13,6 +13,7 @@ from vlm_grpo.findings import Finding, describe
 from vlm_grpo.report.frames import Frames
 from vlm_grpo.report.pictures import Picture, Pictures
 from vlm_grpo.rewards.extraction import first_answer, last_answer
+from vlm_grpo.rewards.markers import with_marked_answer
 
 T = TypeVar("T")
 
@@ -194,6 +195,7 @@ def _reward_table(records: Sequence[dict[str, Any]]) -> dict[str, tuple[float, f
 
 def _boxes(text: str) -> list[Detection]:
     """Those of the answer, not those tried out while reasoning."""
+    text = with_marked_answer(text, is_box=True)
     listed = [one for one in detections_in(last_answer(text)) or [] if one.box]
     return (listed or [Detection(box) for box in boxes_in(first_answer(text))])[:_MOST_BOXES]
 

@@ -1,13 +1,14 @@
 """The built-in rewards by name."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from vlm_grpo.findings import Finding, did_you_mean, excerpt
 from vlm_grpo.rewards import grounding, reasoning, shaping, text
 from vlm_grpo.rewards.extraction import choice_letter, clean
+from vlm_grpo.rewards.markers import with_marked_answer, without_markers
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
 
 # Stands for the file of a reward that was given as a Python function.
@@ -33,6 +34,10 @@ class Grader:
 
     def grade(self, reply: Reply) -> Grade:
         assert self.function is not None
+        if self.accepts is not None:
+            # A grader that looks for \boxed or #### must still find it.
+            text = with_marked_answer(reply.text, bool(self.boxes)) if self.ideal == TAGGED else reply.text
+            reply = replace(reply, text=without_markers(text))
         return self.function(reply) if self.can_grade(reply.truth) else UNPARSED
 
 

@@ -2,6 +2,8 @@
 
 import re
 
+from vlm_grpo.rewards.markers import without_markers
+
 _DECORATION = " \t\n*_`'\"$.:()[]{}（）。"
 _LETTER = r"(?<![A-Za-z0-9'’\\-])[A-Z](?![A-Za-z0-9'’-])"
 _LABELLED_OPTION = re.compile(r"(?:^|[\s(（*])([A-Z])[.):：）](?=[\s*]|$)")
@@ -28,6 +30,7 @@ def answer_blocks(text: str) -> list[str]:
 
 def after_reasoning(text: str) -> str:
     """What follows the <think> block. Reasoning that never ends holds no answer, unless it has an answer block."""
+    text = without_markers(text)
     _, closed, rest = text.rpartition("</think>")
     if closed and rest.strip():
         return rest

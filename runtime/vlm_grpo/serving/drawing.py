@@ -7,6 +7,7 @@ from PIL import Image, ImageDraw, ImageFont
 from vlm_grpo.data.boxes import Detection, boxes_in, detections_in
 from vlm_grpo.findings import printable
 from vlm_grpo.rewards.extraction import after_reasoning, given_answers
+from vlm_grpo.rewards.markers import with_marked_answer
 
 _COLOURS = ("#e6194b", "#0072b2", "#009e73", "#d55e00", "#7b3294", "#8c6d31")
 _LABEL_LENGTH = 40
@@ -14,6 +15,7 @@ _LABEL_LENGTH = 40
 
 def boxes_of(reply: str) -> list[Detection]:
     """Those of the answer, not of the thinking before it."""
+    reply = with_marked_answer(reply, is_box=True)
     answer = [after_reasoning(reply), *given_answers(reply)][-1]
     labelled = [one for one in detections_in(answer) or [] if one.box]
     return labelled or [Detection(box) for box in boxes_in(answer)]
