@@ -106,7 +106,7 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
     raise_errors(console.errors)
     require_encodable_videos(plan, settings, measured.prompts.has_video)
     if measured.prompts.has_video:
-        settings = rollout_for_videos(inputs.settings, console)
+        settings = rollout_for_videos(inputs.settings, encoder.adapter, console)
     rows = measured.rows
     prompts_fingerprint = hashlib.sha256(
         f"{rows.fingerprint}{encoder.processor.chat_template}".encode()
@@ -140,7 +140,9 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
     progress = _resumed_progress(checkpoint, settings, total_steps) if checkpoint else Progress(total_steps)
     rollouts: RolloutSource = SavedRollouts(settings, rows.training, encoder)
     samplers = resources.enter_context(
-        opened_samplers(settings, source, encoder, learner.engine, world, stop, console)
+        opened_samplers(
+            settings, source, encoder, learner.engine, world, stop, console, measured.prompts.has_video
+        )
     )
     if not settings.debug_train:
         rollouts = _sampled_rollouts(
@@ -149,6 +151,7 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
     validation = held_out_sampling(settings)
     local = LocalAnswerer(rows.held_out, encoder, samplers.make(validation), inputs.scorer)
     held_out = SharedAnswerer(local, rows.held_out, world, samplers.answering, validation, console)
+    exact = placement.dtype == torch.float32 and samplers.exact
     trainer = Trainer(
         settings,
         progress,
@@ -162,9 +165,10 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
             settings, folder, learner, encoder.processor, console, prompts_fingerprint, began_with, progress.step
         ),
         Journal(settings, folder, total_steps, console, world.is_main),
-        Watch(console.report, settings, exact=placement.dtype == torch.float32 and samplers.exact),
+        Watch(console.report, settings, exact),
         console,
         stop,
+        exact,
     )
     if checkpoint:
         console.say(f"Resuming from {checkpoint.path}")

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -20,12 +21,20 @@ from vlm_grpo.engines.choice import (
     plan_engine,
     start_engine,
 )
+from vlm_grpo.findings import Finding
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.learner.learner import Learner
 from vlm_grpo.models.device import Placement, choose_placement, naming_out_of_memory
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.features import FeatureStore
-from vlm_grpo.models.loading import fingerprint, load_for_sharding, load_weights, make_policy, make_reference
+from vlm_grpo.models.loading import (
+    fingerprint,
+    load_for_sharding,
+    load_unused_tensors,
+    load_weights,
+    make_policy,
+    make_reference,
+)
 from vlm_grpo.models.narrow_storage import store_narrowly
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.source import ModelSource, load_processor, locate_model
@@ -34,7 +43,7 @@ from vlm_grpo.ranks.sharing import SharedAnswerer, Workshare
 from vlm_grpo.ranks.world import World
 from vlm_grpo.rewards.scorer import Scorer
 from vlm_grpo.rollout.answering import Answerer, LocalAnswerer
-from vlm_grpo.rollout.choice import choose_rollout, opened_samplers
+from vlm_grpo.rollout.choice import choose_rollout, opened_samplers, rollout_for_videos
 from vlm_grpo.rollout.group import Group
 from vlm_grpo.tracking.console import Console
 
@@ -46,7 +55,7 @@ def open_model(settings: Settings, checkpoint: Checkpoint | None = None) -> tupl
     source = locate_model(
         settings, str(checkpoint.path if checkpoint and from_checkpoint else settings.model_name_or_path)
     )
-    return source, Encoder(settings, source.adapter, load_processor(settings, source))
+    return source, Encoder(settings, source.adapter, load_processor(settings, source), source.generation_config)
 
 
 def load_learner(
@@ -63,6 +72,7 @@ def load_learner(
     plan, world = plan or EnginePlan(), world or World()
     load = load_for_sharding if plan.is_sharded else load_weights
     model = load(settings, source, placement)
+    unused = load_unused_tensors(model, source) if world.is_main and plan.trains else {}
     resumes_in_full = checkpoint is not None and not settings.use_peft
     start = None
     if settings.beta and not settings.use_peft:
@@ -85,6 +95,7 @@ def load_learner(
     if start is not None and policy.shares_media and not (plan.is_sharded or settings.sync_ref_model):
         store_narrowly(start, policy.model)
     engine = start_engine(plan, (policy, reference), encoder, placement, settings, world)
+    engine.unused_tensors = unused
     learner = Learner(engine, Workshare(world, encoder, settings), stop)
     if checkpoint and not settings.val_only:
         restore_training_state(learner, checkpoint.path)
@@ -102,6 +113,12 @@ def describe_policy(policy: Policy, placement: Placement, console: Console) -> N
         f"Trainable: tower {counts['tower']:,}, projector {counts['projector']:,}, "
         f"language model {counts['language']:,}"
     )
+    packages = policy.adapter.gpu_kernel_packages.items()
+    if placement.device.type == "cuda" and (
+        absent := [name for module, name in packages if not find_spec(module)]
+    ):
+        message = f"This model is much slower on a GPU without {' and '.join(absent)}."
+        console.report(Finding("note", "kernel-fallback", message, "See `vlm-grpo env` for how to install them."))
 
 
 @contextmanager
@@ -114,14 +131,21 @@ def opened_answerer(
     world: World,
     stop: StopRequest,
     console: Console,
+    has_video: bool,
 ) -> Iterator[Answerer]:
     """A model that only answers rows, at policy version 0. Every rank gets all the groups."""
-    settings = choose_rollout(settings.model_copy(update={"beta": 0}), console)
+    settings = settings.model_copy(update={"beta": 0})
+    settings = (
+        rollout_for_videos(settings, encoder.adapter, console) if has_video else choose_rollout(settings, console)
+    )
     plan = for_sampling_only(plan_engine(settings, world.size, console.report), settings)
     placement, stop.on_check = choose_placement(settings, console.report), world.tick
     with naming_out_of_memory(lambda: "loading"):
         engine = load_learner(settings, source, encoder, placement, None, stop, plan, world)[0].engine
-    with opened_samplers(settings, source, encoder, engine, world, stop, console) as samplers, samplers.ready(0):
+    with (
+        opened_samplers(settings, source, encoder, engine, world, stop, console, has_video) as samplers,
+        samplers.ready(0),
+    ):
         local = LocalAnswerer(rows, encoder, samplers.make(settings), scorer)
         yield _Forgetting(
             SharedAnswerer(local, rows, world, samplers.answering, settings, console), engine.policy.features

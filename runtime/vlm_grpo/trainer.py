@@ -13,6 +13,7 @@ from vlm_grpo.findings import Failure
 from vlm_grpo.interrupts import Interrupted, StopRequest
 from vlm_grpo.learner.learner import Learner
 from vlm_grpo.learner.optimizer import Update
+from vlm_grpo.learner.sampler_check import gap_limit, require_agreement
 from vlm_grpo.learner.stepping import update_on_rollout, weigh_rollout
 from vlm_grpo.learner.weighing import gap_metrics
 from vlm_grpo.models.device import naming_out_of_memory, peak_memory, synchronize
@@ -61,7 +62,9 @@ class Trainer:
     watch: Watch
     console: Console
     stop: StopRequest
+    exact: bool  # whether sampler and learner both compute in fp32
     groups: list[Group] = field(default_factory=list)
+    _is_sampler_checked: bool = False
 
     @property
     def world(self) -> World:
@@ -141,7 +144,9 @@ class Trainer:
             if not settings.debug_rollout:
                 rate = self.learning_rate(progress.step)
                 with clock.phase("update"):
-                    metrics, updates = update_on_rollout(learner, self.groups, settings, rate, self.stop)
+                    metrics, updates = update_on_rollout(
+                        learner, self.groups, settings, rate, self.stop, self._check_sampler
+                    )
                 metrics |= {"learning_rate": rate, **gap_metrics(self.groups)}
         progress.step, progress.rounds = progress.step + 1, progress.rounds + rounds
         metrics = {
@@ -156,6 +161,12 @@ class Trainer:
             learner.end_rollout()
         peaks = self.world.gather(peak_memory(learner.policy.device))
         return metrics | clock.metrics() | {name: max(one[name] for one in peaks) for name in peaks[0]}, updates
+
+    def _check_sampler(self) -> None:
+        """On the first rollout that this process samples."""
+        if not self._is_sampler_checked and not self._is_mid_rollout():
+            self._is_sampler_checked, limit = True, gap_limit(self.settings, self.exact)
+            self.world.together(lambda: require_agreement(self.groups, limit, self.settings))
 
     def _steer_kl(self, metrics: Metrics) -> None:
         settings, learner = self.settings, self.learner

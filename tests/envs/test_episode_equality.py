@@ -53,6 +53,7 @@ def assert_as_unmodified(parts, groups, folder, early_ends=(0, ())):
     ("family", "share_prompt"),
     [
         *((family, True) for family in ("qwen3_vl", "qwen2_5_vl", "idefics3", "internvl", "glm4v", "qwen3_5")),
+        *((family, True) for family in ("gemma3", "gemma4", "gemma4_unified", "glm4v_moe")),
         *((family, False) for family in ("qwen3_vl", "idefics3", "gemma3")),
     ],
 )

@@ -1,21 +1,17 @@
-import json
 import re
 import shutil
 import textwrap
 
-import av
-import numpy as np
 import pytest
 import transformers as hf
-from PIL import Image
 from vlm_grpo.models.qwen import GridAdapter
 from vlm_grpo.models.registry import ADAPTERS
 
-from tests.support.rows import picture, read_jsonl, row, write_jsonl
-from tests.support.running import ROOT, Parts, assert_same_gradients, command, succeed
+from tests.support.rows import read_jsonl, row, write_jsonl
+from tests.support.running import ROOT, Parts, command, succeed
 from tests.support.tiny_models import BUILDERS, QWEN_VL, TEXT_ONLY
 
-PLAIN = {"qwen3_5", "qwen3_5_moe", "gemma3", "llava", "mistral", "gemma2"}
+PLAIN = {"qwen3_5", "qwen3_5_moe", "llava", "mistral", "gemma2"}
 
 
 def test_every_adapter_has_a_tiny_model():
@@ -25,7 +21,7 @@ def test_every_adapter_has_a_tiny_model():
 @pytest.mark.parametrize("family", BUILDERS)
 def test_every_family_keeps_the_contract(tiny, family):
     clauses = succeed("contract", model_name_or_path=tiny(family), use_cpu=True).json["clauses"]
-    assert len(clauses) == (4 if family in TEXT_ONLY else 6) and all(clause["holds"] for clause in clauses)
+    assert len(clauses) == (7 if family in TEXT_ONLY else 9) and all(clause["holds"] for clause in clauses)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +51,7 @@ def test_every_family_trains_two_steps(run, tiny, tmp_path, family, values):
     assert "memory" in succeed("check", **run | {"output_dir": None}, **values).json
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "llava"])
 @pytest.mark.parametrize("frozen", ["vision_tower", "projector", "language_model"])
 def test_parts_freeze_separately_and_are_counted(run, tiny, family, frozen):
     run |= {"model_name_or_path": tiny(family), "per_device_train_batch_size": 4, "prompts_per_step": 6}
@@ -88,61 +84,9 @@ def test_row_9_internvl_tiles_follow_max_anyres_num(tiny, mixed, run):
     assert "setting-no-effect" in succeed("check", **run, max_anyres_num=2).codes()
 
 
-def test_an_original_internvl_checkpoint_is_pointed_to_its_counterpart(run, tmp_path):
-    folder = tmp_path / "InternVL3-8B"
-    folder.mkdir()
-    config = {"model_type": "internvl_chat", "auto_map": {"AutoConfig": "configuration_internvl_chat.Config"}}
-    (folder / "config.json").write_text(json.dumps(config))
-    result = command("train", **run | {"model_name_or_path": folder}, trust_remote_code=True)
-    assert result.status == 2 and "OpenGVLab/InternVL3-8B-hf" in result.error["fix"]
-
-
 def test_a_text_model_refuses_rows_with_images(run, tiny):
     result = command("check", **run | {"model_name_or_path": tiny("llama")})
     assert set(result.codes("error")) == {"media-unsupported"} and result.json["rows"] == 1
-
-
-def write_video(path, frames, seed=0):
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("mpeg4", rate=4, width=64, height=48)
-        for index in range(frames):
-            colour = np.random.default_rng([seed, index]).integers(0, 256, 3).tolist()
-            container.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (64, 48), tuple(colour)))))
-        container.mux(stream.encode())
-
-
-@pytest.fixture
-def videos(tmp_path):
-    write_video(tmp_path / "long.mp4", 16)
-    write_video(tmp_path / "short.mp4", 1, seed=1)
-    picture(tmp_path / "a.png")
-    rows = [
-        {"prompt": "<video>What happens?", "videos": ["long.mp4"], "answer": "x"},
-        {
-            "prompt": "Is <video> like <image> or <video>?",
-            "videos": ["short.mp4", "long.mp4"],
-            "images": ["a.png"],
-            "answer": "x",
-        },
-    ]
-    return write_jsonl(tmp_path / "videos.jsonl", rows)
-
-
-@pytest.mark.parametrize("family", QWEN_VL)
-def test_video_on_the_fast_path_equals_the_plain_one(tiny, videos, run, family):
-    fast, plain = (Parts(tiny(family), videos, share_prompt=share, beta=0) for share in (True, False))
-    assert fast.prompts[0].inputs["video_grid_thw"][0, 0] == 4  # 4 s at 2 frames a second, in pairs
-    losses, gradients = fast.gradients(fast.sample())
-    assert losses["sampler_gap"] < 1e-5
-    assert_same_gradients(gradients, plain.gradients(plain.sample())[1])
-    succeed("train", **run | {"model_name_or_path": tiny(family), "data_file_paths": videos}, video_fps=1)
-
-
-def test_broken_videos_and_models_without_video_are_named(run, videos, tiny, tmp_path):
-    run |= {"data_file_paths": videos, "prompts_per_step": 1}
-    assert command("check", **run | {"model_name_or_path": tiny("idefics3")}).codes() == ["media-unsupported"] * 2
-    (tmp_path / "short.mp4").write_bytes(b"cut")
-    assert (error := command("check", **run).error)["code"] == "video-broken" and error["line"] == 2
 
 
 def manual_adapter():

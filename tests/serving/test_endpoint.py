@@ -48,6 +48,14 @@ def test_the_usage_of_the_model_is_followed(tmp_path):
     assert sent_image(calls[0]).size == (32, 24) and calls[0].json["chat_template_kwargs"] == {"a": 1}
 
 
+@pytest.mark.parametrize(("content", "stop_reason"), [("<answer>3", 7), ("<answer>3</answer>", None)])
+def test_a_closing_tag_that_stopped_the_server_is_put_back(content, stop_reason):
+    choice = {"message": {"content": content}, "finish_reason": "stop", "stop_reason": stop_reason}
+    with serving(lambda _call: (200, {"choices": [choice]})) as (url, _):
+        replies = Endpoint(url, "m", usage=Usage(reply_endings={7: "</answer>"})).reply(example())
+    assert replies == [Reply("<answer>3</answer>", finished=True)]
+
+
 def test_a_server_that_ignores_n_is_asked_again_with_other_seeds():
     with serving(chat("x")) as (url, calls):
         assert len(Endpoint(url, "m").reply(example(), count=3, temperature=1, seed=5)) == 3

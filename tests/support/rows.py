@@ -10,6 +10,19 @@ def picture(path, seed=0, size=(64, 48)):
     return path
 
 
+def video(path, frames, seed=0):
+    """Four frames a second, each of one colour."""
+    import av
+
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("mpeg4", rate=4, width=64, height=48)
+        for index in range(frames):
+            colour = np.random.default_rng([seed, index]).integers(0, 256, 3).tolist()
+            container.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (64, 48), tuple(colour)))))
+        container.mux(stream.encode())
+    return path
+
+
 def row(question="What is it?", answer="cat", **extra):
     return {"conversations": [{"from": "human", "value": question}, {"from": "gpt", "value": answer}], **extra}
 
@@ -36,3 +49,16 @@ def mixed_rows(folder):
         row("Swapped", image=["c.png", "b.png"]),
     ]
     return write_jsonl(folder / "rows.jsonl", rows)
+
+
+def video_rows(folder, frames=16):
+    """A row with one video, and one with two videos and an image."""
+    video(folder / "long.mp4", frames)
+    video(folder / "short.mp4", 1, seed=1)
+    picture(folder / "a.png")
+    both = {"videos": ["short.mp4", "long.mp4"], "images": ["a.png"]}
+    rows = [
+        {"prompt": "<video>What happens?", "videos": ["long.mp4"], "answer": "x"},
+        {"prompt": "Is <video> like <image> or <video>?", **both, "answer": "x"},
+    ]
+    return write_jsonl(folder / "videos.jsonl", rows)

@@ -73,7 +73,7 @@ def idefics3(model_type):
     shared = {"tokenizer": tokenizer, "image_seq_len": 4, "chat_template": template}
     if model_type == "smolvlm":
         processor = hf.SmolVLMProcessor(
-            hf.SmolVLMImageProcessor(**sizes), video_processor=hf.SmolVLMVideoProcessor(), **shared
+            hf.SmolVLMImageProcessor(**sizes), video_processor=hf.SmolVLMVideoProcessor(**sizes), **shared
         )
     else:
         processor = hf.Idefics3Processor(hf.Idefics3ImageProcessor(**sizes), **shared)
@@ -153,9 +153,12 @@ def glm4v(model_type):
         "<|{{ message.role }}|>\n", "", image, "{{ '<|assistant|>\\n' }}", start="[gMASK]<sop>"
     )
     images = hf.Glm4vImageProcessor(size={"shortest_edge": 2 * 56 * 56, "longest_edge": 2 * 112 * 112})
+    text = text_config(tokenizer, rope_parameters=mrope([2, 1, 1], partial_rotary_factor=0.5))
+    if model_type == "glm4v_moe":
+        text |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
     config = hf.AutoConfig.for_model(
         model_type,
-        text_config=text_config(tokenizer, rope_parameters=mrope([2, 1, 1], partial_rotary_factor=0.5)),
+        text_config=text,
         vision_config={**GRID_VISION, "image_size": 56},
         **ids_of(tokenizer, markers),
     )
@@ -181,7 +184,7 @@ def internvl(model_type):
 
 
 def gemma3(model_type):
-    """No adapter: sliding windows, and attention in both directions within an image."""
+    """Sliding windows, and attention in both directions within an image."""
     named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     tokenizer = byte_tokenizer(["<eos>", "<start_of_turn>", "<end_of_turn>", *named.values()], "<eos>", **named)
     template = chat_template(
@@ -197,6 +200,57 @@ def gemma3(model_type):
         **ids_of(tokenizer, {f"{name}_index": token for name, token in named.items()}),
     )
     return config, hf.Gemma3Processor(images, tokenizer, chat_template=template, image_seq_length=4)
+
+
+def gemma4(model_type):
+    """The window is shorter than an image. Layers differ in kv heads, and the last two reuse earlier keys."""
+    named = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    named |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
+    specials = ["<eos>", "<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|video|>", *named.values()]
+    tokenizer = byte_tokenizer(specials, "<eos>", **named)
+    template = chat_template("<|turn>{{ message.role }} ", "<turn|>", "<|image|>", "{{ '<|turn>model\\n' }}")
+    text = text_config(tokenizer, num_hidden_layers=4, pad_token_id=tokenizer.pad_token_id, head_dim=16)
+    text |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 24}
+    text |= {"global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+    text |= {"num_kv_shared_layers": 2, "final_logit_softcapping": 5.0, "use_bidirectional_attention": "vision"}
+    patches = {"patch_size": 4, "pooling_kernel_size": 2}
+    if model_type == "gemma4":
+        text |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": len(tokenizer)}
+        vision = vit_config(num_key_value_heads=2, head_dim=16, position_embedding_size=128, **patches)
+        vision |= {"use_clipped_linears": True}
+    else:
+        vision = {"mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 70, **patches}
+    markers = {f"{kind}_token_id": f"<|{kind}|>" for kind in ("image", "video", "audio")}
+    markers |= {f"{name}_id": named[name] for name in ("boi_token", "eoi_token", "boa_token")}
+    config = hf.AutoConfig.for_model(
+        model_type, text_config=text, vision_config=vision, **ids_of(tokenizer, markers)
+    )
+    family = "Gemma4" if model_type == "gemma4" else "Gemma4Unified"
+    audio, images, videos, processor = (
+        getattr(hf, family + part)
+        for part in ("AudioFeatureExtractor", "ImageProcessor", "VideoProcessor", "Processor")
+    )
+    images = images(max_soft_tokens=70, **patches)
+    return config, processor(audio(), images, tokenizer, videos(), chat_template=template, image_seq_length=70)
+
+
+def llava_onevision(model_type):
+    tokenizer = byte_tokenizer(["<|im_start|>", "<|im_end|>", "<image>", "<video>"], "<|im_end|>")
+    grids = {"image_grid_pinpoints": [[32, 32], [32, 64], [64, 32], [64, 64]]}
+    images = hf.LlavaOnevisionImageProcessor(size={"height": 32, "width": 32}, **grids)
+    processor = hf.LlavaOnevisionProcessor(
+        images, tokenizer, hf.LlavaOnevisionVideoProcessor(), 4, "full", chat_template=chatml("<image>")
+    )
+    config = hf.AutoConfig.for_model(
+        model_type,
+        text_config=text_config(tokenizer, model_type="qwen2"),
+        vision_config=vit_config(
+            image_size=32, patch_size=16, model_type="siglip_vision_model", vision_use_head=False
+        ),
+        **grids,
+        **ids_of(tokenizer, {"image_token_index": "<image>", "video_token_index": "<video>"}),
+    )
+    return config, processor
 
 
 def llava(model_type):
@@ -240,7 +294,9 @@ TEXT_ONLY = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma2"]
 BUILDERS = {
     **dict.fromkeys(("idefics3", "smolvlm"), idefics3),
     **dict.fromkeys(QWEN_VL, qwen),
-    **{builder.__name__: builder for builder in (glm4v, internvl, gemma3, llava)},
+    **{builder.__name__: builder for builder in (glm4v, internvl, gemma3, gemma4, llava, llava_onevision)},
+    "glm4v_moe": glm4v,
+    "gemma4_unified": gemma4,
     **dict.fromkeys(TEXT_ONLY, text_only),
 }
 # One random token in ten ends a reply, so that the lengths in a group differ.
@@ -255,6 +311,9 @@ def save_tiny_model(model_type, folder, seed=0):
     )
     if model_type == "gemma3":  # it starts at zero, which would hide the image
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
+    for name, buffer in model.named_buffers():  # saved with the weights, and not at their defaults when published
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            buffer += 0.2 * torch.rand_like(buffer)
     # Like Qwen2.5-VL's own, this config would make every reply of a group the same.
     model.generation_config = hf.GenerationConfig(
         do_sample=True, top_k=1, temperature=0.1, repetition_penalty=1.05, eos_token_id=EXTRA_END_TOKENS

@@ -4,9 +4,13 @@ from contextlib import ExitStack, closing
 
 import httpx
 import pytest
+from transformers import AutoConfig
+from vlm_grpo.config.vllm_settings import wanted_rollout
 from vlm_grpo.findings import InputError, RunError
+from vlm_grpo.models.registry import ADAPTERS
 from vlm_grpo.rollout.choice import rollout_for_videos
 from vlm_grpo.rollout.vllm.gateway import opened_gateway
+from vlm_grpo.rollout.vllm.memory import memory_share, start_up_fix
 from vlm_grpo.rollout.vllm.pool import Pool
 from vlm_grpo.rollout.vllm.remote import Remote
 from vlm_grpo.rollout.vllm.server_setup import checked_dtype
@@ -138,9 +142,49 @@ def test_the_gateway_stays_on_loopback_without_a_key(monkeypatch):
         pass
 
 
-def test_rows_with_video_get_the_built_in_sampler_unless_vllm_was_named():
-    console = Console()
-    assert rollout_for_videos(settings_of(use_vllm=True), console).rollout == "builtin"
+@pytest.mark.parametrize(
+    ("family", "values"), [("qwen2_5_vl", {"vllm_server_urls": URL}), ("smolvlm", {"use_vllm": True})]
+)
+def test_videos_that_vllm_cannot_take_get_the_built_in_sampler_unless_vllm_was_named(family, values):
+    console, adapter, settings = Console(), ADAPTERS[family](AutoConfig.for_model(family)), settings_of(**values)
+    assert rollout_for_videos(settings, adapter, console).rollout == "builtin"
     assert [(finding.code, "video" in finding.message) for finding in console.findings] == [
         ("vllm-fallback", True)
     ]
+    with pytest.raises(InputError, match="media-unsupported"):
+        rollout_for_videos(settings.model_copy(update={"rollout": wanted_rollout(settings)}), adapter, console)
+
+
+@pytest.mark.parametrize(
+    ("weights_gb", "device_gb", "share"), [(7.5, 80, 0.3), (7.5, 24, 0.48), (35, 80, 0.55), (7.5, None, 0.3)]
+)
+def test_the_default_memory_share_grows_to_hold_the_model(weights_gb, device_gb, share):
+    notes = []
+    assert memory_share(settings_of(), weights_gb, device_gb, notes.append) == share
+    assert [note.code for note in notes] == ["vllm-memory-raised"] * (share > 0.3)
+
+
+def test_a_chosen_memory_share_is_kept_or_refused_with_one_that_works():
+    assert memory_share(settings_of(vllm_gpu_memory_utilization=0.4), 7.5, 24, pytest.fail) == 0.4
+    with pytest.raises(InputError, match=r"Set --vllm_gpu_memory_utilization 0\.48"):
+        memory_share(settings_of(vllm_gpu_memory_utilization=0.25), 7.5, 24, pytest.fail)
+    with pytest.raises(InputError, match="Raise --vllm_tensor_parallel_size"):
+        memory_share(settings_of(), 76, 80, print)
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        ("No available memory for the cache blocks.", "Raise"),
+        ("2.1 GiB KV cache is needed, which is larger than the available KV cache memory (1 GiB).", "Raise"),
+        ("Cannot auto-fit max_model_len: not enough GPU memory available to serve even a single token.", "Raise"),
+        (
+            "Free memory on device cuda:0 (5/24 GiB) on startup is less than desired GPU memory utilization",
+            "Lower",
+        ),
+        ("CUDA out of memory. Tried to allocate 2.00 GiB.", "Lower"),
+        ("Unknown dtype", "Check"),
+    ],
+)
+def test_a_failed_start_says_which_way_to_move_the_memory_share(error, advice):
+    assert start_up_fix(ValueError(error)).startswith(advice)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vlm_grpo.checkpoints.tensor_files import spilled, write_safetensors
-from vlm_grpo.engines.base import Engine, plain_name
+from vlm_grpo.engines.base import Engine
 from vlm_grpo.findings import InputError, describe
 from vlm_grpo.learner.learner import Learner
 from vlm_grpo.learner.optimizer import PendingTensor
@@ -39,13 +39,13 @@ def save_policy(engine: Engine, processor: Any, folder: Path | None) -> None:
 
 def save_merged_model(engine: Engine, processor: Any, folder: Path | None) -> None:
     """The whole model for from_pretrained. LoRA is merged into a copy of each weight, so training can go on."""
-    model, weights = engine.policy.model, engine.merged_weights()
+    model, weights = engine.policy.model, engine.file_tensors()
     if folder is None:
         deque(weights if engine.is_sharded else (), maxlen=0)
         return
     held = spilled(weights, folder) if engine.is_sharded else nullcontext({name: w.cpu() for name, w in weights})
     with held as by_name:
-        _save_model(model, folder, _state_dict(model, by_name))
+        _save_model(model, folder, by_name | engine.unused_tensors)
     processor.save_pretrained(folder)
 
 
@@ -80,22 +80,12 @@ def restore_training_state(learner: Learner, folder: Path) -> None:
             learner.engine.set_reference_weight(name, weight)
 
 
-def _state_dict(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With the buffers, and a tied weight under each of its names."""
-    names = {id(weight): plain_name(name) for name, weight in model.named_parameters()}
-    return {
-        plain_name(key): weights[names[id(value)]] if id(value) in names else value
-        for key, value in model.state_dict(keep_vars=True).items()
-        if ".lora_" not in key
-    }
-
-
 def _save_model(model: Any, folder: Path, state: dict[str, Tensor]) -> None:
     # transformers loads generation configs that it refuses to save, such as top_k without do_sample.
     original = model.generation_config
     model.generation_config = type(original)()
     try:
-        model.save_pretrained(folder, state_dict=state)
+        model.save_pretrained(folder, state_dict=state, save_original_format=False)  # it is in that format
     finally:
         model.generation_config = original
     original.to_json_file(folder / "generation_config.json")

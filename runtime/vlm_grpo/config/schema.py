@@ -200,6 +200,9 @@ class OptimizerSettings(Section):
     adam_beta2: float = setting(0.999, "Decay of the second moment.", ge=0, lt=1)
     adam_epsilon: float = setting(1e-8, "Added to the denominator.", gt=0)
     max_grad_norm: float = setting(1.0, "Clip the gradient to this norm. 0 does not clip.", ge=0)
+    max_sampler_gap: float | None = setting(
+        None, "Stop if the first sampler_gap is above this. 0 never stops. Default: by precision.", ge=0, free=True
+    )
     max_nonfinite_steps: int = setting(3, "Stop after this many skipped updates in a row.", ge=1, free=True)
     num_train_epochs: float = setting(3.0, "Passes over the data.", gt=0, free=True)
     max_steps: int = setting(-1, "Steps to train. When positive it replaces num_train_epochs.", ge=-1, free=True)

@@ -57,7 +57,9 @@ class VllmSettings(Section):
     use_vllm: bool = _free(False, "Sample on vLLM where it can run, and on the built-in sampler elsewhere.")
     vllm_checksum_steps: int = _free(1, "Steps between checksums of vLLM's weights. 0 is never.", ge=0)
     vllm_tensor_parallel_size: int = _free(1, "Ranks that share one colocated engine.", ge=1)
-    vllm_gpu_memory_utilization: float = _free(0.3, "The engine's share of each GPU while awake.", gt=0, le=1)
+    vllm_gpu_memory_utilization: float = _free(
+        0.3, "The engine's share of each GPU while awake. The default grows to hold a large model.", gt=0, le=1
+    )
     vllm_enable_sleep_mode: bool = _free(True, "Free the engine's memory while the learner works.")
     vllm_dtype: Dtype = _free("auto", "The engine's precision. auto is the learner's.")
     vllm_max_model_len: int | None = _free(None, "Its longest sequence. Default: what fits in memory.", ge=1)
@@ -83,6 +85,11 @@ def wanted_rollout(settings: Settings) -> str:
     """What the settings ask for, wherever they run."""
     implied = "vllm_server" if settings.vllm_server_urls else "vllm" if settings.use_vllm else "builtin"
     return settings.rollout or implied
+
+
+def has_unbounded_filters(settings: Settings) -> bool:
+    """vLLM reports log-probs after its filters. top_p moves them by at most -log(top_p); these have no bound."""
+    return (settings.top_k or 0) > 0 or bool(settings.min_p) or settings.repetition_penalty != 1
 
 
 def base_url(url: str) -> str:

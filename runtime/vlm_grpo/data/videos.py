@@ -28,6 +28,12 @@ class Video:
     total_frames: int
     fps: float
 
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What transformers' processors and vLLM take beside frames that are already chosen."""
+        timing = {"total_num_frames": self.total_frames, "fps": self.fps, "duration": self.total_frames / self.fps}
+        return timing | {"frames_indices": self.indices}
+
 
 def load_video(media: Media, origin: Origin, fps: float, max_frames: int, max_pixels: int | None) -> Video:
     with _opened(media, origin) as (container, stream):

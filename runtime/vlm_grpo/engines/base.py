@@ -1,5 +1,6 @@
 """A whole model on every rank: one process, or DDP. The sharded engines override what differs."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -11,6 +12,7 @@ from torch import Tensor
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.engines.replicated import ReplicatedOptimizer
 from vlm_grpo.learner.optimizer import AnyOptimizer, Optimizer
+from vlm_grpo.models.file_layout import in_file_layout
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.ranks.world import World
 
@@ -29,6 +31,8 @@ class Engine:
 
     def __init__(self, policy: Policy, reference: Policy | None, settings: Settings, world: World) -> None:
         self.policy, self.reference, self.settings, self.world = policy, reference, settings, world
+        # Of the model's files, on the main rank. They do not train, and every saved model gets them back.
+        self.unused_tensors: dict[str, Tensor] = {}
 
     def make_optimizer(self) -> AnyOptimizer:
         return (Optimizer if self.world.size == 1 else ReplicatedOptimizer)(self.policy.trainable(), self.settings)
@@ -85,6 +89,14 @@ class Engine:
                 yield plain_name(name), (self.weight(name).float() + delta).to(weight.dtype)
             elif ".lora_" not in name and (weight.requires_grad or not trained_only):
                 yield plain_name(name), self.weight(name)
+
+    def file_tensors(self, for_vllm: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """`merged_weights` and the saved buffers, named and laid out as in the model's published files."""
+        model = self.policy.model
+        saved = model.state_dict(keep_vars=True).keys()
+        buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in saved]
+        for name, tensor in itertools.chain(buffers, self.merged_weights()):
+            yield from in_file_layout(model, self.policy.adapter, {name: tensor}, for_vllm).items()
 
 
 def plain_name(name: str) -> str:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from itertools import compress
 
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.evaluation.collecting import Ask, Collector
 from vlm_grpo.evaluation.held_out import held_out_sampling, held_out_task
 from vlm_grpo.evaluation.predictions import Prediction, Sample
@@ -17,7 +16,7 @@ from vlm_grpo.model_setup import open_model, opened_answerer
 from vlm_grpo.models.device import naming_out_of_memory
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.source import ModelSource
-from vlm_grpo.preflight.prompts import measure_rows
+from vlm_grpo.preflight.prompts import Measured, measure_rows
 from vlm_grpo.rollout.episode_records import episode_fields
 from vlm_grpo.rollout.group import Completion
 from vlm_grpo.tracking.metrics import Stopwatch
@@ -27,31 +26,36 @@ _ROWS_AT_ONCE = 32  # a rank: bounds the pixels in memory, and the work that an 
 
 def ask_model(name: str, collector: Collector) -> list[Prediction]:
     settings = held_out_sampling(collector.inputs.settings.model_copy(update={"model_name_or_path": name}))
-    source, encoder, rows = measured_rows(settings, collector)
+    source, encoder, measured = measured_rows(settings, collector)
     at_once = max(1, settings.sampling_batch_size // settings.val_num_generations)
     at_once = at_once if settings.changed("sampling_batch_size") else min(at_once, _ROWS_AT_ONCE)
-    asking = _asking(settings, source, encoder, rows, collector)
-    return collector.collect(rows, source_of(name, settings), asking, at_once * collector.world.size)
+    asking = _asking(settings, source, encoder, measured, collector)
+    return collector.collect(
+        measured.rows.held_out, source_of(name, settings), asking, at_once * collector.world.size
+    )
 
 
-def measured_rows(settings: Settings, collector: Collector) -> tuple[ModelSource, Encoder, Dataset]:
+def measured_rows(settings: Settings, collector: Collector) -> tuple[ModelSource, Encoder, Measured]:
     """Loads no weights. The scorer learns how the model's family writes boxes."""
     source, encoder = open_model(settings)
     scorer = collector.inputs.scorer
     measured = measure_rows(collector.inputs.rows, encoder, scorer, settings, collector.console)
     raise_errors(collector.console.errors)
     scorer.family_frame = read_usage(str(settings.model_name_or_path)).reply_box_frame or scorer.family_frame
-    return source, encoder, measured.rows.held_out
+    return source, encoder, measured
 
 
 @contextmanager
 def _asking(
-    settings: Settings, source: ModelSource, encoder: Encoder, rows: Dataset, collector: Collector
+    settings: Settings, source: ModelSource, encoder: Encoder, measured: Measured, collector: Collector
 ) -> Iterator[Ask]:
+    rows, has_video = measured.rows.held_out, measured.prompts.has_video
     scorer, stop, world = collector.inputs.scorer, collector.inputs.stop, collector.world
     gc.collect()  # another model's weights may still be held
     with (
-        opened_answerer(settings, source, encoder, rows, scorer, world, stop, collector.console) as answerer,
+        opened_answerer(
+            settings, source, encoder, rows, scorer, world, stop, collector.console, has_video
+        ) as answerer,
         naming_out_of_memory(lambda: "sample"),
         stop.listening(),
     ):

@@ -32,6 +32,9 @@ def ask_server(url: str, model: str | None, collector: Collector) -> tuple[str, 
     at_once = settings.sampling_batch_size if settings.changed("sampling_batch_size") else _REQUESTS_AT_ONCE
     with closing(Endpoint(url, model, usage=_usage(settings))) as endpoint:
         rows, encoder = _rows(collector)
+        if encoder:  # only an export records these
+            completing = {"reply_prefill": encoder.prefill, "reply_endings": encoder.replies.endings}
+            endpoint.usage = endpoint.usage.model_copy(update=completing)
         for example in rows:
             require_one_turn(example)
 
@@ -65,7 +68,8 @@ def _rows(collector: Collector) -> tuple[Dataset, Encoder | None]:
     if settings.model_name_or_path:
         from vlm_grpo.evaluation.local_model import measured_rows
 
-        _, encoder, rows = measured_rows(settings, collector)
+        _, encoder, measured = measured_rows(settings, collector)
+        rows = measured.rows.held_out
         return rows, encoder
     if settings.reply_box_frame == "resized":
         message = "Only the served model's processor can tell the size of a resized image."

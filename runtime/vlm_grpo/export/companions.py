@@ -2,11 +2,9 @@
 
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import yaml
-from transformers import GenerationConfig
 
 from vlm_grpo import __version__
 from vlm_grpo.checkpoints.manifest import FORMAT_VERSION
@@ -14,7 +12,6 @@ from vlm_grpo.export.inspection import Inspection
 from vlm_grpo.export.stored_json import optional_object, read_object, write_object
 from vlm_grpo.export.usage import FORMAT_PROMPT_FILE, USAGE_FILE, Usage, format_prompt_path
 from vlm_grpo.files import read_text
-from vlm_grpo.models.distribution import end_token_ids
 from vlm_grpo.models.encoding import Encoder
 
 _FRAMES = {
@@ -57,12 +54,9 @@ def write_processor(folder: Path, encoder: Encoder) -> None:
 def write_generation_config(folder: Path, origins: list[Path], encoder: Encoder) -> None:
     """The model's own, with every token that ended a reply in training."""
     stored = next(filter(None, (optional_object(origin / "generation_config.json") for origin in origins)), {})
-    declared = GenerationConfig(eos_token_id=stored.get("eos_token_id"))
-    model = SimpleNamespace(
-        generation_config=declared, config=encoder.adapter.config, name_or_path=str(origins[0])
-    )
-    own = [declared.eos_token_id] if isinstance(declared.eos_token_id, int) else declared.eos_token_id or []
-    stored["eos_token_id"] = list(dict.fromkeys([*own, *end_token_ids(model, encoder)]))
+    declared = stored.get("eos_token_id")
+    own = [declared] if isinstance(declared, int) else declared or []
+    stored["eos_token_id"] = list(dict.fromkeys([*own, *encoder.end_ids]))
     for key in ("_from_model_config", "use_cache"):
         stored.pop(key, None)
     write_object(folder / "generation_config.json", stored)

@@ -36,6 +36,7 @@ def completed(usage: Usage, encoder: Encoder, run: dict[str, Any], report: Calla
         "reply_box_frame": usage.reply_box_frame or adapter.box_frame,
         "resize_first": encoder.resizes_first,
         "reply_prefill": encoder.prefill,
+        "reply_endings": encoder.replies.endings,
     }
     return usage.model_copy(update=filled)
 

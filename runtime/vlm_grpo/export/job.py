@@ -47,7 +47,8 @@ class ExportJob:
             fix = "Export the unquantized model; for an adapter, name that in --base_model."
             raise InputError("checkpoint-unsupported", "The model is quantized.", fix, self._source.weights)
         settings = settings.model_copy(update={"processor_name_or_path": str(self._processor_folder())})
-        self._encoder = Encoder(settings, self._source.adapter, load_processor(settings, self._source))
+        processor = load_processor(settings, self._source)
+        self._encoder = Encoder(settings, self._source.adapter, processor, self._source.generation_config)
         self._usage = completed(usage, self._encoder, found.settings, console.report)
         self._layout = Layout(self._source)
 
@@ -56,16 +57,20 @@ class ExportJob:
         require_free(output, [base.path for base in self._bases], options.overwrite)
         with self._stop.listening(), staged(output) as folder, torch.no_grad():
             trained = read_trained(found, self._bases, self._layout, in_fp32=options.dtype == "float32")
+            base = read_trained(self._bases[0], self._bases[1:], self._layout).weights if self._bases else None
             dtype = self._dtype(trained)
-            weights = {name: weight.in_dtype(dtype) for name, weight in trained.weights.items()}
+            # Trainers save only what transformers loads, and servers may want the rest.
+            unused = self._layout.unused(base) if base and self._layout.fits(base) else {}
+            whole = unused | trained.weights
+            weights = {name: weight.in_dtype(dtype) for name, weight in whole.items()}
             if options.keep_adapter:
                 written = self._write_adapter(folder, trained.lora, dtype)
             else:
-                written = self._write_model(folder, weights)
+                written = self._write_model(folder, weights, unused)
             companions.write_processor(folder, self._encoder)
             companions.write_usage(folder, self._usage)
             companions.write_card(folder, found, self._base_name, self._usage, self._encoder)
-            changed = self._compare_with_base(weights)
+            changed = self._compare_with_base(base, weights)
             self._stop.check()
         return Exported(
             str(output),
@@ -98,7 +103,7 @@ class ExportJob:
         raise InputError("base-missing", message, fix, str(self._folders[0]))
 
     def _processor_folder(self) -> Path:
-        if not self._source.adapter.media_kinds:
+        if not self._source.adapter.media_kinds or self._source.is_original_internvl:
             return self._first_with("tokenizer_config.json")
         return self._first_with("preprocessor_config.json", "processor_config.json")
 
@@ -111,7 +116,7 @@ class ExportJob:
         # Our own adapter is merged in the precision that it was trained in, whatever the base's files have.
         return torch.bfloat16 if self._found.settings.get("bf16") else torch.float32
 
-    def _write_model(self, folder: Path, weights: Weights) -> Weights:
+    def _write_model(self, folder: Path, weights: Weights, unused_in_base: Weights) -> Weights:
         tied = {copy: original for copy, original in self._layout.tied.items() if copy in weights}
         untied = any(not torch.equal(weights[a].stored(), weights[b].stored()) for a, b in tied.items())
         if untied:
@@ -119,10 +124,13 @@ class ExportJob:
             self._console.report(Finding("note", "head-untied", message, "None needed."))
         written = {name: weight for name, weight in weights.items() if untied or name not in tied}
         write_model(folder, written, self._layout, self._options.max_shard_bytes, self._stop, self._console)
-        changed = self._source.adapter.config.to_diff_dict() if self._settings({}).model_init_kwargs else None
+        is_changed = self._source.is_config_repaired or self._settings({}).model_init_kwargs
+        changed = self._source.adapter.config.to_diff_dict() if is_changed else None
         companions.write_config(folder, Path(self._source.weights), changed, _main_dtype(written), untied)
         companions.write_generation_config(folder, self._folders, self._encoder)
-        require_loadable(folder, self._source, self._found.path)
+        # Our own runs carry such tensors over from the model that they began with.
+        carried = unused_in_base | (self._layout.unused(weights) if self._found.kind == "vlm-grpo" else {})
+        require_loadable(folder, self._source, self._found.path, {*carried, *(w.name for w in carried.values())})
         return written
 
     def _write_adapter(self, folder: Path, lora: Lora | None, dtype: torch.dtype | None) -> Weights:
@@ -149,10 +157,9 @@ class ExportJob:
         )
         return weights
 
-    def _compare_with_base(self, weights: Weights) -> int | None:
+    def _compare_with_base(self, base: Weights | None, weights: Weights) -> int | None:
         report, change = self._console.report, None
-        if self._bases:
-            base = read_trained(self._bases[0], self._bases[1:], self._layout).weights
+        if base:
             if self._options.keep_adapter:  # nothing is merged, and so nothing rounded
                 weights = {name: weight.in_dtype(torch.float32) for name, weight in weights.items()}
             change = change_from(base, weights, self._stop)

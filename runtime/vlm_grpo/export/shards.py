@@ -58,7 +58,8 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> list[str]:
     """Writes them, and reads each back."""
     storages = set()
     for name, tensor in tensors.items():
-        if not all(torch.isfinite(chunk).all() for chunk in _chunks(tensor)):
+        is_open_bound = tensor.ndim == 0 and tensor.isinf()  # Gemma 4 stores the bounds of its clamps
+        if not is_open_bound and not all(torch.isfinite(chunk).all() for chunk in _chunks(tensor)):
             message = f"{name} has values that are not finite in {str(tensor.dtype).removeprefix('torch.')}."
             fix = "If the run diverged, export an earlier checkpoint. For float16, use another --dtype."
             raise InputError("weights-not-finite", message, fix)
@@ -77,7 +78,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> list[str]:
     return list(tensors)
 
 
-def require_loadable(folder: Path, source: ModelSource, checkpoint: Path) -> None:
+def require_loadable(folder: Path, source: ModelSource, checkpoint: Path, may_be_unused: set[str]) -> None:
     """transformers itself loads the export, to the meta device so that it takes no memory."""
     with reading_model(str(checkpoint)):
         try:
@@ -93,9 +94,8 @@ def require_loadable(folder: Path, source: ModelSource, checkpoint: Path) -> Non
         except RuntimeError as error:  # as for a stack that lacks one expert
             raise ValueError(error) from error
     misshapen = [entry[0] for entry in loading["mismatched_keys"]]
-    require_none(
-        checkpoint, missing=loading["missing_keys"], unexpected=loading["unexpected_keys"], misshapen=misshapen
-    )
+    unexpected = set(loading["unexpected_keys"]) - may_be_unused
+    require_none(checkpoint, missing=loading["missing_keys"], unexpected=unexpected, misshapen=misshapen)
 
 
 def require_none(checkpoint: Path, **names: Any) -> None:

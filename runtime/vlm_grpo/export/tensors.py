@@ -14,6 +14,21 @@ from vlm_grpo.export.pickles import load_pickle
 from vlm_grpo.export.weight_files import damaged, foreign, refusal
 from vlm_grpo.findings import describe
 
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -53,16 +68,21 @@ def read_files(paths: Sequence[Path]) -> Weights:
 
 def _safetensors(path: Path) -> Weights:
     try:
-        with safe_open(path, "pt") as file:
-            mapped = ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
-            return {name: replace(weight_of(name, t, path), read=partial(_read, path, name)) for name, t in mapped}
-    except (SafetensorError, OSError) as error:
+        with safe_open(path, "pt", backend="pread") as file:
+            headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {
+                name: Weight(
+                    name, tuple(one.get_shape()), _DTYPES[one.get_dtype()], partial(_read, path, name), path
+                )
+                for name, one in headers.items()
+            }
+    except (SafetensorError, OSError, KeyError) as error:
         raise refusal(damaged(path, describe(error, 200))) from error
 
 
 def _read(path: Path, name: str) -> Tensor:
-    # Mapped anew each time, so that its pages leave the process with the tensor.
-    with safe_open(path, "pt") as file:
+    # Not mapped: each mapping would count the whole file against the process's memory limits.
+    with safe_open(path, "pt", backend="pread") as file:
         return file.get_tensor(name)
 
 

@@ -40,10 +40,12 @@ class Usage(BaseModel):
     resize_first: bool | None = None
     # The start of each reply, such as <think>, that the chat template writes and a server does not return.
     reply_prefill: str = ""
+    # End tokens that belong to the reply, such as GLM-4.1V's </answer>, by id. A server leaves them out too.
+    reply_endings: dict[int, str] = {}
 
     def settings(self) -> dict[str, Any]:
         """What is known, as values of the trainer's settings."""
-        values = self.model_dump(exclude={"resize_first", "reply_prefill"})
+        values = self.model_dump(exclude={"resize_first", "reply_prefill", "reply_endings"})
         return {name: value for name, value in values.items() if value not in (None, {})}
 
     def overridden(self, given: Mapping[str, Any]) -> "Usage":

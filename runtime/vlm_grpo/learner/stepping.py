@@ -1,6 +1,6 @@
 """What the learner does with a rollout: weigh it once, then update on it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -34,12 +34,19 @@ def weigh_rollout(learner: Learner, groups: Sequence[Group], settings: Settings,
 
 
 def update_on_rollout(
-    learner: Learner, groups: Sequence[Group], settings: Settings, learning_rate: float, stop: StopRequest
+    learner: Learner,
+    groups: Sequence[Group],
+    settings: Settings,
+    learning_rate: float,
+    stop: StopRequest,
+    before_first_update: Callable[[], object] = lambda: None,
 ) -> tuple[Metrics, list[Update]]:
     """Once a weight has moved the step cannot be dropped, so `stop` is held until the caller releases it."""
     losses, updates = [], []
     for part in plan_updates(groups, settings) * settings.ppo_epochs:
         losses.append(learner.accumulate_gradients(part))
+        if len(losses) == 1:
+            before_first_update()
         stop.hold()
         updates.append(learner.apply_gradients(learning_rate))
     return {

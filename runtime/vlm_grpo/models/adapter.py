@@ -9,6 +9,7 @@ from transformers import AutoModelForImageTextToText
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from vlm_grpo.data.boxes import Frame, Syntax
+from vlm_grpo.models.masks import ImageAttention
 
 # What the vision modules make of one image: its embeddings, then any per-layer additions.
 Features = tuple[Tensor, ...]
@@ -21,6 +22,7 @@ class Adapter:
     # Module paths. The projector may lie inside the tower.
     tower: tuple[str, ...] = ()
     projector: tuple[str, ...] = ()
+    has_tower: ClassVar[bool] = True
     # The processor's outputs that the vision modules take.
     pixel_inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
     # The chat template's end-of-turn tokens, which some checkpoints leave out of their generation config.
@@ -39,6 +41,20 @@ class Adapter:
     tile_limit: ClassVar[str | None] = None
     # Whether the tokenizer must add a start token that the chat template leaves out.
     adds_start_token: ClassVar[bool] = False
+    # Whether its sliding-window layers pass `sliding_window` to the attention function, and so can share prompts.
+    shares_sliding_windows: ClassVar[bool] = False
+    # Whether an image's tokens depend on its being the only image of its prompt.
+    tiles_only_single_images: ClassVar[bool] = False
+    # Whether a video's frames fill image tokens, and go through the model as images do.
+    frames_are_images: ClassVar[bool] = False
+    # The two tokens that the model writes around its final answer, if it does.
+    answer_markers: ClassVar[tuple[str, ...]] = ()
+    # The family's own tokens for <think> and the other tags that rewards read.
+    reply_tag_aliases: ClassVar[Mapping[str, str]] = {}
+    # Endings of the weights whose last two axes are swapped in published checkpoints.
+    transposed_in_files: ClassVar[tuple[str, ...]] = ()
+    # Modules without which transformers runs the family much more slowly on a GPU, with their packages.
+    gpu_kernel_packages: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -50,8 +66,16 @@ class Adapter:
         kinds = set(getattr(text, "layer_types", None) or ())
         if not kinds and getattr(text, "sliding_window", None):
             kinds = {"sliding_attention"}
-        others = sorted(kinds - {"full_attention"})
+        shared = {"full_attention", "sliding_attention"} if self.shares_sliding_windows else {"full_attention"}
+        others = sorted(kinds - shared)
         return f"it has {' and '.join(others)} layers" if others else None
+
+    def prepare_model(self, model: Any) -> None:
+        """Called once on each loaded model, for corrections to that one object."""
+
+    def image_attention(self, is_sliding: bool) -> ImageAttention:
+        """What an image's tokens see of each other, in a layer with or without a sliding window."""
+        return "causal"
 
     def part_of(self, name: str) -> Part:
         """The part that a module or parameter belongs to."""

@@ -2,29 +2,39 @@
 
 from typing import Any, Protocol
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface
+
+from vlm_grpo.models.adapter import Adapter
+from vlm_grpo.models.masks import AttentionPattern
 
 # No mask function is registered under this name, so transformers builds no mask for it.
 NAME = "vlm_grpo_shared_prompt"
 
 
 class AttentionPlan(Protocol):
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, pattern: AttentionPattern
+    ) -> Tensor:
         """From [batch, heads, tokens, width] to [batch, tokens, heads, width]."""
 
 
-def use_planned_attention(model: Any) -> None:
+def use_planned_attention(model: Any, adapter: Adapter) -> None:
     """Switch the language model over. The vision tower keeps its kernel."""
     AttentionInterface.register(NAME, _planned_attention)
     has_text_config = "text_config" in model.config.sub_configs
     model.set_attn_implementation({"text_config": NAME} if has_text_config else NAME)
     if model.config.get_text_config()._attn_implementation != NAME:
         raise RuntimeError(f"{type(model).__name__} did not take the shared-prompt attention function.")
+    for module in model.modules():
+        if hasattr(module, "layer_idx"):
+            module.vlm_grpo_image_attention = {
+                sliding: adapter.image_attention(sliding) for sliding in (False, True)
+            }
 
 
 def _planned_attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -32,12 +42,13 @@ def _planned_attention(
     *,
     attention_plan: AttentionPlan,
     scaling: float | None = None,
+    sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    unplanned = [name for name in ("sliding_window", "softcap", "s_aux") if options.get(name) is not None]
+    unplanned = [name for name in ("softcap", "s_aux") if options.get(name) is not None]
     if unplanned or attention_mask is not None:
         raise RuntimeError(
             f"Shared-prompt attention cannot apply {unplanned or 'a mask'}; pass --share_prompt false."
         )
-    layer: Any = module.layer_idx
-    return attention_plan.attend(layer, query, key, value, scaling), None
+    pattern = AttentionPattern(sliding_window, module.vlm_grpo_image_attention[sliding_window is not None])
+    return attention_plan.attend(module.layer_idx, query, key, value, scaling, pattern), None

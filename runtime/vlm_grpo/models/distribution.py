@@ -6,9 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlm_grpo.findings import InputError
-from vlm_grpo.models.encoding import Encoder
-
 
 @dataclass(frozen=True)
 class TokenDistribution:
@@ -52,18 +49,3 @@ class _ChosenLogprobs(torch.autograd.Function):
         logprobs, tokens = ctx.saved_tensors
         gradient = gradient[:, None] / ctx.temperature
         return logprobs.exp_().mul_(-gradient).scatter_add_(1, tokens, gradient).to(ctx.dtype), None, None, None
-
-
-def end_token_ids(model: Any, encoder: Encoder) -> tuple[int, ...]:
-    """Every token that any of the model's files calls an end."""
-    vocabulary = encoder.tokenizer.get_added_vocab()
-    ids = {vocabulary[token] for token in encoder.adapter.turn_end_tokens if token in vocabulary}
-    for holder in (model.generation_config, model.config, model.config.get_text_config(), encoder.tokenizer):
-        declared = getattr(holder, "eos_token_id", None)
-        ids.update([] if declared is None else [declared] if isinstance(declared, int) else declared)
-    # A config's default can lie outside a model's real vocabulary.
-    ids = {token for token in ids if 0 <= token < model.config.get_text_config().vocab_size}
-    if not ids:
-        fix = "Set eos_token_id in its generation_config.json."
-        raise InputError("model-unreadable", "The model names no end token.", fix, model.name_or_path)
-    return tuple(sorted(ids))

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jinja2 import TemplateError
 from PIL import Image
 from torch import Tensor
 
@@ -17,10 +16,11 @@ from vlm_grpo.data.images import load_image
 from vlm_grpo.data.videos import Video, load_video
 from vlm_grpo.findings import InputError, describe
 from vlm_grpo.models.adapter import Adapter
+from vlm_grpo.models.chat import ChatRenderer
+from vlm_grpo.models.replies import REPLY_TAGS, ReplyDecoder, end_token_ids
 
 Size = tuple[int, int]
 
-_REPLY_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 _REPLY_MARK = "zqREPLYqz"
 PROBE = Origin("<generated>", 0)
 
@@ -66,7 +66,9 @@ class ImageCost:
 
 
 class Encoder:
-    def __init__(self, settings: Settings, adapter: Adapter, processor: Any) -> None:
+    def __init__(
+        self, settings: Settings, adapter: Adapter, processor: Any, generation_config: Any = None
+    ) -> None:
         self.adapter = adapter
         self.processor = processor
         self.tokenizer = getattr(processor, "tokenizer", processor)
@@ -75,16 +77,16 @@ class Encoder:
         self.resizes_first = any(limits) and not adapter.limit_pixels(processor, *limits)
         names = self.tokenizer.convert_ids_to_tokens(sorted(adapter.placeholder_ids()))
         self._placeholders = set(filter(None, [*names, getattr(processor, "image_token", None)]))
-        special = {
-            id_: token.content for id_, token in self.tokenizer.added_tokens_decoder.items() if token.special
-        }
-        self._hidden_ids = {
-            id_ for id_, text in special.items() if text not in _REPLY_TAGS and settings.skip_special_tokens
-        }
-        reserved = sorted(({*special.values()} - {*_REPLY_TAGS}) | self._placeholders)
+        special = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+        reserved = sorted((special - {*REPLY_TAGS}) | self._placeholders)
         self._reserved = re.compile("|".join(map(re.escape, reserved)) or "(?!)")
-        self._cost_by_size: dict[Size, ImageCost] = {}
-        self.prefill, self._starts_mid_line = self._inspect_reply_start()
+        self._costs: dict[tuple[Size, int], ImageCost] = {}
+        self._chat = ChatRenderer(processor, settings, bool(adapter.media_kinds))
+        self.end_ids = end_token_ids(adapter, self.tokenizer, generation_config)
+        self.replies = ReplyDecoder(
+            self.tokenizer, adapter, self.end_ids, self._reply_opening(), settings.skip_special_tokens
+        )
+        self.prefill = self.replies.prefill
         context = getattr(adapter.config.get_text_config(), "max_position_embeddings", None)
         self._room = context - settings.max_completion_length if context else math.inf
         packable = settings.pack_max_length and settings.pack_max_length + 1
@@ -142,15 +144,17 @@ class Encoder:
             raise origin.error("media-unsupported", problem, "Use a model of another family.")
         media = []
         if images and self.adapter.shares_media:
-            keys = [_key(image.size, image.tobytes()) for image in originals]
+            is_untiled = len(images) > 1 and self.adapter.tiles_only_single_images
+            keys = [_key(image.size, image.tobytes()) + "-untiled" * is_untiled for image in originals]
             media += [
                 EncodedMedia("image", *pair)
                 for pair in zip(keys, self._split(inputs, images, origin), strict=True)
             ]
         if videos:
             keys = [_key(video.frames.shape, video.frames.tobytes()) for video in videos]
+            kind = "image" if self.adapter.frames_are_images else "video"
             pixels = self.adapter.split_media("video", inputs) or []
-            media += [EncodedMedia("video", *pair) for pair in zip(keys, pixels, strict=True)]
+            media += [EncodedMedia(kind, *pair) for pair in zip(keys, pixels, strict=True)]
         sizes = (originals[0].size, self.adapter.resized_size(self.processor, inputs)) if images else (None, None)
         return Prompt(example, inputs, tuple(media), sizes)
 
@@ -168,38 +172,29 @@ class Encoder:
 
     def render(self, example: Example, *, open_reply: bool = True) -> str:
         self._require_usable(example)
-        chat = example.chat()
-        if not self.adapter.media_kinds:
-            chat = [{"role": message.role, "content": message.text} for message in example.messages]
-        options = {"tools": example.tools} if example.tools else {}
-        try:
-            return self.processor.apply_chat_template(
-                chat,
-                tokenize=False,
-                add_generation_prompt=open_reply,
-                **options,
-                **self._settings.chat_template_kwargs,
-            )
-        except (TemplateError, TypeError) as error:
-            problem = f"The model's chat template rejects this row ({describe(error)})."
-            raise example.origin.error("bad-row", problem, "Use the roles and order that it expects.") from error
+        return self._chat.render(example, open_reply)
 
     def measure(self, example: Example, sizes: Sequence[Size]) -> int:
         """The length that `encode` would give. For images, their sizes are enough to tell."""
         if any(media.kind == "video" for media in example.media):
             return len(self.encode(example))
-        return self._count(self.render(example)) + sum(
-            self.image_cost(size, example.origin).tokens for size in sizes
-        )
+        count = 2 if len(sizes) > 1 and self.adapter.tiles_only_single_images else 1
+        costs = (self._cost(size, count, example.origin) for size in sizes)
+        return self._count(self.render(example)) + sum(cost.tokens for cost in costs)
 
     def image_cost(self, size: Size, origin: Origin = PROBE) -> ImageCost:
-        if size not in self._cost_by_size:
-            text = self.render(replace(probe(Media(b""), "?"), origin=origin))
-            inputs = self._process(text, [self._fit(Image.new("RGB", size))], [], origin)
-            tokens = inputs["input_ids"].shape[1] - self._count(text)
+        """As the only image of a prompt."""
+        return self._cost(size, 1, origin)
+
+    def _cost(self, size: Size, count: int, origin: Origin) -> ImageCost:
+        """Of each image, in a prompt with that many."""
+        if (size, count) not in self._costs:
+            text = self.render(replace(probe(*[Media(b"")] * count, "?"), origin=origin))
+            inputs = self._process(text, [self._fit(Image.new("RGB", size))] * count, [], origin)
+            tokens = (inputs["input_ids"].shape[1] - self._count(text)) // count
             grid = inputs["image_grid_thw"][0].tolist() if "image_grid_thw" in inputs else None
-            self._cost_by_size[size] = ImageCost(tokens, self.adapter.resized_size(self.processor, inputs), grid)
-        return self._cost_by_size[size]
+            self._costs[size, count] = ImageCost(tokens, self.adapter.resized_size(self.processor, inputs), grid)
+        return self._costs[size, count]
 
     def check_length(self, example: Example, length: int) -> None:
         settings = self._settings
@@ -223,22 +218,17 @@ class Encoder:
         raise example.origin.error("prompt-too-long", message, ", ".join(fixes) + ", or shorten the row.")
 
     def reply_text(self, token_ids: Sequence[int]) -> str:
-        """The reply as rewards see it, with the part that the chat template pre-filled."""
-        visible = [token for token in token_ids if token not in self._hidden_ids]
-        text = self.tokenizer.decode(visible, clean_up_tokenization_spaces=False)
-        # After "Assistant:" the model writes the separating space itself.
-        return self.prefill + (text.removeprefix(" ") if self._starts_mid_line else text)
-
-    def reply_tokens(self, text: str) -> list[int]:
-        """What the model would have to sample for its reply to read like this. For preflight only."""
-        if self.prefill and text.startswith("<think>"):
-            text = text.partition("</think>")[2] if "</think>" in self.prefill else text.removeprefix("<think>")
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        """The reply as rewards see it, from its sampled tokens with the end token."""
+        return self.replies.text(token_ids)
 
     def _require_usable(self, example: Example) -> None:
         for kind in {media.kind for media in example.media} - set(self.adapter.media_kinds):
             problem = f"The row has {kind} input, which is not supported for {self.adapter.config.model_type}."
             raise example.origin.error("media-unsupported", problem, "Remove the row, or use a Qwen-VL model.")
+        has_video = any(media.kind == "video" for media in example.media)
+        if has_video and len(example.media) > 1 and self.adapter.frames_are_images:
+            problem = f"{self.adapter.config.model_type} takes a video only as the one image or video of its row."
+            raise example.origin.error("media-unsupported", problem, "Split the row, or use a Qwen-VL model.")
         for placeholder in self._placeholders:
             if any(placeholder in message.text for message in example.messages):
                 problem = f"The text holds {placeholder}, which this model reserves for pixels."
@@ -254,11 +244,10 @@ class Encoder:
         pixels_a_token = math.prod(sample.resized) // (sample.tokens + 1)
         return f"set --max_pixels {(room // len(example.media) + 1) * pixels_a_token}"
 
-    def _inspect_reply_start(self) -> tuple[str, bool]:
+    def _reply_opening(self) -> str:
         opened, closed = self.render(probe("?")), self.render(probe("?"), open_reply=False)
-        opening = opened[len(closed) :] if opened.startswith(closed) else opened.rpartition("?")[2]
-        prefill = opening[opening.index("<think>") :] if "<think>" in opening else ""
-        return prefill, not prefill and not opened[-1].isspace()
+        added = opened[len(closed) :] if opened.startswith(closed) else opened.rpartition("?")[2]
+        return added or opened[-1]
 
     def _count(self, text: str) -> int:
         return len(self.tokenizer(text, add_special_tokens=self._lacks_start(text), verbose=False)["input_ids"])
@@ -289,9 +278,7 @@ class Encoder:
     ) -> dict[str, Tensor]:
         media: dict[str, Any] = {"images": [images]} if images else {}
         if videos:
-            metadata = [
-                {"total_num_frames": v.total_frames, "fps": v.fps, "frames_indices": v.indices} for v in videos
-            ]
+            metadata = [video.metadata for video in videos]
             media |= {"videos": [v.frames for v in videos], "video_metadata": metadata, "do_sample_frames": False}
         adds_start = is_start and self._lacks_start(text)
         try:

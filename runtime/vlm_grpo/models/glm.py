@@ -1,16 +1,18 @@
-from typing import Any
+from typing import Any, ClassVar
 
+from vlm_grpo.data.boxes import ANSWER_MARKERS
 from vlm_grpo.models.qwen import GridAdapter
 
 
 class Glm4vAdapter(GridAdapter):
-    model_types = ("glm4v",)
-    projector = ("model.visual.merger", "model.visual.downsample")
+    model_types: ClassVar[tuple[str, ...]] = ("glm4v",)
+    projector: tuple[str, ...] = ("model.visual.merger", "model.visual.downsample")
     # Its template has no end-of-turn token: a reply ends where the next role begins.
     turn_end_tokens = ("<|user|>", "<|observation|>")
     media_kinds = ("image",)
     box_syntax = "box_tokens"
-    takes_task_templates = False
+    answer_markers = ANSWER_MARKERS
+    takes_task_templates: ClassVar[bool] = False
 
     def limit_pixels(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> bool:
         # Its limits count an image once for each frame of a temporal patch.
@@ -18,3 +20,12 @@ class Glm4vAdapter(GridAdapter):
         return super().limit_pixels(
             processor, min_pixels and min_pixels * frames, max_pixels and max_pixels * frames
         )
+
+
+class Glm4vMoeAdapter(Glm4vAdapter):
+    """GLM-4.5V and GLM-4.6V."""
+
+    model_types = ("glm4v_moe",)
+    # Stored runs of this family had these two values, and resume only with them.
+    projector = ("model.visual.merger",)
+    takes_task_templates = True

@@ -5,16 +5,21 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import InternVLForConditionalGeneration
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.findings import InputError
+from vlm_grpo.models import original_internvl
 from vlm_grpo.models.adapter import Adapter
 from vlm_grpo.models.attention import use_planned_attention
 from vlm_grpo.models.device import Placement
-from vlm_grpo.models.distribution import TokenDistribution, end_token_ids
+from vlm_grpo.models.distribution import TokenDistribution
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.features import FeatureStore
+from vlm_grpo.models.file_layout import safetensors_files, unused_tensors
 from vlm_grpo.models.fp32_head import Fp32Head
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.routing import Routing, routers_of
@@ -35,17 +40,25 @@ def load_weights(settings: Settings, source: ModelSource, placement: Placement, 
     if placement.attention:
         kwargs["attn_implementation"] = placement.attention
     with reading_model(source.weights):
-        model, loading = source.adapter.auto_class.from_pretrained(
-            source.weights, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs
-        )
+        model, loading = _from_pretrained(source, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs)
         if absent := sorted({*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}):
             message = f"{len(absent)} weights are missing or misshapen and would be random, such as {absent[0]}."
             raise InputError("weights-missing", message, "Download or export the model again.", source.weights)
         for lora in source.loras:
             model = _merge_lora(model, lora)
+    _record_tying(model)
+    source.adapter.prepare_model(model)
     if settings.fp32_lm_head:
         model.set_output_embeddings(Fp32Head(model.get_output_embeddings()))
     return model.eval()
+
+
+def load_unused_tensors(model: Any, source: ModelSource) -> dict[str, Tensor]:
+    """What the model's files hold besides its weights. Call it before LoRA renames any layer."""
+    if source.is_original_internvl:
+        return {}
+    with reading_model(source.weights):
+        return unused_tensors(model, safetensors_files(source.weights, source.hub_kwargs))
 
 
 def load_for_sharding(settings: Settings, source: ModelSource, placement: Placement) -> Any:
@@ -84,7 +97,7 @@ def make_policy(settings: Settings, model: Any, encoder: Encoder, placement: Pla
         _checkpoint_activations(model)
     shares_prompt = settings.share_prompt and adapter.prompt_sharing_obstacle is None
     if shares_prompt:
-        use_planned_attention(model)
+        use_planned_attention(model, adapter)
         _freeze_dynamic_rope(model)
     # A kernel that the settings name, and that works, is left alone.
     has_own_kernel = settings.attn_implementation and settings.attn_implementation == placement.attention
@@ -93,7 +106,7 @@ def make_policy(settings: Settings, model: Any, encoder: Encoder, placement: Pla
     distribution = TokenDistribution(
         settings.temperature,
         tuple(sorted(adapter.placeholder_ids())),
-        end_token_ids(model, encoder),
+        encoder.end_ids,
         settings.min_completion_length,
     )
     features = FeatureStore(model, adapter, settings.vision_cache_mb << 20)
@@ -119,7 +132,7 @@ def make_reference(settings: Settings, policy: Policy, start: Any | None) -> Pol
             own.data = own.data.to(policy.device) if trained.requires_grad else trained.data
         start.to(policy.device)
         if policy.shares_prompt:
-            use_planned_attention(start)
+            use_planned_attention(start, policy.adapter)
         if policy.varlen and has_windowed_attention(policy.model):
             use_windowed_attention(start, policy.varlen)
         reference = replace(policy, routing=None, model=start)
@@ -128,27 +141,61 @@ def make_reference(settings: Settings, policy: Policy, start: Any | None) -> Pol
     return reference
 
 
+def _from_pretrained(source: ModelSource, **options: Any) -> Any:
+    if not source.is_config_repaired:
+        return source.adapter.auto_class.from_pretrained(source.weights, **options)
+    config = source.adapter.config  # it has the overrides already
+    options = {key: value for key, value in options.items() if key == "dtype" or not hasattr(config, key)}
+    if not source.is_original_internvl:
+        return source.adapter.auto_class.from_pretrained(source.weights, config=config, **options)
+    if not (files := safetensors_files(source.weights, source.hub_kwargs)):
+        raise OSError("it has no safetensors files; `vlm-grpo checkpoint export` converts other formats")
+    tensors = original_internvl.converted_tensors({k: v for file in files for k, v in load_file(file).items()})
+    model, loading = InternVLForConditionalGeneration.from_pretrained(
+        None, config=config, state_dict=tensors, **options
+    )
+    model.generation_config = source.generation_config or model.generation_config
+    return model, loading
+
+
+def _record_tying(model: Any) -> None:
+    """Makes the config say whether the head is the embeddings. Without weight files, vLLM has only the config.
+
+    InternVL's config defaults to tied, and its published weights have a head of their own.
+    """
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
 def _require_parts(model: Any, adapter: Adapter, frozen_parts: set[str]) -> None:
     present = {adapter.part_of(name) for name, _ in model.named_parameters()}
     if not present - frozen_parts:
         raise InputError("settings-conflict", "Every part of the model is frozen.", "Remove one freeze_* setting.")
-    if adapter.media_kinds and "tower" in frozen_parts - present:
+    if adapter.media_kinds and adapter.has_tower and "tower" in frozen_parts - present:
         message = "The vision tower of this model cannot be told from the rest, so it cannot be frozen."
         raise InputError("setting-unsupported", message, "Name its modules in a --model_adapter file.")
 
 
 def _merge_lora(model: Any, folder: str) -> Any:
-    from peft import PeftModel
+    from peft import PeftModel, load_peft_weights
 
     wrapper = PeftModel.from_pretrained(model, folder)
-    if not any(weight.any() for name, weight in wrapper.named_parameters() if "lora_B" in name):
+    loaded = sum(bool(weight.any()) for name, weight in wrapper.named_parameters() if "lora_B" in name)
+    stored = sum(
+        bool(weight.any()) for name, weight in load_peft_weights(folder, "cpu").items() if "lora_B" in name
+    )
+    if 0 < loaded < stored:
+        message = f"{stored - loaded} of this LoRA adapter's {stored} layers have names that the model does not."
+        fix = "Merge it with `vlm-grpo checkpoint export`, which knows the older names, and train from the result."
+        raise InputError("weights-missing", message, fix, folder)
+    if not loaded:
         message = "This LoRA adapter changes nothing: it is untrained, or its names do not match the model's."
         raise InputError("weights-missing", message, "Merge it with the versions that trained it.", folder)
     head = getattr(model.get_output_embeddings(), "base_layer", None)
     if head is not None and head.weight is model.get_input_embeddings().weight:
         # VLM-R1 adapts the head. Merged into a tied weight, that would change the embeddings too.
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     merged = wrapper.merge_and_unload()
     vars(merged).pop("peft_config", None)
     return merged

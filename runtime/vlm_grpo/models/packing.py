@@ -4,7 +4,7 @@ The row is [prompt A, A's completions, prompt B, B's completions, ...]. A comple
 its prompt, and it attends to that prompt and to itself. Its last token predicts nothing, so it is left out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vlm_grpo.models.causal import attend_causally
+from vlm_grpo.models.masks import CAUSAL, AttentionPattern, attend_masked, is_among
 from vlm_grpo.models.varlen import Kernel, Spans, attend_shared_prompts, shared_prompt_spans, suits_width
 
 
@@ -39,8 +40,18 @@ class _Layout:
     unpadded: Tensor
 
 
+# Of one segment's prompt, and of its padded completions.
+_Masks = tuple[Tensor | None, Tensor | None]
+
+
 class PackedRow:
-    def __init__(self, segments: Sequence[Segment], device: torch.device, kernel: Kernel | None = None) -> None:
+    def __init__(
+        self,
+        segments: Sequence[Segment],
+        device: torch.device,
+        kernel: Kernel | None = None,
+        placeholder_ids: Collection[int] = (),
+    ) -> None:
         ids, positions, predictors, prompt_ends = [], [], [], []
         start = 0
         for segment in segments:
@@ -56,12 +67,16 @@ class PackedRow:
                 positions.append((first_position + own).expand(*segment.prompt_positions.shape[:-1], -1))
                 predictors += [prompt_ends[-1], *range(start, start + len(steps))]
                 start += len(steps)
+        self.is_image = is_among(torch.cat(ids), placeholder_ids)  # on the host
         self.input_ids = torch.cat(ids)[None].to(device)
         self.position_ids = torch.cat(positions, dim=-1).unsqueeze(-2).to(device)
         # For every completion token, in order, the place in the row whose logits predict it.
         self.predictors = torch.tensor(predictors, dtype=torch.long, device=device)
         self.prompt_ends = prompt_ends
         self._segments, self._device, self._kernel = segments, device, kernel
+        self._longest = max(len(one.prompt_ids) + max(one.tail_lengths, default=0) for one in segments)
+        self._has_images = bool(self.is_image.any())
+        self._masks: dict[AttentionPattern, list[_Masks]] = {}
 
     @cached_property
     def _layouts(self) -> list[_Layout]:
@@ -71,19 +86,49 @@ class PackedRow:
     def _sequences(self) -> tuple[Spans, Tensor]:
         return shared_prompt_spans([(len(s.prompt_ids), s.tail_lengths) for s in self._segments], self._device)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        if self._kernel and suits_width(query.shape[-1]) and value.shape[-1] == query.shape[-1]:
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        pattern: AttentionPattern = CAUSAL,
+    ) -> Tensor:
+        is_causal = pattern.is_causal_for(self._longest, self._has_images)
+        if is_causal and self._kernel and suits_width(query.shape[-1]) and value.shape[-1] == query.shape[-1]:
             return attend_shared_prompts(self._kernel, *self._sequences, query, key, value, scale)
-        sizes = [size for layout in self._layouts for size in (layout.prompt_length, layout.tail_length)]
+        masks = [(None, None)] * len(self._layouts) if is_causal else self._masks_of(pattern)
         # One split has one backward node; a slice for each segment would each fill a tensor of the row's size.
-        pieces = list(zip(*(tensor.split(sizes, dim=2) for tensor in (query, key, value)), strict=True))
+        pieces = list(zip(*(tensor.split(self._sizes, dim=2) for tensor in (query, key, value)), strict=True))
         outputs = []
-        for layout, prompt, tail in zip(self._layouts, pieces[::2], pieces[1::2], strict=True):
+        for layout, (prompt_mask, tail_mask), prompt, tail in zip(
+            self._layouts, masks, pieces[::2], pieces[1::2], strict=True
+        ):
             q, k, v = prompt
-            outputs.append(attend_causally(q, k, v, scale)[0].transpose(0, 1))
+            outputs.append(_attend(q, k, v, prompt_mask, scale)[0].transpose(0, 1))
             if layout.tail_length:
-                outputs.append(_attend_completions(layout, prompt, tail, scale))
+                outputs.append(_attend_completions(layout, prompt, tail, tail_mask, scale))
         return torch.cat(outputs)[None]
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [size for layout in self._layouts for size in (layout.prompt_length, layout.tail_length)]
+
+    def _masks_of(self, pattern: AttentionPattern) -> list[_Masks]:
+        if pattern not in self._masks:
+            parts = self.is_image.to(self._device).split(self._sizes)
+            self._masks[pattern] = [
+                (pattern.mask(prompt[None]), pattern.mask(tail[layout.padded], layout.prompt_length))
+                for layout, prompt, tail in zip(self._layouts, parts[::2], parts[1::2], strict=True)
+            ]
+        return self._masks[pattern]
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    if mask is None:
+        return attend_causally(query, key, value, scale)
+    return attend_masked(query, key, value, mask, scale)
 
 
 def _layout(segment: Segment, device: torch.device) -> _Layout:
@@ -95,7 +140,7 @@ def _layout(segment: Segment, device: torch.device) -> _Layout:
 
 
 def _attend_completions(
-    layout: _Layout, prompt: Sequence[Tensor], tail: Sequence[Tensor], scale: float | None
+    layout: _Layout, prompt: Sequence[Tensor], tail: Sequence[Tensor], mask: Tensor | None, scale: float | None
 ) -> Tensor:
     count, longest = layout.padded.shape
     query, own_key, own_value = (
@@ -105,4 +150,4 @@ def _attend_completions(
     key = torch.cat([prompt[1].expand(count, -1, -1, -1), own_key], dim=2)
     value = torch.cat([prompt[2].expand(count, -1, -1, -1), own_value], dim=2)
     # Padding is on the right, so causality alone hides it from every real token.
-    return attend_causally(query, key, value, scale).transpose(1, 2).flatten(0, 1).index_select(0, layout.unpadded)
+    return _attend(query, key, value, mask, scale).transpose(1, 2).flatten(0, 1).index_select(0, layout.unpadded)

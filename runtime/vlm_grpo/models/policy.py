@@ -54,7 +54,7 @@ class Policy:
         return Segment(prompt.token_ids, self.adapter.positions(self.model, prompt.inputs), completions)
 
     def pack(self, segments: Sequence[Segment]) -> PackedRow:
-        return PackedRow(segments, self.device, self.varlen)
+        return PackedRow(segments, self.device, self.varlen, self.distribution.placeholder_ids)
 
     def positions(self, stretches: Sequence[Stretch], axes: Sequence[int]) -> Tensor:
         """From 0. Each stretch goes on from the largest position before it, as text does after an image."""

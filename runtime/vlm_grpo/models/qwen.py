@@ -1,6 +1,8 @@
 """The Qwen-VL families: images of any size, and positions on three axes (M-RoPE)."""
 
+import itertools
 from collections.abc import Mapping, Sequence
+from types import MethodType
 from typing import Any, ClassVar
 
 import torch
@@ -25,6 +27,10 @@ class GridAdapter(Adapter):
     box_syntax: ClassVar[Syntax] = "json"
     # Whether the video processor's limits are for one frame, rather than for the whole video.
     limits_each_frame: ClassVar[bool] = False
+
+    def prepare_model(self, model: Any) -> None:
+        if "video" in self.media_kinds:
+            model.base_model.get_rope_index = MethodType(_rope_index, model.base_model)
 
     def limit_pixels(self, processor: Any, min_pixels: int | None, max_pixels: int | None) -> bool:
         _limit(processor.image_processor.size, min_pixels, max_pixels)
@@ -68,6 +74,7 @@ class Qwen3VLAdapter(GridAdapter):
 
     model_types = ("qwen3_vl", "qwen3_vl_moe")
     projector = ("model.visual.merger", "model.visual.deepstack_merger_list")
+    transposed_in_files = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
 
     def encode_media(self, model: Any, kind: str, inputs: Mapping[str, Tensor]) -> Features:
         output = getattr(model.base_model, f"get_{kind}_features")(**inputs, return_dict=True)
@@ -82,6 +89,32 @@ class Qwen35Adapter(GridAdapter):
     """Its linear-attention layers carry state from token to token, so it shares images but not prompts."""
 
     model_types = ("qwen3_5", "qwen3_5_moe")
+    gpu_kernel_packages: ClassVar[dict[str, str]] = {
+        "fla": "flash-linear-attention",
+        "causal_conv1d": "causal-conv1d",
+    }
+
+
+def _rope_index(base: Any, input_ids: Tensor, mm_token_type_ids: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
+    """The model's own positions, with whatever follows a video moved to after the video's largest position.
+
+    That is the rule of the original code and of vLLM. transformers 5.25 looks only at a video's height and width,
+    so that the question overlaps the time axis of a long video. Where it is right, nothing moves.
+    """
+    positions, offsets = type(base).get_rope_index(base, input_ids, mm_token_type_ids, **inputs)
+    if inputs.get("video_grid_thw") is None:
+        return positions, offsets
+    mask = inputs.get("attention_mask")
+    for row, kinds in enumerate(mm_token_type_ids):
+        real = (torch.ones_like(kinds) if mask is None else mask[row]).nonzero()[:, 0]
+        lengths = [len(list(run)) for _, run in itertools.groupby(kinds[real].tolist())]
+        following = 0
+        for places in real.split(lengths):
+            run = positions[:, row, places]
+            positions[:, row, places] = run = run - run.min() + following
+            following = int(run.max()) + 1
+        offsets[row] = following - len(real)
+    return positions, offsets
 
 
 def _limit(size: Any, min_pixels: int | None, max_pixels: int | None) -> None:

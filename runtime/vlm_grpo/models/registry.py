@@ -9,10 +9,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TE
 
 from vlm_grpo.findings import InputError
 from vlm_grpo.models.adapter import Adapter
+from vlm_grpo.models.gemma import Gemma3Adapter, Gemma4Adapter, Gemma4UnifiedAdapter
 from vlm_grpo.models.generic import GenericAdapter, GenericTextAdapter
-from vlm_grpo.models.glm import Glm4vAdapter
-from vlm_grpo.models.idefics3 import Idefics3Adapter
+from vlm_grpo.models.glm import Glm4vAdapter, Glm4vMoeAdapter
+from vlm_grpo.models.idefics3 import Idefics3Adapter, SmolVLM2Adapter
 from vlm_grpo.models.internvl import InternVLAdapter
+from vlm_grpo.models.llava import LlavaOnevisionAdapter
 from vlm_grpo.models.qwen import Qwen2VLAdapter, Qwen3VLAdapter, Qwen25VLAdapter, Qwen35Adapter
 from vlm_grpo.models.text import TextAdapter
 from vlm_grpo.user_code import import_file, user_code
@@ -20,12 +22,18 @@ from vlm_grpo.user_code import import_file, user_code
 ENTRY_POINT_GROUP = "vlm_grpo.adapters"
 _BUILT_IN = (
     Idefics3Adapter,
+    SmolVLM2Adapter,
     Qwen2VLAdapter,
     Qwen25VLAdapter,
     Qwen3VLAdapter,
     Qwen35Adapter,
     InternVLAdapter,
     Glm4vAdapter,
+    Glm4vMoeAdapter,
+    Gemma3Adapter,
+    Gemma4Adapter,
+    Gemma4UnifiedAdapter,
+    LlavaOnevisionAdapter,
     TextAdapter,
 )
 ADAPTERS: dict[str, type[Adapter]] = {name: adapter for adapter in _BUILT_IN for name in adapter.model_types}

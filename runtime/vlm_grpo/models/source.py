@@ -1,20 +1,20 @@
 """A model's files, short of its weights: config, adapter and processor."""
 
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
-from transformers.utils import find_adapter_config_file
+from transformers import AutoConfig, AutoProcessor, GenerationConfig, PreTrainedConfig
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file, find_adapter_config_file
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.files import read_text
 from vlm_grpo.findings import InputError, MissingDependency, describe, did_you_mean
+from vlm_grpo.models import original_internvl
 from vlm_grpo.models.adapter import Adapter
 from vlm_grpo.models.names import require_model_folder
 from vlm_grpo.models.registry import adapter_for
@@ -28,6 +28,14 @@ class ModelSource:
     loras: tuple[str, ...]  # earlier LoRA adapters to merge into them, oldest first
     hub_kwargs: dict[str, Any]
     adapter: Adapter
+    generation_config: Any  # None without its file
+    stored_config: dict[str, Any]  # config.json as it is
+    # Whether the adapter's config is a repair of that file, which transformers would misread or refuse.
+    is_config_repaired: bool
+
+    @property
+    def is_original_internvl(self) -> bool:
+        return self.stored_config.get("model_type") == original_internvl.MODEL_TYPE
 
 
 @contextmanager
@@ -61,16 +69,24 @@ def locate_model(settings: Settings, name: str) -> ModelSource:
                 raise ValueError("the LoRA adapters name each other as their base")
         if settings.model_revision:
             hub_kwargs["revision"] = settings.model_revision
-        _refuse_original_internvl(name, hub_kwargs)
-        config = AutoConfig.from_pretrained(name, **settings.model_init_kwargs | hub_kwargs)
-    return ModelSource(name, tuple(loras), hub_kwargs, adapter_for(config, settings.model_adapter))
+        stored, _ = PreTrainedConfig.get_config_dict(name, **hub_kwargs)
+        config, is_repaired = _read_config(name, stored, settings.model_init_kwargs, hub_kwargs)
+        generation = _read_generation_config(name, hub_kwargs)
+    adapter = adapter_for(config, settings.model_adapter)
+    return ModelSource(name, tuple(loras), hub_kwargs, adapter, generation, stored, is_repaired)
 
 
 def load_processor(settings: Settings, source: ModelSource) -> Any:
     with_processor = [lora for lora in source.loras if Path(lora, "tokenizer_config.json").exists()]
     name = settings.processor_name_or_path or [source.weights, *with_processor][-1]
     with reading_model(name):
-        processor = AutoProcessor.from_pretrained(name, **source.hub_kwargs)
+        has_own = name != source.weights and Path(name, "processor_config.json").exists()
+        if source.is_original_internvl and not has_own:
+            processor = original_internvl.converted_processor(
+                source.stored_config, source.adapter.config, name, source.hub_kwargs
+            )
+        else:
+            processor = AutoProcessor.from_pretrained(name, **source.hub_kwargs)
         tile_limit = source.adapter.tile_limit
         tiles = {tile_limit: settings.max_anyres_num} if tile_limit and settings.max_anyres_num else {}
         if changes := settings.processor_kwargs | tiles:
@@ -83,15 +99,34 @@ def load_processor(settings: Settings, source: ModelSource) -> Any:
     return processor
 
 
-def _refuse_original_internvl(name: str, hub_kwargs: dict[str, Any]) -> None:
-    stored, _ = PreTrainedConfig.get_config_dict(name, **hub_kwargs)
-    if stored.get("model_type") == "internvl_chat":
-        # The path only suggests a name here; it never chooses the family.
-        release = re.search(r"InternVL[\w.-]*", name)
-        converted = f"OpenGVLab/{release[0] if release else 'InternVL3-2B'}-hf"
-        message = "This is an original InternVL checkpoint, whose remote code does not run under transformers 5."
-        fix = f"Use its -hf counterpart, such as {converted}, or convert it with transformers' InternVL script."
-        raise InputError("model-unsupported", message, fix, name)
+def _read_config(
+    name: str, stored: dict[str, Any], overrides: dict[str, Any], hub_kwargs: dict[str, Any]
+) -> tuple[Any, bool]:
+    """The config, and whether it had to be repaired."""
+    if stored.get("model_type") == original_internvl.MODEL_TYPE:
+        converted = original_internvl.converted_config(stored, name, hub_kwargs)
+        kind, values = type(converted), converted.to_dict()
+    else:
+        config = AutoConfig.from_pretrained(name, **overrides | hub_kwargs)
+        if "text_config" in stored or "text_config" not in config.sub_configs or "num_hidden_layers" not in stored:
+            return config, False
+        if "num_hidden_layers" not in vars(config):  # the class has moved the language model's settings itself
+            return config, False
+        kind, values = type(config), _nested(stored, vars(type(config)()).keys())
+    return kind.from_dict(values | {"_name_or_path": name}, **overrides), True
+
+
+def _nested(flat: dict[str, Any], own_keys: Collection[str]) -> dict[str, Any]:
+    """GLM-4.1V's file has the language model's settings at the top, where transformers 5 ignores them."""
+    own = {key: value for key, value in flat.items() if key in own_keys or key in ("model_type", "torch_dtype")}
+    return own | {"text_config": {key: value for key, value in flat.items() if key not in own}}
+
+
+def _read_generation_config(name: str, hub_kwargs: dict[str, Any]) -> Any:
+    options = {key: value for key, value in hub_kwargs.items() if key != "trust_remote_code"}
+    if cached_file(name, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False, **options):
+        return GenerationConfig.from_pretrained(name, **options)
+    return None
 
 
 def _configure_images(processor: Any, changes: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 import copy
 import io
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,8 +12,8 @@ from PIL import Image
 from torch import Tensor
 
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.data.example import Example, Media
-from vlm_grpo.findings import describe
+from vlm_grpo.data.example import Example, Media, Message
+from vlm_grpo.findings import InputError, describe, excerpt
 from vlm_grpo.learner.learner import Learner
 from vlm_grpo.model_setup import load_learner, open_model
 from vlm_grpo.models.device import choose_placement
@@ -27,6 +27,8 @@ from vlm_grpo.rollout.sampler import BuiltinSampler
 _GROUP = 3
 _LOGPROB_TOLERANCE = 5e-4
 _GRADIENT_TOLERANCE = 1e-4
+_SENTENCE = "Keep it short."
+_REPLY = "<think>2+1</think><answer>3</answer>"
 _SIZES = ((112, 84), (56, 140), (84, 84))
 
 
@@ -41,6 +43,9 @@ def check_contract(settings: Settings, report: Callable[[Clause], None]) -> list
     subject = _Subject(settings)
     checks = {
         "measured = encoded": subject.measured_equals_encoded,
+        "system prompts show": subject.system_prompts_show,
+        "observations show": subject.observations_show,
+        "replies reach rewards": subject.replies_reach_rewards,
         "alone = batched": subject.alone_equals_batched,
         "sampler = plain": subject.sampler_equals_plain,
         "fast = plain": subject.fast_equals_plain,
@@ -51,6 +56,8 @@ def check_contract(settings: Settings, report: Callable[[Clause], None]) -> list
     for name, check in checks.items():
         try:
             clauses.append(Clause(name, *check()))
+        except InputError as error:
+            clauses.append(Clause(name, False, error.findings[0].message))
         except (RuntimeError, ValueError, TypeError, LookupError, AttributeError) as error:
             clauses.append(Clause(name, False, f"it raised {describe(error, 300)}"))
         report(clauses[-1])
@@ -99,6 +106,25 @@ class _Subject:
         encoded = [len(prompt) for prompt in self.prompts]
         return measured == encoded, f"prompt lengths {measured} and {encoded}"
 
+    def system_prompts_show(self) -> tuple[bool, str]:
+        question = self._examples(seed=0)[1]
+        with_system = replace(question, messages=(Message("system", (_SENTENCE,)), *question.messages))
+        return _shows_plainly(self.encoder.render(with_system), self.encoder.render(question))
+
+    def observations_show(self) -> tuple[bool, str]:
+        example = self._examples(seed=0)[1]
+        observation = self.encoder.encode_observation(example, [Message("user", (*example.media, _SENTENCE))])
+        text = self.encoder.tokenizer.decode(observation.token_ids, skip_special_tokens=True)
+        return _shows_plainly(text, self.encoder.render(example))
+
+    def replies_reach_rewards(self) -> tuple[bool, str]:
+        """Whichever end token follows, a tagged reply is decoded to itself."""
+        tokens, end_ids = self.encoder.replies.stopped(self.encoder.replies.tokens(_REPLY)), self.encoder.end_ids
+        endings = [[]] if tokens[-1] in end_ids else [[end] for end in end_ids]
+        texts = {self.encoder.reply_text(tokens + ending) for ending in endings}
+        wrong = [text for text in texts if not text.endswith(_REPLY.partition("</think>")[2])]
+        return not wrong, f"{excerpt(_REPLY)} is graded as {excerpt(min(wrong or texts))}"
+
     def alone_equals_batched(self) -> tuple[bool, str]:
         learner = self._load(per_device_train_batch_size=1)
         alone = [group for slot in range(len(self.prompts)) for group in self._sample(learner, [slot])]
@@ -128,14 +154,17 @@ class _Subject:
         vision = self.plain[1].keys() - _learn(learner, self.groups[:1])[1].keys()
         if stray := sorted(name for name in vision if learner.policy.adapter.part_of(name) == "language"):
             return False, f"{stray[0]} serves images only, but is in neither tower nor projector"
+        parts = {"language", "projector"} | ({"tower"} if self.encoder.adapter.has_tower else set())
         for frozen, flag in (("tower", "freeze_vision_tower"), ("projector", "freeze_projector")):
+            if frozen not in parts:
+                continue
             learner = self._load(**{flag: True})
             weights, part_of = dict(learner.policy.model.named_parameters()), learner.policy.adapter.part_of
             before = {name: weight.detach().clone() for name, weight in weights.items()}
             _learn(learner, self.groups)
             learner.apply_gradients(1e-3)
             moved = {part_of(name) for name, weight in weights.items() if not torch.equal(weight, before[name])}
-            if moved != {"tower", "projector", "language"} - {frozen}:
+            if moved != parts - {frozen}:
                 return False, f"with the {frozen} frozen, these moved: {', '.join(sorted(moved))}"
         return True, "tower and projector each stay, and the rest moves"
 
@@ -152,6 +181,13 @@ class _Subject:
     def _sample(self, learner: Learner, slots: range | list[int]) -> list[Group]:
         requests = [Request(self.prompts[slot], _GROUP, (0, slot)) for slot in slots]
         return BuiltinSampler(learner.policy, self.encoder, self.settings).sample(requests, 0)
+
+
+def _shows_plainly(text: str, usual: str) -> tuple[bool, str]:
+    """The sentence is there once, and no bracket or quote of a printed Python list came with it."""
+    stray = [mark for mark in ("[{", "}]", "'text'") if text.count(mark) > usual.count(mark)]
+    place = max(0, text.find(_SENTENCE) - 30)
+    return text.count(_SENTENCE) == 1 and not stray, f"the model reads {excerpt(text[place:])}"
 
 
 def _learn(learner: Learner, groups: list[Group]) -> tuple[Tensor, dict[str, Tensor]]:

@@ -1,4 +1,7 @@
-"""Each row's ideal reply, put through the model's template and the rewards, must earn full marks. No torch."""
+"""Each row's ideal reply must earn full marks, once it is stopped, decoded and graded as a sampled one is.
+
+No torch.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,7 @@ _FULL_MARKS = 0.99  # coordinates are rounded on their way through text
 _WITHOUT_FULL_MARKS = ("length", "repetition")
 _PROBED_ROWS = 16  # for reward files and judges, which may be slow or paid for
 _REPLY_SHAPES = (TAGGED, BOXED, "Answer: {}", "#### {}", "{}")
+_END_TOKEN_FIX = "If replies stop too early, remove that token from eos_token_id in the model's config files."
 
 
 class IdealCheck(RowCheck):
@@ -30,6 +34,7 @@ class IdealCheck(RowCheck):
         self._too_long: list[Row] = []
         self._too_long_count = self._longest = 0
         self._probed: list[Row] = []
+        self._cut: list[Finding] = []
 
     def check_chunk(self, rows: Sequence[Row]) -> None:
         rows = [row for row in rows if not row.example.env]  # nobody knows an episode's ideal replies
@@ -52,13 +57,17 @@ class IdealCheck(RowCheck):
                     earned = f"{result.accuracy:.2f}" if isinstance(result, Grade) else f"nothing ({result})"
                     message = f"The ideal reply {excerpt(attempt.text, 120)} earns {earned} from {name}."
                     fix = "Correct the label, or choose rewards that suit it and each other."
+                    if self._encoder and set(attempt.token_ids[-1:]) & set(self._encoder.end_ids):
+                        message += " Its last token is one of the model's end tokens."
+                        fix += f" {_END_TOKEN_FIX}"
                     row.findings += row.example.origin.error("reward-unreachable", message, fix).findings
 
     def conclusions(self) -> list[Finding]:
         limit = self._settings.max_completion_length
         message = f"The ideal reply of {self._too_long_count:,} rows is over max_completion_length {limit}."
         fix = f"Raise it to {self._longest} at least, and leave room for the reasoning."
-        return [row.example.origin.warning("answer-too-long", message, fix) for row in self._too_long]
+        too_long = [row.example.origin.warning("answer-too-long", message, fix) for row in self._too_long]
+        return too_long + (self._cut if self._scorer.builtin_rewards else [])
 
     def probe_outside_rewards(self) -> list[Finding]:
         """Try reward files and the judge on a few rows. Their full marks are unknown, so right must beat wrong."""
@@ -87,7 +96,8 @@ class IdealCheck(RowCheck):
             return [result.score if isinstance(result, Grade) else 0.0 for result in results]
 
         wrong = scores(["I cannot tell."] * len(rows))
-        tries = (scores([shape.format(row.example.answer) for row in rows]) for shape in _REPLY_SHAPES)
+        answers = [self._marked(row.example.answer) for row in rows]
+        tries = (scores([shape.format(answer) for answer in answers]) for shape in _REPLY_SHAPES)
         return any(a > b for right in tries for a, b in zip(right, wrong, strict=True))
 
     def _ideal_text(self, row: Row) -> str:
@@ -98,11 +108,17 @@ class IdealCheck(RowCheck):
             answer = self._in_reply_frame(answer, main.boxes == "many", self._view(row))
         elif "gsm8k" in names:
             answer = answer.rpartition("####")[2].strip()
+        answer = self._marked(answer)
         in_tags = bool({"format", "rec_format"} & set(names))
         if main.ideal == TAGGED and "r1v" not in names and not in_tags and not self._asks_for_tags(row):
             return answer
         text = main.ideal.format(answer)
         return TAGGED.format(text.removeprefix("<think>a</think> ")) if in_tags and main.ideal != TAGGED else text
+
+    def _marked(self, answer: str) -> str:
+        """As the model's family writes an answer."""
+        markers = self._encoder.adapter.answer_markers if self._encoder else ()
+        return answer.join(markers) if markers and markers[0] not in answer else answer
 
     def _asks_for_tags(self, row: Row) -> bool:
         return any("<answer>" in message.text for message in row.example.messages)
@@ -140,10 +156,20 @@ class IdealCheck(RowCheck):
             return replace(attempt, model_columns=guess) if guess else attempt
         if self._encoder.prefill and not text.startswith("<think>"):
             text = f"<think>a</think>{text}"
-        tokens = self._encoder.reply_tokens(text)
+        tokens = self._sampled(row, text, self._encoder)
         grid = self._encoder.image_cost(row.sizes[0]).grid if row.sizes else None
         columns = {"image_grid_thw": grid} if grid else {}
         return replace(attempt, text=self._encoder.reply_text(tokens), token_ids=tokens, model_columns=columns)
+
+    def _sampled(self, row: Row, text: str, encoder: Encoder) -> list[int]:
+        whole = encoder.replies.tokens(text)
+        stopped = encoder.replies.stopped(whole)
+        if stopped == whole or stopped[-1] in encoder.tokenizer.added_tokens_decoder:
+            return stopped
+        # The model may be able to spell the text with other tokens, so this only warns.
+        message = f"The ideal reply holds {excerpt(encoder.tokenizer.decode(stopped[-1:]))}, which ends a reply."
+        self._cut = self._cut or [row.example.origin.warning("reward-unreachable", message, _END_TOKEN_FIX)]
+        return whole
 
 
 def _short(value: float, digits: int) -> float:

@@ -101,6 +101,8 @@ def _unused_settings(encoder: Encoder, settings: Settings, has_video: bool) -> l
     if not adapter.media_kinds:
         names = ("max_pixels", "min_pixels", "freeze_vision_modules", "freeze_vision_tower", "freeze_projector")
         reasons |= dict.fromkeys(names, "the model has no vision")
+    if not adapter.has_tower:
+        reasons["freeze_vision_tower"] = "the model has no vision tower"
     if not has_video:
         reasons |= dict.fromkeys(("video_fps", "video_max_frames"), "no row has a video")
     unused = {name: reason for name, reason in reasons.items() if settings.changed(name)}

@@ -1,6 +1,7 @@
 """Which sampler a run gets."""
 
 import secrets
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -8,17 +9,18 @@ from dataclasses import dataclass
 import torch
 
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.config.vllm_settings import wanted_rollout
+from vlm_grpo.config.vllm_settings import has_unbounded_filters, wanted_rollout
 from vlm_grpo.engines.base import Engine
-from vlm_grpo.findings import Finding, MissingDependency
+from vlm_grpo.findings import Finding, InputError, MissingDependency
 from vlm_grpo.interrupts import StopRequest
+from vlm_grpo.models.adapter import Adapter
 from vlm_grpo.models.device import choose_device, choose_placement
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.source import ModelSource
 from vlm_grpo.ranks.world import World
 from vlm_grpo.rollout.engine_sampler import EngineSampler
 from vlm_grpo.rollout.sampler import BuiltinSampler, Sampler
-from vlm_grpo.rollout.vllm.availability import SUPPORTED, vllm_obstacle
+from vlm_grpo.rollout.vllm.availability import SUPPORTED, VIDEO_FIX, video_obstacle, vllm_obstacle
 from vlm_grpo.rollout.vllm.backend import Backend
 from vlm_grpo.rollout.vllm.colocated import opened_engine
 from vlm_grpo.rollout.vllm.sampling import VllmTurns
@@ -53,11 +55,14 @@ def choose_rollout(settings: Settings, console: Console) -> Settings:
     return settings.model_copy(update={"rollout": rollout})
 
 
-def rollout_for_videos(asked: Settings, console: Console) -> Settings:
-    """vLLM's log-probs for video are not the learner's, so where --rollout did not name it, it steps aside."""
-    if asked.rollout or wanted_rollout(asked) == "builtin":
+def rollout_for_videos(asked: Settings, adapter: Adapter, console: Console) -> Settings:
+    """Where vLLM cannot take the videos, the built-in sampler runs, unless --rollout named vLLM."""
+    obstacle = video_obstacle(wanted_rollout(asked), adapter)
+    if obstacle is None or asked.debug_train:
         return choose_rollout(asked, console)
-    message = "Some rows have a video, so the built-in sampler runs, and the vllm_* settings rest."
+    if asked.rollout:
+        raise InputError("media-unsupported", f"Some rows have a video, and {obstacle}.", VIDEO_FIX)
+    message = f"Some rows have a video, and {obstacle}. The built-in sampler runs; vllm_* settings have no effect."
     console.report(Finding("note", "vllm-fallback", message, "None needed."))
     return asked.model_copy(update={"rollout": "builtin"})
 
@@ -71,6 +76,7 @@ def opened_samplers(
     world: World,
     stop: StopRequest,
     console: Console,
+    has_video: bool = False,
 ) -> Iterator[Samplers]:
     if settings.rollout not in ("vllm", "vllm_server"):
         yield Samplers(
@@ -89,11 +95,14 @@ def opened_samplers(
     )
     opened: AbstractContextManager[Backend]
     if settings.rollout == "vllm":
-        opened = opened_engine(settings, encoder, placement.device, dtype, weights, world, console)
+        opened = opened_engine(settings, encoder, engine.policy.model, dtype, weights, world, console, has_video)
     else:
         from vlm_grpo.rollout.vllm.served import Servers  # it imports vLLM
 
         command = serve_command(settings, encoder, source.weights, dtype)
+        if source.is_original_internvl:  # a server would give its weights other names than the learner's
+            export = shlex.join(["vlm-grpo", "checkpoint", "export", source.weights, "--output_dir", "converted"])
+            command = f"{export} && {serve_command(settings, encoder, 'converted', dtype)}"
         opened = Servers(settings, command, weights, world, stop, console).opened()
     with opened as backend:
 
@@ -104,6 +113,8 @@ def opened_samplers(
 
 
 def _note_narrowing(settings: Settings, console: Console) -> None:
-    if settings.top_p < 1 or (settings.top_k or 0) > 0 or settings.min_p or settings.repetition_penalty != 1:
+    if settings.top_p < 1 or has_unbounded_filters(settings):
         message = "vLLM's log-probs follow top_p, top_k, min_p and repetition_penalty, which adds to sampler_gap."
+        if settings.max_sampler_gap is None and has_unbounded_filters(settings):
+            message += " So a wrong sampler cannot stop the run, unless you set --max_sampler_gap."
         console.report(Finding("note", "vllm-narrowed", message, "Remove them, to sample from the policy itself."))

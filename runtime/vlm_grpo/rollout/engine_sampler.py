@@ -53,7 +53,7 @@ class EngineSampler:
             live = advance(live, turns)
 
     def _completion(self, turn: Turn, prompt_length: int, version: int) -> Completion:
-        text = self.encoder.reply_text(turn.token_ids[:-1] if turn.finished else turn.token_ids)
+        text = self.encoder.reply_text(turn.token_ids)
         experts = None if turn.experts is None else turn.experts[prompt_length:]
         mask = [True] * len(turn.token_ids)
         return Completion(turn.token_ids, mask, turn.logprobs, turn.finished, version, text, experts=experts)

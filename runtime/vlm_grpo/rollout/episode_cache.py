@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vlm_grpo.models.causal import attend_causally
+from vlm_grpo.models.masks import AttentionPattern, attend_masked
 from vlm_grpo.rollout.decode_cache import DecodeCache, PromptRecorder
 from vlm_grpo.rollout.group import Completion
 
@@ -32,18 +33,28 @@ class ObservationPlan:
     prompts: PromptRecorder
     pasts: Sequence[Past]
     lengths: list[int]
+    is_image: Tensor  # of each token of the row, on the host
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, pattern: AttentionPattern
+    ) -> Tensor:
         outputs = []
         parts = (tensor[0].split(self.lengths, dim=1) for tensor in (query, key, value))
-        for past, queries, *new in zip(self.pasts, *parts, strict=True):
+        for past, is_image, queries, *new in zip(
+            self.pasts, self.is_image.split(self.lengths), *parts, strict=True
+        ):
             earlier = past.own.get(layer) or [tensor[:, :0] for tensor in new]
             past.own[layer] = [torch.cat([a.to(b.dtype), b], dim=1) for a, b in zip(earlier, new, strict=True)]
             keys, values = (
                 torch.cat([kept[past.prompt].transpose(0, 1), own], dim=1)[None]
                 for kept, own in zip(self.prompts.by_layer[layer], past.own[layer], strict=True)
             )
-            outputs.append(attend_causally(queries[None], keys, values, scale)[0].transpose(0, 1))
+            if pattern.is_causal_for(keys.shape[2], bool(is_image.any())):
+                attended = attend_causally(queries[None], keys, values, scale)
+            else:
+                mask = pattern.mask(is_image[None].to(keys.device), keys.shape[2] - len(is_image))
+                attended = attend_masked(queries[None], keys, values, mask, scale)
+            outputs.append(attended[0].transpose(0, 1))
         return torch.cat(outputs)[None]
 
 
@@ -55,6 +66,7 @@ class TurnCache(DecodeCache):
     ) -> None:
         counts = {prompt: len(list(run)) for prompt, run in itertools.groupby(past.prompt for past in pasts)}
         live = PromptRecorder()
+        live.has_windows = prompts.has_windows
         for layer, (keys, values) in prompts.by_layer.items():
             live.by_layer[layer] = ([keys[prompt] for prompt in counts], [values[prompt] for prompt in counts])
         self._longest = longest = max(map(len, pasts))

@@ -62,8 +62,8 @@ class CarriedTurns:
             segments.append(Segment(torch.tensor(play.completion.token_ids[play.read :]), positions))
             past.next_position = int(positions.max()) + 1
         pieces = [stretch for play in plays for stretch in play.unread if isinstance(stretch, Prompt)]
-        plan = ObservationPlan(self._prompts, pasts, lengths)
-        states = self._decoder.read(self._policy.pack(segments), pieces, plan)
+        row = self._policy.pack(segments)
+        states = self._decoder.read(row, pieces, ObservationPlan(self._prompts, pasts, lengths, row.is_image))
         self._trail.after_observations([self._numbers[play] for play in plays], lengths)
         return states
 

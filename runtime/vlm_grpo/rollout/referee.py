@@ -77,7 +77,7 @@ class Referee:
         completion.loss_mask += [True] * len(turn.token_ids)
         completion.sampler_logprobs += turn.logprobs
         completion.finished &= turn.finished
-        completion.text = self.encoder.reply_text(turn.token_ids[:-1] if turn.finished else turn.token_ids)
+        completion.text = self.encoder.reply_text(turn.token_ids)
         play.episode.replies.append(completion.text)
         play.read = len(completion.token_ids) - 1
 

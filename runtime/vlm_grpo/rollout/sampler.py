@@ -65,8 +65,7 @@ class BuiltinSampler:
                 else:
                     self._decode_plain(batch[0], draws, trail)
             for completion in draws.completions:
-                body = completion.token_ids[:-1] if completion.finished else completion.token_ids
-                completion.text = self._encoder.reply_text(body)
+                completion.text = self._encoder.reply_text(completion.token_ids)
             completions = iter(draws.completions)
             groups += [
                 Group(request.prompt, list(itertools.islice(completions, request.count))) for request in batch

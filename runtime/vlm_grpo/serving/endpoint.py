@@ -44,7 +44,7 @@ class Endpoint:
     ) -> None:
         base = _base_url(url)
         self.url = str(base)
-        self._model, self._retries, self._usage = model, retries, usage or Usage()
+        self._model, self._retries, self.usage = model, retries, usage or Usage()
         self._key = os.environ.get("OPENAI_API_KEY", "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError("bad-value", "OPENAI_API_KEY has characters that no key has.", "Set it again.")
@@ -91,9 +91,9 @@ class Endpoint:
             else {"role": message.role, "content": message.text}
             for message in example.messages
         ]
-        optional = {"tools": example.tools, "chat_template_kwargs": self._usage.chat_template_kwargs}
+        optional = {"tools": example.tools, "chat_template_kwargs": self.usage.chat_template_kwargs}
         body: dict[str, Any] = {name: value for name, value in optional.items() if value}
-        if self._usage.skip_special_tokens is False:
+        if self.usage.skip_special_tokens is False:
             body["skip_special_tokens"] = False
         return body | {"model": self.model, "messages": messages}
 
@@ -103,7 +103,7 @@ class Endpoint:
         if part.kind == "image":
             # Decoded here and sent without loss, so that the server sees the pixels that the trainer would.
             stream = io.BytesIO()
-            self._usage.fit(load_image(part, origin)).save(stream, "PNG", compress_level=1)
+            self.usage.fit(load_image(part, origin)).save(stream, "PNG", compress_level=1)
             media_type, data = "image/png", stream.getvalue()
         else:
             media_type, data = mimetypes.guess_type(part.label)[0] or "video/mp4", _video_bytes(part.source)
@@ -113,18 +113,18 @@ class Endpoint:
     def _complete(self, body: dict[str, Any], origin: Origin) -> list[Reply]:
         response = self._request("chat/completions", body, origin)
         try:
-            replies = [
-                Reply(
-                    self._usage.reply_prefill + (choice["message"]["content"] or "").removeprefix(" "),
-                    choice.get("finish_reason") != "length",
-                )
-                for choice in response.json()["choices"]
-            ]
+            replies = [self._reply(choice) for choice in response.json()["choices"]]
         except (ValueError, LookupError, TypeError, AttributeError):
             replies = []
         if not replies:
             raise self._failed("answered with something other than a chat completion")
         return replies
+
+    def _reply(self, choice: dict[str, Any]) -> Reply:
+        text = (choice["message"]["content"] or "").removeprefix(" ")
+        ending = self.usage.reply_endings.get(choice.get("stop_reason", -1), "")  # vLLM names the token
+        text = self.usage.reply_prefill + text.removesuffix(ending) + ending
+        return Reply(text, choice.get("finish_reason") != "length")
 
     def _only_model(self) -> str:
         try:

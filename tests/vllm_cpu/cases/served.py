@@ -12,10 +12,9 @@ from vlm_grpo.rollout.vllm.dispatch import GENERATE
 from vlm_grpo.rollout.vllm.remote import Remote
 from vlm_grpo.rollout.vllm.transfer import Transfer
 
-from tests.models.test_families import write_video
 from tests.support.episodes import GAMES
 from tests.support.loopback_server import serving
-from tests.support.rows import write_jsonl
+from tests.support.rows import video, write_jsonl
 from tests.support.running import command, metrics_of, succeed
 from tests.support.vllm import free_port, wait_until_healthy
 
@@ -167,7 +166,7 @@ def test_mistakes_in_setting_up_are_named(run, monkeypatch, tiny, tmp_path):
     assert other_images.error["code"] == "vllm-prompt-mismatch" and other_images.error["line"]
     assert '"longest_edge": 1024' in other_images.error["fix"]
 
-    write_video(tmp_path / "clip.mp4", 4)
+    video(tmp_path / "clip.mp4", 4)
     rows = write_jsonl(
         tmp_path / "rows.jsonl", [{"prompt": "<video>?", "videos": ["clip.mp4"], "answer": "x"}] * 6
     )

@@ -6,9 +6,20 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 
 from vlm_grpo.findings import describe
+from vlm_grpo.models.adapter import Adapter
 
 SUPPORTED = "0.35"
+VIDEO_FIX = "Use --rollout builtin, or --rollout vllm with a Qwen-VL model."
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+
+
+def video_obstacle(rollout: str | None, adapter: Adapter) -> str | None:
+    """Why this sampler cannot take videos."""
+    if rollout == "vllm_server":
+        return "a vLLM server would choose other frames than the learner"
+    if rollout == "vllm" and adapter.frames_are_images:
+        return f"vLLM takes no video for {adapter.config.model_type}"
+    return None
 
 
 def vllm_obstacle(device: torch.device) -> str | None:

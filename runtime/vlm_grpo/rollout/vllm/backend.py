@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from vlm_grpo.data.example import Origin
+from vlm_grpo.data.videos import Video
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Query:
     sampling: dict[str, Any]  # the fields of vllm.SamplingParams
     session: str  # equal for all turns of a group
     origin: Origin
+    videos: Sequence[Video] = ()
 
 
 @dataclass(frozen=True)

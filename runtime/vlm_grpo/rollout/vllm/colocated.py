@@ -14,13 +14,13 @@ import torch.distributed as dist
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.findings import Failure, Finding, InputError, RunError, describe
 from vlm_grpo.interrupts import Interrupted
+from vlm_grpo.models.device import device_memory_gb
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.ranks.world import World
 from vlm_grpo.rollout.vllm.backend import Answer, Choice, Query
+from vlm_grpo.rollout.vllm.memory import LOWER_SHARE, memory_share, start_up_fix
 from vlm_grpo.rollout.vllm.weights import Audit, Digests, Weights, digesting
 from vlm_grpo.tracking.console import Console
-
-_MEMORY_FIX = "Lower --vllm_gpu_memory_utilization, or make the learner smaller with --use_peft or sharding."
 
 
 class ColocatedEngine:
@@ -150,16 +150,24 @@ class ColocatedEngine:
 def opened_engine(
     settings: Settings,
     encoder: Encoder,
-    device: torch.device,
+    model: Any,
     dtype: str,
     weights: Weights,
     world: World,
     console: Console,
+    has_video: bool,
 ) -> Iterator[ColocatedEngine]:
-    options = _options(settings, dtype, world, console) | settings.vllm_engine_kwargs
+    options, device = _options(settings, dtype, world, console), model.device
+    weights_gb = model.num_parameters() * getattr(torch, options["dtype"]).itemsize / 1e9
+    options["gpu_memory_utilization"] = memory_share(
+        settings, weights_gb / options["tensor_parallel_size"], device_memory_gb(device), console.report
+    )
+    if encoder.adapter.media_kinds:  # vLLM reserves memory for the largest input of each kind that it may get
+        options["limit_mm_per_prompt"] |= {"audio": 0} | ({} if has_video else {"video": 0})
+    options |= settings.vllm_engine_kwargs
     with tempfile.TemporaryDirectory(prefix="vlm-grpo-vllm-") as folder:
         # vLLM gets the learner's own config and processor, and no weights but the synced ones.
-        encoder.adapter.config.save_pretrained(folder)
+        model.config.save_pretrained(folder)
         encoder.processor.save_pretrained(folder)
         console.say(f"Starting vLLM in {options['dtype']}, tensor parallel {options['tensor_parallel_size']}")
         llm = _start(folder, options, device, world)
@@ -191,7 +199,6 @@ def _options(settings: Settings, learners_dtype: str, world: World, console: Con
         "hf_overrides": {"head_dtype": "float32"} if settings.fp32_lm_head else {},
         "distributed_executor_backend": "external_launcher" if world.size > 1 else "uni",
         "tensor_parallel_size": ways,
-        "gpu_memory_utilization": settings.vllm_gpu_memory_utilization,
         "enable_sleep_mode": sleeps,
         "max_model_len": settings.vllm_max_model_len or -1,
         "max_num_batched_tokens": settings.vllm_max_num_batched_tokens,
@@ -220,11 +227,7 @@ def _start(folder: str, options: dict[str, Any], device: torch.device, world: Wo
     try:
         return LLM(folder, **options)
     except (ValueError, TypeError, RuntimeError) as error:
-        fix = (
-            _MEMORY_FIX
-            if "memory" in str(error).lower()
-            else "Check the vllm_* settings, or use --rollout builtin."
-        )
+        fix = start_up_fix(error)
         raise InputError("vllm-start-failed", f"vLLM did not start ({describe(error)}).", fix) from error
     finally:
         if local_rank:
@@ -242,8 +245,9 @@ def _shut_down(llm: Any, world: World) -> None:
 
 
 def _prompt(query: Query) -> dict[str, Any]:
-    media = {"multi_modal_data": {"image": query.images}} if query.images else {}
-    return {"prompt_token_ids": query.token_ids} | media
+    videos = [(video.frames, video.metadata | {"do_sample_frames": False}) for video in query.videos]
+    media = {kind: items for kind, items in (("image", query.images), ("video", videos)) if items}
+    return {"prompt_token_ids": query.token_ids} | ({"multi_modal_data": media} if media else {})
 
 
 def _choice(output: Any) -> Choice:
@@ -254,4 +258,4 @@ def _choice(output: Any) -> Choice:
 
 def _out_of_memory(activity: str, error: Exception) -> RunError:
     message = f"The device ran out of memory while vLLM {activity} ({describe(error, 200)})."
-    return RunError("out-of-memory", message, _MEMORY_FIX)
+    return RunError("out-of-memory", message, LOWER_SHARE)

@@ -16,6 +16,7 @@ from vlm_grpo.models.encoding import Encoder, Prompt
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.routing import routers_of
 from vlm_grpo.rollout.turns import Context, Turn
+from vlm_grpo.rollout.vllm.availability import VIDEO_FIX, video_obstacle
 from vlm_grpo.rollout.vllm.backend import Answer, Backend, Choice, Query
 from vlm_grpo.rollout.vllm.prompts import Placeholders
 from vlm_grpo.rollout.vllm.weights import Weights, stale_weights
@@ -40,13 +41,13 @@ class VllmTurns:
 
     def _opening(self, prompt: Prompt) -> Query:
         example = prompt.example
-        if any(media.kind == "video" for media in example.media):
-            problem = "The row has a video, for which vLLM's log-probs are not the learner's."
-            raise example.origin.error("media-unsupported", problem, "Use --rollout builtin.")
+        has_video = any(media.kind == "video" for media in example.media)
+        if has_video and (obstacle := video_obstacle(self._settings.rollout, self._encoder.adapter)):
+            raise example.origin.error("media-unsupported", f"The row has a video, and {obstacle}.", VIDEO_FIX)
         identity = prompt.token_ids.numpy().tobytes() + "".join(media.key for media in prompt.media).encode()
-        images = self._encoder.images_of(example)
+        images, videos = self._encoder.images_of(example), self._encoder.videos_of(example)
         session = hashlib.sha256(identity).hexdigest()[:32]
-        return Query(self._placeholders.in_prompt(prompt), images, {}, session, example.origin)
+        return Query(self._placeholders.in_prompt(prompt), images, {}, session, example.origin, videos)
 
     def _query(self, opening: Query, context: Context) -> Query:
         return replace(

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from vlm_grpo.engines.base import Engine
 from vlm_grpo.findings import RunError
@@ -30,12 +29,10 @@ class Weights:
 
     def stream(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """One tensor at a time, named and laid out as in a checkpoint. All ranks iterate together, to the end."""
-        model = self._engine.policy.model
-        for name, merged in self._engine.merged_weights():
-            for saved_name, tensor in revert_weight_conversion(model, {name: merged}).items():
-                sent_as = dtype if tensor.ndim > 1 else tensor.dtype  # vLLM keeps some vectors in fp32
-                # A copy, since vLLM may hold it until its layer is complete, and an engine may free it sooner.
-                yield saved_name, tensor.to(self._device, sent_as, copy=True).contiguous()
+        for name, tensor in self._engine.file_tensors(for_vllm=True):
+            sent_as = dtype if tensor.ndim > 1 else tensor.dtype  # vLLM keeps some vectors in fp32
+            # A copy, since vLLM may hold it until its layer is complete, and an engine may free it sooner.
+            yield name, tensor.to(self._device, sent_as, copy=True).contiguous()
 
 
 def digesting(
@@ -43,7 +40,7 @@ def digesting(
 ) -> Iterator[tuple[str, Tensor]]:
     """Passes the tensors on, and notes what vLLM's checksum of each would be."""
     for name, tensor in stream:
-        into[name] = hashlib.sha256(tensor.to(dtype).cpu().view(-1).view(torch.uint8).numpy().data).hexdigest()
+        into[name] = hashlib.sha256(tensor.to(dtype).cpu().reshape(-1).view(torch.uint8).numpy().data).hexdigest()
         yield name, tensor
 
 

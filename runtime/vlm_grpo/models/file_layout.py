@@ -1,0 +1,79 @@
+"""A model's tensors as its published files have them. Saved models, exports and vLLM all take that layout."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from vlm_grpo.models.adapter import Adapter
+
+
+def in_file_layout(
+    model: Any, adapter: Adapter, tensors: Mapping[str, Tensor], for_vllm: bool = False
+) -> dict[str, Tensor]:
+    """From the names and shapes that the tensors have in memory."""
+    converted = revert_weight_conversion(model, dict(tensors))
+    shapes = {tensor.shape for tensor in tensors.values()}
+    for name, tensor in converted.items():
+        # transformers swaps these axes as it loads, but not back as it saves. It tells the two layouts apart by
+        # their shapes, so a square matrix must stay as it is in a file. vLLM always swaps.
+        is_due = name.endswith(adapter.transposed_in_files) and tensor.shape in shapes
+        if is_due and (for_vllm or tensor.shape[-1] != tensor.shape[-2]):
+            converted[name] = tensor.mT
+    return converted
+
+
+class NameReader:
+    """From a tensor's name in a file to the name of the model's weight, as from_pretrained finds it."""
+
+    def __init__(self, model: Any) -> None:
+        self._state, self._prefix = model.state_dict(), model.base_model_prefix
+        self.conversions = get_model_conversion_mapping(model)
+        self._renamings = [one for one in self.conversions if isinstance(one, WeightRenaming)]
+        self._converters = [one for one in self.conversions if isinstance(one, WeightConverter)]
+
+    def renamed(self, stored: str) -> str:
+        """One tensor of a stack, such as one expert's, keeps a name of its own."""
+        if stored in self._state:
+            return stored
+        return rename_source_key(stored, self._renamings, [], self._prefix, self._state)[0]
+
+    def is_used(self, stored: str) -> bool:
+        name = rename_source_key(stored, self._renamings, self._converters, self._prefix, self._state)[0]
+        return stored in self._state or name in self._state
+
+
+def safetensors_files(name: str, hub_kwargs: Mapping[str, Any]) -> list[str]:
+    """The weight files of a folder or a Hub model. There are none where the weights are pickled."""
+    options = {key: value for key, value in hub_kwargs.items() if key != "trust_remote_code"}
+
+    def optional(file: str) -> str | None:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **options)
+
+    if whole := optional(SAFE_WEIGHTS_NAME):
+        return [whole]
+    if not (index := optional(SAFE_WEIGHTS_INDEX_NAME)):
+        return []
+    parts = json.loads(Path(index).read_text(encoding="utf-8"))["weight_map"].values()
+    return [cached_file(name, part, **options) for part in sorted(set(parts))]
+
+
+def unused_tensors(model: Any, files: Iterable[str]) -> dict[str, Tensor]:
+    """Those that transformers does not load, such as Qwen3.5's layers for multi-token prediction."""
+    names = NameReader(model)
+    unused: dict[str, Tensor] = {}
+    for path in files:
+        with safe_open(path, "pt", backend="pread") as file:
+            unused |= {name: file.get_tensor(name) for name in file.keys() if not names.is_used(name)}  # noqa: SIM118
+    return unused
