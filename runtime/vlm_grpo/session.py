@@ -49,6 +49,7 @@ def run_training(resolved: Resolved, console: Console) -> RunResult:
                 f"The settings ask for {ranks} devices. One process trains on one device, with the same batch."
             )
             console.report(Finding("warning", "single-process", message, "`vlm-grpo check` forecasts its memory."))
+        world.connect_devices()
         with checked_inputs(resolved, console, world) as inputs, ExitStack() as resources:
             from vlm_grpo.assembly import assemble_trainer
 

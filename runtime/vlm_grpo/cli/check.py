@@ -3,6 +3,7 @@ from typing import Any
 
 from vlm_grpo.cli.command import Outcome, Parser, resolve_and_report
 from vlm_grpo.findings import Failure
+from vlm_grpo.launch.variables import adopt_scheduler
 from vlm_grpo.preflight.check import CheckOptions, run_check
 from vlm_grpo.tracking.console import Console
 
@@ -12,7 +13,7 @@ _PARSER = Parser(
     "It takes the settings of `vlm-grpo train`, and exits with 2 if it finds an error.",
 )
 _PARSER.switch("data_only", "leave the model out; needs no torch")
-_PARSER.switch("rehearse", "also load the weights, sample a few groups and take one step; nothing is saved")
+_PARSER.switch("rehearse", "also sample a few groups and take one step, sharded as the run is; nothing is saved")
 _PARSER.flag("contact_sheet", type=Path, metavar="FILE.png", help="draw some rows with their boxes")
 _PARSER.flag("device_memory_gb", type=float, metavar="GB", help="forecast for an accelerator of this size")
 
@@ -29,14 +30,15 @@ def run(arguments: list[str], console: Console) -> Outcome:
     if options.contact_sheet and options.contact_sheet.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         _PARSER.error("--contact_sheet takes a .png or .jpg file")
     report: dict[str, Any] = {"rows": 0}
-    status = 0
     try:
-        run_check(resolve_and_report(settings, console), options, console, report)
+        if options.rehearse:
+            adopt_scheduler()
+        status = run_check(resolve_and_report(settings, console), options, console, report)
     except Failure as failure:
         status = max(2, failure.exit_status)
         for finding in failure.findings:
             console.report(finding)
-    return Outcome(_summary(report, console), report, status or (2 if console.errors else 0))
+    return Outcome(_summary(report, console), report, status)
 
 
 def _summary(report: dict[str, Any], console: Console) -> str:

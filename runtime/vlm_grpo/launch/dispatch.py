@@ -42,6 +42,12 @@ def run_on_ranks(command: str, arguments: Sequence[str], resolved: Resolved, con
     return ending.delivered(console)
 
 
+def ranks_that_start(settings: Settings) -> int:
+    """How many ranks a command gets from here, which may be fewer than the settings ask for."""
+    has_all = is_under_torchrun() or settings.launcher == "ray"
+    return settings.nproc_per_node * settings.nnodes if has_all else _ranks_here(settings)
+
+
 def _ranks_here(settings: Settings) -> int:
     wanted = settings.nproc_per_node
     if wanted > 1 and not settings.use_cpu and settings.accelerator != "cpu" and (devices := _accelerators()):

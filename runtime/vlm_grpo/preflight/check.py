@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,16 +10,21 @@ from typing import TYPE_CHECKING, Any
 from vlm_grpo.checkpoints.run_folder import RunFolder
 from vlm_grpo.config.resolve import Resolved
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.config.vllm_settings import wanted_rollout
 from vlm_grpo.findings import Finding, InputError
 from vlm_grpo.interrupts import StopRequest
+from vlm_grpo.launch.dispatch import ranks_that_start, run_on_ranks
 from vlm_grpo.preflight.contact_sheet import draw_contact_sheet
 from vlm_grpo.preflight.ideal import IdealCheck
 from vlm_grpo.preflight.labels import LabelCheck
 from vlm_grpo.preflight.rows import RunRows
+from vlm_grpo.ranks.world import World, joined_world
 from vlm_grpo.session import opened_rows
 from vlm_grpo.tracking.console import Console
 
 if TYPE_CHECKING:
+    from vlm_grpo.models.device import Placement
+    from vlm_grpo.preflight.memory import Forecaster
     from vlm_grpo.rewards.scorer import Scorer
 
 
@@ -30,14 +36,31 @@ class CheckOptions:
     device_memory_gb: float | None = None
 
 
-def run_check(resolved: Resolved, options: CheckOptions, console: Console, report: dict[str, Any]) -> None:
-    """Fills `report` as it goes, so that it is there when a stage raises."""
+def run_check(resolved: Resolved, options: CheckOptions, console: Console, report: dict[str, Any]) -> int:
+    """Fills `report` as it goes, so that it is there when a stage raises. Returns the exit status."""
     resolved.require("data_file_paths", *([] if options.data_only else ["model_name_or_path"]))
+    with joined_world(resolved.settings, console) if options.rehearse else nullcontext(World()) as world:
+        world.connect_devices()
+        needs_ranks = _check_here(resolved, options, world, console, report)
+    if needs_ranks:
+        outcome = run_on_ranks("check", ["--rehearse"], resolved, console)
+        assert outcome is not None
+        report |= {key: value for key, value in outcome.fields.items() if key == "rehearsal"}
+        if outcome.status:
+            return max(2, outcome.status)
+    return 2 if console.errors else 0
+
+
+def _check_here(
+    resolved: Resolved, options: CheckOptions, world: World, console: Console, report: dict[str, Any]
+) -> bool:
+    """True if the rehearsal is left to ranks that are yet to start."""
     settings = resolved.settings
-    if settings.output_dir and not options.data_only:
+    if settings.output_dir and not options.data_only and world.is_main:
         _check_output_dir(settings, console)
-    with opened_rows(resolved, StopRequest(), console) as (rows, scorer):
-        if sheet := options.contact_sheet:
+    world.announce("checking rows")
+    with opened_rows(resolved, StopRequest(world.tick), console) as (rows, scorer):
+        if (sheet := options.contact_sheet) and world.is_main:
             drawn = draw_contact_sheet(rows.training, settings.box_frame or "pixels", sheet)
             console.say(f"Drew {drawn} rows in {sheet}" if drawn else "No row has an image to draw.")
         ideal = IdealCheck(scorer, settings, None)
@@ -49,8 +72,8 @@ def run_check(resolved: Resolved, options: CheckOptions, console: Console, repor
             report |= _counts(rows.for_training(settings, console))
             for finding in ideal.probe_outside_rewards():
                 console.report(finding)
-        else:
-            _check_with_model(settings, options, rows, scorer, console, report)
+            return False
+        return _check_with_model(settings, options, rows, scorer, world, console, report)
 
 
 def _check_with_model(
@@ -58,9 +81,10 @@ def _check_with_model(
     options: CheckOptions,
     rows: RunRows,
     scorer: Scorer,
+    world: World,
     console: Console,
     report: dict[str, Any],
-) -> None:
+) -> bool:
     import torch
 
     from vlm_grpo.assembly import count_steps
@@ -78,7 +102,7 @@ def _check_with_model(
     for finding in measured.ideal.probe_outside_rewards():
         console.report(finding)
     if not measured.prompts.worst:
-        return
+        return False
     report["steps"] = count_steps(settings, len(measured.rows.training))
     learning_rate_schedule(settings, max(1, report["steps"]))
     ranks = settings.nproc_per_node * settings.nnodes
@@ -94,11 +118,46 @@ def _check_with_model(
     report["memory"], findings = forecast_memory(forecaster, settings, device_gb, bf16)
     for finding in findings:
         console.report(finding)
-    if options.rehearse and not console.errors:
-        with naming_out_of_memory(lambda: "rehearsal"):
-            learner, _ = load_learner(settings, source, encoder, placement)
-            describe_policy(learner.policy, placement, console)
-            report["rehearsal"] = Rehearsal(settings, encoder, learner, scorer, console).run(measured)
+    if not options.rehearse or any(world.gather(bool(console.errors))):
+        return False
+    # An unsharded rank holds as much as one process does, so it needs no others.
+    available = ranks_that_start(settings) if plan.is_sharded else world.size
+    if plan.is_sharded:
+        forecaster = forecaster.on_ranks(available, settings)
+        settings = _for_sharded_rehearsal(settings, forecaster, placement)
+    if available > world.size:
+        return True
+    if plan.is_sharded and available < ranks:
+        message = f"The run is sharded over {ranks} ranks. One process rehearses it here, on the whole model."
+        console.report(Finding("warning", "fewer-ranks", message, "Its peak memory is not the run's."))
+    world.announce("rehearsal")
+    with naming_out_of_memory(lambda: "rehearsal"):
+        stop = StopRequest(world.tick)
+        learner, _ = load_learner(settings, source, encoder, placement, None, stop, forecaster.plan, world)
+        describe_policy(learner.policy, placement, console)
+        rehearsal = Rehearsal(settings, encoder, learner, scorer, stop, console).run(measured)
+    report["rehearsal"] = {"engine": forecaster.plan.name, "ranks": world.size, **rehearsal}
+    return False
+
+
+def _for_sharded_rehearsal(settings: Settings, forecaster: Forecaster, placement: Placement) -> Settings:
+    """On the built-in sampler, and on the forecaster's ranks, which must be enough."""
+    ranks, available = settings.nproc_per_node * settings.nnodes, forecaster.ranks
+    rehearsed = settings.model_copy(update={"rollout": "builtin"})
+    if wanted_rollout(settings) != "builtin" and not forecaster.fits(rehearsed, placement):
+        # The run itself never gathers the whole model.
+        rehearsed = rehearsed.model_copy(update={"ds3_gather_for_generation": False})
+    if available < ranks and not forecaster.fits(rehearsed, placement):
+        message = (
+            f"The run is sharded over {ranks} ranks. Only {available} can start here, "
+            "and by the forecast the rehearsal does not fit on that."
+        )
+        fix = (
+            "Start `check --rehearse` as you will start `train`: on its machine, under srun or torchrun, or with "
+            f"--launcher ray. --nproc_per_node {available} --nnodes 1 tries it here regardless."
+        )
+        raise InputError("rehearsal-needs-ranks", message, fix)
+    return rehearsed
 
 
 def _check_output_dir(settings: Settings, console: Console) -> None:

@@ -1,5 +1,6 @@
 """A forecast of peak memory, from the model's shapes and the longest row. No weight is loaded."""
 
+import copy
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from vlm_grpo.engines.choice import EnginePlan, plan_engine
 from vlm_grpo.engines.fsdp import layers_of
 from vlm_grpo.findings import Finding
 from vlm_grpo.models.adapter import Adapter
+from vlm_grpo.models.device import Placement, device_memory_gb
 from vlm_grpo.models.encoding import Prompt
 from vlm_grpo.models.lora import lora_targets
 from vlm_grpo.preflight.sharding import Sizes, holdings
@@ -64,6 +66,21 @@ class Forecaster:
         for name, weight in self._model.named_parameters():
             self._sizes[adapter.part_of(name)] += weight.numel()
         self._layers = [sum(weight.numel() for weight in layer.parameters()) for layer in layers_of(self._model)]
+
+    def on_ranks(self, ranks: int, settings: Settings) -> "Forecaster":
+        """For the same run on another number of ranks."""
+        other = copy.copy(self)
+        other.ranks, other.plan = ranks, plan_engine(settings, ranks, lambda _: None)
+        return other
+
+    def fits(self, settings: Settings, placement: Placement) -> bool:
+        """In the device's memory, which on the CPU is the host's."""
+        device_gb = device_memory_gb(placement.device)
+        device, host = self.forecast(settings, placement.dtype == torch.bfloat16).totals(device_gb is not None)
+        return host <= self.host_share(settings) if device_gb is None else device <= device_gb * _GB * _HEADROOM
+
+    def host_share(self, settings: Settings) -> float:
+        return host_memory_bytes() / min(self.ranks, settings.nproc_per_node)
 
     def forecast(self, settings: Settings, bf16: bool) -> Forecast:
         width = 2 if bf16 else 4
@@ -150,7 +167,7 @@ def forecast_memory(
     device, host = forecast.totals(device_gb is not None)
     report = {"device_gb": device, "host_gb": host, **{f"{k}_gb": v for k, v in vars(forecast).items()}}
     findings = []
-    host_share = host_memory_bytes() / min(forecaster.ranks, settings.nproc_per_node)
+    host_share = forecaster.host_share(settings)
     limits = (("accelerator", device, (device_gb or 0) * _GB * _HEADROOM), ("host", host, host_share))
     for side, (name, needed, limit) in enumerate(limits):
         if needed > limit:

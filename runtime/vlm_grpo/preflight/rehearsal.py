@@ -1,17 +1,19 @@
-"""A few real groups and one real step, none of it saved."""
+"""A few real groups and one real step, none of it saved. All ranks rehearse together, and find the same."""
 
 from collections import Counter
 from dataclasses import replace
 from statistics import fmean
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from torch import Tensor
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.boxes import Frame
+from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.data.example import Example, Media, Message
 from vlm_grpo.data.order import rows_of_rollout
 from vlm_grpo.findings import Finding, excerpt
+from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.learner.learner import Learner
 from vlm_grpo.learner.weighing import gap_metrics
 from vlm_grpo.models.device import peak_memory
@@ -19,11 +21,13 @@ from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.weights_sample import sample_of
 from vlm_grpo.preflight.contract import noise_picture
 from vlm_grpo.preflight.prompts import Measured
+from vlm_grpo.ranks.sharing import SharedAnswerer
 from vlm_grpo.rewards.catalog import GRADERS
 from vlm_grpo.rewards.reply import Grade
 from vlm_grpo.rewards.scorer import Scorer
 from vlm_grpo.rollout.answering import LocalAnswerer, Task
 from vlm_grpo.rollout.group import Group, completions_of
+from vlm_grpo.rollout.records import encoded
 from vlm_grpo.rollout.sampler import BuiltinSampler
 from vlm_grpo.rollout.scoring import attempts_of
 from vlm_grpo.tracking.console import Console
@@ -37,30 +41,46 @@ _IMAGE_EFFECT = 1e-5
 
 class Rehearsal:
     def __init__(
-        self, settings: Settings, encoder: Encoder, learner: Learner, scorer: Scorer, console: Console
+        self,
+        settings: Settings,
+        encoder: Encoder,
+        learner: Learner,
+        scorer: Scorer,
+        stop: StopRequest,
+        console: Console,
     ) -> None:
         self._settings, self._encoder, self._learner = settings, encoder, learner
-        self._scorer, self._console = scorer, console
+        self._scorer, self._stop, self._console = scorer, stop, console
 
     def run(self, measured: Measured) -> dict[str, Any]:
         settings, rows = self._settings, measured.rows.training
-        examples = [
-            rows[index] for index in rows_of_rollout(0, len(rows), min(_GROUPS, len(rows)), settings.order_seed)
-        ]
+        world = self._learner.engine.world
+        count = min(max(_GROUPS, world.size), len(rows))
+        examples = [rows[index] for index in rows_of_rollout(0, len(rows), count, settings.order_seed)]
         if (worst := measured.prompts.worst) and worst not in examples and not worst.env:
             examples[-1] = worst  # if anything runs out of memory, this will
         self._console.say(f"Rehearsing {len(examples)} groups of {settings.num_generations}")
-        tasks = [Task(slot, settings.num_generations, (settings.seed, 0, slot)) for slot in range(len(examples))]
-        sampler = BuiltinSampler(self._learner.policy, self._encoder, settings)
-        answerer = LocalAnswerer(rows, self._encoder, sampler, self._scorer)
-        groups = answerer.answer_examples(examples, tasks, 0, settings.seed, Stopwatch())
-        return {
+        groups = self._answer(examples)
+        found = {
             **self._judge_replies(groups),
             "box_frames": self._compare_frames(groups),
             "image_effect": self._image_effect(groups, measured),
             **self._step(groups),
-            **peak_memory(self._learner.policy.device),
         }
+        peaks = world.gather(peak_memory(self._learner.policy.device))
+        return found | {name: max(one[name] for one in peaks) for name in peaks[0]}
+
+    def _answer(self, examples: list[Example]) -> list[Group]:
+        settings, engine, console = self._settings, self._learner.engine, self._console
+        rows = cast(Dataset, examples)  # an answerer only indexes them
+        tasks = [Task(slot, settings.num_generations, (settings.seed, 0, slot)) for slot in range(len(examples))]
+        sampler = BuiltinSampler(
+            engine.policy, self._encoder, settings, self._stop, console.report, engine.samples_on_shards
+        )
+        local = LocalAnswerer(rows, self._encoder, sampler, self._scorer)
+        shared = SharedAnswerer(local, rows, engine.world, engine.answering, settings, console)
+        with engine.sampling():
+            return shared.answer(tasks, 0, settings.seed, Stopwatch())
 
     def _judge_replies(self, groups: list[Group]) -> dict[str, Any]:
         metrics = reward_metrics(groups) | spread_metrics(groups)
@@ -120,6 +140,7 @@ class Rehearsal:
         group = next((group for group in groups if group.prompt.first_image_sizes[0]), None)
         if group is None:
             return {}
+        group = encoded(group, self._encoder)  # another rank may have sampled it
         example = group.prompt.example
         other = self._encoder.encode(_with_noise(example, measured.rows.image_sizes.of(example)))
         other = replace(other, observations=group.prompt.observations)
@@ -145,18 +166,15 @@ class Rehearsal:
         # Made-up advantages: the question is which weights can move, even if these rewards were all equal.
         for index, completion in enumerate(completions_of(groups)):
             completion.advantage = (1.0, -0.5)[index % 2]
-
-        def samples() -> dict[str, Tensor]:
-            plain = {name: sample_of(weight).clone() for name, weight in policy.model.named_parameters()}
-            return plain | learner.optimizer.samples()
-
-        before = samples()
+        before = self._weight_samples()
         learner.score_with_reference(groups)
         learner.accumulate_gradients(groups)
-        reached = {name for name, w in learner.optimizer.masters.items() if w.grad is not None and w.grad.any()}
         update = learner.apply_gradients(self._settings.learning_rate or 1e-6)
-        changed = {name for name, sample in samples().items() if not sample.equal(before[name])}
-        part_of, intended = policy.adapter.part_of, learner.optimizer.masters.keys()
+        changed = {name for name, sample in self._weight_samples().items() if not sample.equal(before[name])}
+        part_of, intended = policy.adapter.part_of, policy.trainable().keys()
+        # After one step, Adam's first moment is a multiple of the gradient.
+        state = learner.optimizer.whole_state()
+        reached = {name for name in intended if (mean := state.get(f"exp_avg/{name}")) and mean.fetch().any()}
         moved = Counter(part_of(name) for name in changed & reached)
         expected = {part_of(name) for name in intended}
         if not any(piece.example.media for group in groups for piece in group.pieces):
@@ -172,6 +190,15 @@ class Rehearsal:
             fix = "Run `vlm-grpo contract` on this model, and check --learning_rate."
             self._console.report(Finding("error", "wrong-weights-move", f"In the trial step, {problem}.", fix))
         return {"moved": dict(moved), **gap_metrics(groups)}
+
+    def _weight_samples(self) -> dict[str, Tensor]:
+        """A few values of every weight, at the precision in which updates add up."""
+        engine, state, samples = self._learner.engine, self._learner.optimizer.whole_state(), {}
+        for name, _ in engine.policy.model.named_parameters():
+            master, carried = state.get(f"master/{name}"), state.get(f"compensation/{name}")
+            sample = sample_of(master.fetch() if master else engine.weight(name)).float().cpu()
+            samples[name] = sample + (sample_of(carried.fetch()).cpu() if carried else 0)
+        return samples
 
     def _warn(self, code: str, message: str, fix: str) -> None:
         self._console.report(Finding("warning", code, message, fix))

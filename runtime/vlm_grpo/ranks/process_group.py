@@ -26,10 +26,14 @@ from vlm_grpo.tracking.console import Console
 _NO_TIMEOUT = timedelta(days=7)
 _SHORT_MESSAGE = 248  # bytes that travel with their length, in one collective
 _MIN_JOIN_SECONDS = 300  # ranks import torch at their own pace
+_MIN_CONNECT_SECONDS = 300
+# NCCL chooses its algorithm by a message's size, and connects each algorithm when it is first used.
+_FIRST_SUMS = (1, 1 << 24)
 
 
 class ProcessGroupWorld(World):
-    def __init__(self, timeout: float, console: Console) -> None:
+    def __init__(self, device: torch.device, timeout: float, console: Console) -> None:
+        self._device, self._timeout, self._console = device, timeout, console
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank = int(os.environ["LOCAL_RANK"])
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
@@ -75,6 +79,23 @@ class ProcessGroupWorld(World):
     def raised_together(self, cause: BaseException) -> bool:
         return cause is self._shared_cause or self.size == 1
 
+    def connect_devices(self) -> None:
+        self.announce("connecting devices")
+        limit = max(_MIN_CONNECT_SECONDS, self._timeout / 6)
+        # A collective that hangs cannot be interrupted.
+        timer = threading.Timer(limit, self._console.abandon, [self._unconnected(f"no answer in {limit:g} s")])
+        timer.start()
+        try:
+            for size in _FIRST_SUMS[:1] if self._device.type == "cpu" else _FIRST_SUMS:
+                ones = torch.ones(size, device=self._device)
+                dist.all_reduce(ones)
+                if not (ones == self.size).all():
+                    raise self._unconnected("its sum is wrong")
+        except RuntimeError as error:
+            raise self.watchdog.await_verdict() or self._unconnected(describe(error)) from error
+        finally:
+            timer.cancel()
+
     def announce(self, phase: str) -> None:
         self.tick()
         self.watchdog.announce(phase)
@@ -83,6 +104,16 @@ class ProcessGroupWorld(World):
         self.watchdog.ticks += 1
         if self.watchdog.verdict:
             raise self.watchdog.verdict
+
+    def _unconnected(self, problem: str) -> RunError:
+        message = (
+            f"The ranks met, but their first all-reduce failed on rank {self.rank}, {self._device} ({problem})."
+        )
+        fix = (
+            "NCCL_DEBUG=INFO shows the transport. Name the interface in NCCL_SOCKET_IFNAME, try "
+            "NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1, and give a container --shm-size 16g."
+        )
+        return RunError("nccl-failed", message, fix)
 
     def _gather_bytes(self, own: bytes, length: int) -> list[bytes]:
         self.tick()
@@ -113,10 +144,10 @@ def backend_for(device: torch.device) -> str:
 
 @contextmanager
 def joined_process_group(settings: Settings, console: Console) -> Iterator[World]:
-    is_ours = not dist.is_initialized()
+    is_ours, device = not dist.is_initialized(), choose_device(settings)
     if is_ours:
-        _join(choose_device(settings), settings.ddp_timeout)
-    world = ProcessGroupWorld(settings.ddp_timeout, console)
+        _join(device, settings.ddp_timeout)
+    world = ProcessGroupWorld(device, settings.ddp_timeout, console)
     console.on_progress = world.tick
     try:
         yield world

@@ -38,6 +38,9 @@ class World:
         """Whether every rank is handling this exception, so that they can still save."""
         return True
 
+    def connect_devices(self) -> None:
+        """The devices' first collective. Call it before a model fills them: NCCL allocates its buffers here."""
+
     def announce(self, phase: str) -> None:
         """What the others will say that this rank was doing, should it die or stall."""
 
