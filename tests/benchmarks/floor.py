@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from statistics import median
+from statistics import fmean, median
 
 import torch
 from transformers import AutoConfig, AutoProcessor
@@ -11,8 +11,8 @@ from vlm_grpo.models.registry import adapter_for
 from tests.benchmarks.workloads import QUESTION
 
 
-def count(workload, folder):
-    """Operations and bytes of a step in which no pass is repeated to save memory."""
+def count(workload, folder, steps=1):
+    """Operations and bytes of the mean step, when no pass is repeated to save memory."""
     from PIL import Image
 
     path = workload.model_path(folder)
@@ -22,10 +22,28 @@ def count(workload, folder):
     )
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
     rendered = processor.apply_chat_template(chat, add_generation_prompt=True)
-    ids = processor(text=[rendered], images=[[Image.new("RGB", workload.picture)]])["input_ids"][0]
-    prompt, image_tokens = len(ids), sum(int(token) == config.image_token_id for token in ids)
+    sizes = [workload.picture_size(index) for index in range(steps * workload.prompts)]
+    ids = {
+        size: processor(text=[rendered], images=[[Image.new("RGB", size)]])["input_ids"][0] for size in set(sizes)
+    }
+    prompts = [list(map(int, ids[size])) for size in sizes]
     matrices, parameters = _sizes(config)
+    operations = sum(_operations(workload, config, matrices, prompt) for prompt in prompts) / steps
+    weight_bytes = (
+        (workload.tokens - 1) * (matrices["language"] + matrices["head"]) * (2 if workload.on_gpu else 4)
+    )
+    return {
+        "prompt_tokens": fmean(map(len, prompts)),
+        "prompt_lengths": len(set(map(len, prompts))),
+        "parameters": parameters,
+        "operations": operations,
+        "bytes": weight_bytes,
+    }
 
+
+def _operations(workload, config, matrices, ids):
+    """Of one prompt and its group."""
+    prompt, image_tokens = len(ids), ids.count(config.image_token_id)
     text, vision, group, tail = config.text_config, config.vision_config, workload.group, workload.tokens - 1
     pairs = prompt * (prompt + 1) / 2 + group * (tail * prompt + tail * (tail + 1) / 2)
     language = (
@@ -42,9 +60,7 @@ def count(workload, folder):
     image = 2 * (matrices["tower"] * patches + matrices["projector"] * image_tokens)
     image += 4 * vision.hidden_size * patches * seen
     # Language: sampling, the reference, and the update's forward and backward (2). Trained vision: all but one.
-    operations = workload.prompts * (5 * language + (1 if workload.frozen else 4) * image)
-    weight_bytes = tail * (matrices["language"] + matrices["head"]) * (2 if workload.on_gpu else 4)
-    return {"prompt_tokens": prompt, "parameters": parameters, "operations": operations, "bytes": weight_bytes}
+    return 5 * language + (1 if workload.frozen else 4) * image
 
 
 def _sizes(config):

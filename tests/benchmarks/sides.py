@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from tests.benchmarks.reward import place_in_batch
@@ -16,20 +17,52 @@ from tests.benchmarks.workloads import BETA, LEARNING_RATE, QUESTION, Workload, 
 RATED_STEPS = 12
 
 
-def in_own_process(job, workload, folder, environment=None, **arguments):
+class JobFailed(Exception):
+    """`partial` has the steps that a run of ours had taken by then, if there are any to count."""
+
+    def __init__(self, message, partial):
+        super().__init__(message)
+        self.partial = partial
+
+
+def in_own_process(job, workload, folder, environment=None, seconds=None, **arguments):
     request = json.dumps([job, asdict(workload), str(folder), arguments])
     root = Path(__file__).resolve().parents[2]
     command = [sys.executable, "-m", "tests.benchmarks.sides", request]
-    subprocess.run(command, check=True, stdout=2, cwd=root, env=os.environ | (environment or {}))
-    result = json.loads((folder / "result.json").read_text())
-    if job in ("ours", "trl"):  # both must have done the work that the comparison assumes
-        assert set(result.pop("lengths")) == {workload.tokens}
-        assert min(result.pop("grad_norms")) > 0
+    path, problem = folder / "result.json", None
+    path.unlink(missing_ok=True)
+    try:
+        subprocess.run(
+            command, check=True, stdout=2, cwd=root, env=os.environ | (environment or {}), timeout=seconds
+        )
+    except subprocess.TimeoutExpired:
+        problem = f"was stopped after {seconds:.0f} s"
+    except subprocess.CalledProcessError as error:
+        problem = f"exited with status {error.returncode}"
+    shutil.rmtree(folder / "ours", ignore_errors=True)
+    result = json.loads(path.read_text()) if path.exists() else None
+    if result and job != "ready":  # each side must have done the work that the comparison assumes
+        lengths, grad_norms = result.pop("lengths"), result.pop("grad_norms")
+        if set(lengths) != {workload.tokens} or not all(norm > 0 for norm in grad_norms):
+            raise JobFailed(f"{job} did other work: reply lengths {lengths}, gradient norms {grad_norms}", None)
+    if problem:
+        raise JobFailed(f"{job} {problem}", result if result and len(result.get("seconds", ())) > 1 else None)
     return result
 
 
-def run_ours(workload, folder, steps):
+def write_result(folder, result):
+    """Whole or not at all, since the job may be stopped at any time."""
+    (folder / "result.part").write_text(json.dumps(result))
+    (folder / "result.part").replace(folder / "result.json")
+
+
+def run_ours(workload, folder, steps, share_prompt=True):
+    import torch
+    from vlm_grpo import model_setup
+    from vlm_grpo.checkpoints.saver import Saver
     from vlm_grpo.cli.main import main
+    from vlm_grpo.models.varlen_kernels import choose_kernel
+    from vlm_grpo.models.windows import use_windowed_attention
     from vlm_grpo.trainer import Trainer
 
     from tests.benchmarks.floor import rates
@@ -41,12 +74,37 @@ def run_ours(workload, folder, steps):
         if trainer.progress.step <= RATED_STEPS:
             measured.append(rates(trainer.learner.policy.model))
         policy = trainer.learner.policy
-        language = policy.varlen.__name__ if policy.varlen else "sdpa"
+        language = policy.varlen.__name__ if policy.varlen and share_prompt else "sdpa"
         setup["attention"] = [language, policy.model.config.vision_config._attn_implementation]
         setup["optimizer"] = "fused AdamW on torch.float32" if workload.fp32_optimizer else "adamw_bf16"
         after_step(trainer)
+        write_result(folder, result())
+
+    def result():
+        rows = [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()]
+        return {
+            "seconds": [row["time/step"] for row in rows],
+            "lengths": [row["completion_length"] for row in rows],
+            "grad_norms": [row["grad_norm"] for row in rows],
+            "phases": [{name[5:]: row[name] for name in row if name.startswith("time/")} for row in rows],
+            "rates": measured,
+            "setup": setup,
+            "host_peaks_gb": [row["memory/host_peak_gb"] for row in rows],
+            "sampler_gap": max(row["sampler_gap"] for row in rows),
+            "peak_gb": peak_gb(workload),
+        }
+
+    def with_fast_windows(model):
+        """As for TRL: with sdpa, most of the baseline's time would go into one call a window."""
+        if workload.on_gpu and (kernel := choose_kernel(torch.device("cuda", 0), print)):
+            use_windowed_attention(model, kernel)
+        return model
 
     Trainer._after_step = measure_between_steps
+    Saver.final_model = lambda *_: None  # writing it would only use up the time limit
+    if not share_prompt:
+        load = model_setup.load_weights
+        model_setup.load_weights = lambda settings, *arguments: with_fast_windows(load(settings, *arguments))
     flags = {
         "model_name_or_path": workload.model_path(folder),
         "processor_kwargs": json.dumps(workload.processor_kwargs),
@@ -63,25 +121,15 @@ def run_ours(workload, folder, steps):
         "beta": BETA,
         "learning_rate": LEARNING_RATE,
         "max_steps": steps,
+        "shuffle": False,  # so that every side has the same pictures in each step
+        "share_prompt": share_prompt,
         "save_strategy": "no",
         "use_cpu": not workload.on_gpu,
         **({} if workload.fp32_optimizer else {"optim": "adamw_bf16"}),
     }
     if main(["train", *(f"--{name}={value}" for name, value in flags.items())]):
         sys.exit("vlm-grpo failed")
-    rows = [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()]
-    shutil.rmtree(folder / "ours")
-    return {
-        "seconds": [row["time/step"] for row in rows],
-        "lengths": [row["completion_length"] for row in rows],
-        "grad_norms": [row["grad_norm"] for row in rows],
-        "phases": [{name[5:]: row[name] for name in row if name.startswith("time/")} for row in rows],
-        "rates": measured,
-        "setup": setup,
-        "host_peaks_gb": [row["memory/host_peak_gb"] for row in rows],
-        "sampler_gap": max(row["sampler_gap"] for row in rows),
-        "peak_gb": peak_gb(workload),
-    }
+    return result()
 
 
 def run_trl(workload, folder, steps, options):
@@ -146,6 +194,7 @@ def run_trl(workload, folder, steps, options):
             "min_new_tokens": workload.tokens,
             "suppress_tokens": [token for token in placeholders if token is not None],
         },
+        "shuffle_dataset": False,
         "loss_type": "grpo",
         "beta": BETA,
         "learning_rate": LEARNING_RATE,
@@ -159,6 +208,8 @@ def run_trl(workload, folder, steps, options):
         "report_to": "none",
         "disable_tqdm": True,
     }
+    if workload.on_gpu:  # as in ours: cuDNN would build an attention plan for every new size of picture
+        torch.backends.cuda.enable_cudnn_sdp(False)
     trainer = TimedTrainer(
         model,
         place_in_batch,
@@ -215,14 +266,16 @@ def get_ready(workload, folder, steps):
     if workload.on_gpu:
         card = torch.cuda.get_device_properties(0)
         machine = {"hardware": card.name, "device_gb": card.total_memory / 1e9}
-    return count(workload, folder) | machine
+    return count(workload, folder, steps) | machine
 
 
 def main():
     job, fields, folder, arguments = json.loads(sys.argv[1])
-    run = {"ours": run_ours, "trl": run_trl, "ready": get_ready}[job]
+    run = {"ours": run_ours, "plain": partial(run_ours, share_prompt=False), "trl": run_trl, "ready": get_ready}[
+        job
+    ]
     result = run(Workload(**fields | {"picture": tuple(fields["picture"])}), Path(folder), **arguments)
-    Path(folder, "result.json").write_text(json.dumps(result))
+    write_result(Path(folder), result)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What both trainers are asked to do, with its pictures and its model."""
 
 import json
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +25,17 @@ class Workload:
     checkpointing: bool = False
     on_gpu: bool = False
     fp32_optimizer: bool = True
+    many_sizes: bool = False  # then `picture` has the mean area
+
+    def picture_size(self, index):
+        """With many sizes, each step has small and large pictures, of about the same area in all."""
+        if not self.many_sizes:
+            return self.picture
+        # Multiples of an irrational number spread evenly, and never repeat.
+        jitter, shape = (index * math.sqrt(number) % 1 for number in (2, 3))
+        area = math.prod(self.picture) * (0.5 + (index % self.prompts + jitter) / self.prompts)
+        aspect = 2 ** (2 * shape - 1)
+        return round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
 
     def model_path(self, folder):
         return self.model if self.model == SMOLVLM else str(folder / "model")
@@ -37,9 +49,11 @@ WORKLOADS = {
     "A": Workload(frozen=True, tokens=32),
     "B": Workload(frozen=False, tokens=32),
     "C": Workload(frozen=True, tokens=256),
-    "G": Workload(False, 128, prompts=4, picture=(840, 812), model="3B", checkpointing=True, on_gpu=True),
+    "G": Workload(
+        False, 128, prompts=4, picture=(840, 812), model="3B", checkpointing=True, on_gpu=True, many_sizes=True
+    ),
     # G in miniature, to try the script itself without a GPU.
-    "g": Workload(False, 8, prompts=4, picture=(168, 140), model="tiny", checkpointing=True),
+    "g": Workload(False, 8, prompts=4, picture=(168, 140), model="tiny", checkpointing=True, many_sizes=True),
 }
 
 
@@ -48,7 +62,8 @@ def prepare(workload, folder, steps):
     rows = []
     for index in range(steps * workload.prompts):
         colours = np.random.default_rng(index).integers(0, 256, (12, 16, 3), dtype=np.uint8)
-        Image.fromarray(colours).resize(workload.picture, Image.Resampling.BICUBIC).save(folder / f"{index}.jpg")
+        picture = Image.fromarray(colours).resize(workload.picture_size(index), Image.Resampling.BICUBIC)
+        picture.save(folder / f"{index}.jpg")
         turns = [{"from": "human", "value": f"<image>{QUESTION}"}, {"from": "gpt", "value": "-"}]
         rows.append(json.dumps({"image": f"{index}.jpg", "conversations": turns}))
     (folder / "rows.jsonl").write_text("\n".join(rows))
@@ -61,7 +76,7 @@ def random_qwen(shape):
     from tests.support.tiny_models import qwen
 
     config, processor = qwen("qwen2_5_vl")
-    processor.image_processor.size["longest_edge"] = 1 << 20
+    processor.image_processor.size["longest_edge"] = 1 << 21
     values = config.to_dict()
     values["text_config"] |= {"attention_dropout": 0.0, "initializer_range": 0.02}
     if shape == "3B":
