@@ -4,6 +4,13 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
+# Checked first, since a .venv of an older Python would stay, and fail every later install.
+require_python() {
+    "$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' && return
+    echo "vlm-grpo needs Python 3.11 or later, and $1 is not. Name one in PYTHON, as in PYTHON=python3.12." >&2
+    exit 3
+}
+
 # Make .venv if it is missing, and install again whenever pyproject.toml has changed or the folder has moved.
 ensure_venv() {
     local extras=${1:-} stamp wanted
@@ -11,7 +18,10 @@ ensure_venv() {
     unset PYTHONDONTWRITEBYTECODE
     stamp=$venv/.installed${extras:+-$extras}
     wanted="$root $(cksum <"$root/pyproject.toml")"
-    [[ -x $venv/bin/python ]] || "${PYTHON:-python3}" -m venv "$venv"
+    if [[ ! -x $venv/bin/python ]]; then
+        require_python "${PYTHON:-python3}"
+        "${PYTHON:-python3}" -m venv "$venv"
+    fi
     if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
         echo "Installing into $venv; the first time takes a few minutes." >&2
         "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root${extras:+[$extras]}" >&2

@@ -1,14 +1,68 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
+import zipfile
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from vlm_grpo.skill.bundle import bundle_files
 
 from tests.support.running import ROOT, flags, succeed
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+REQUIRED = {one.name: one for one in map(Requirement, PROJECT["dependencies"])}
+EXTRAS = {name: list(map(Requirement, listed)) for name, listed in PROJECT["optional-dependencies"].items()}
+
+
+def test_no_python_is_promised_that_transformers_or_peft_refuses():
+    promised = list(SpecifierSet(PROJECT["requires-python"]).filter(f"3.{minor}.0" for minor in range(8, 15)))
+    for name in ("transformers", "peft"):
+        assert list(SpecifierSet(metadata.metadata(name)["Requires-Python"]).filter(promised)) == promised
+
+
+def test_the_torch_range_has_what_was_tested_and_not_2_9():
+    assert list(REQUIRED["torch"].specifier.filter(["2.9.1", "2.11.0", "2.14.1"])) == ["2.11.0", "2.14.1"]
+
+
+def test_no_extra_names_a_package_whose_build_imports_torch():
+    """pip builds in an environment of its own, so the whole install would fail."""
+    assert "flash-attn" in EXTRAS
+    assert not {"flash-attn", "causal-conv1d"} & {one.name for listed in EXTRAS.values() for one in listed}
+
+
+def test_the_scripts_make_no_environment_with_an_old_python(tmp_path):
+    scripts = shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.version_info = (3, 10, 13)")
+    variables = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path), "PIP_NO_INDEX": "1"}
+    done = subprocess.run([scripts / "quickstart.sh"], capture_output=True, text=True, env=variables)
+    assert done.returncode == 3 and "Python 3.11" in done.stderr and not (tmp_path / ".venv").exists()
+
+
+def test_the_dockerfile_asks_for_declared_extras_and_versions():
+    text = (ROOT / "Dockerfile").read_text()
+    extras = re.search(r"'\.\[(.*)\]'", text)[1].split(",")
+    declared = REQUIRED | {one.name: one for extra in extras for one in EXTRAS[extra]}
+    pins = dict(re.findall(r"([\w-]+)==([\d.]+)", text))
+    assert "vllm" in pins and all(version in declared[name].specifier for name, version in pins.items())
+
+
+@pytest.mark.slow
+def test_the_files_that_the_dockerfile_copies_make_the_wheel(tmp_path):
+    for line in re.findall(r"(?m)^COPY (.*)", (ROOT / "Dockerfile").read_text()):
+        *sources, target = line.split()
+        for source in sources:
+            (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(ROOT / source, tmp_path / target)
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", tmp_path], check=True)
+    (wheel,) = tmp_path.glob("dist/*.whl")
+    assert {"vlm_grpo/cli/main.py", "vlm_grpo/skill/files/SKILL.md"} <= set(zipfile.ZipFile(wheel).namelist())
 
 
 @pytest.mark.slow

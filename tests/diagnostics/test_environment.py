@@ -2,6 +2,7 @@ import argparse
 import socket
 
 import pytest
+from vlm_grpo.diagnostics import environment
 from vlm_grpo.diagnostics.ascend import inspect_ascend, npu_unusable
 from vlm_grpo.diagnostics.environment import exit_status
 from vlm_grpo.diagnostics.rendezvous import check_rendezvous
@@ -32,6 +33,46 @@ def test_the_rendezvous_check_tells_its_failures_apart():
 )
 def test_bad_rendezvous_options_are_refused(words):
     assert command("env", *words).error["code"] == "bad-argument"
+
+
+@pytest.fixture
+def findings_on(monkeypatch):
+    """findings_on(python, has_gpu, versions) is what `env` finds, by code. Other packages are new enough."""
+
+    def inspect(python="3.12.1", has_gpu=True, versions=None):
+        def probe(package):
+            version = (versions or {}).get(package.name, package.minimum)
+            return {"version": version, "works": bool(version)}
+
+        cards = [{"name": "H100", "memory_gb": 85.0, "bf16": True}] * has_gpu
+        monkeypatch.setattr(environment.platform, "python_version", lambda: python)
+        monkeypatch.setattr(environment, "_probe", probe)
+        monkeypatch.setattr(environment, "_conflicts", list)
+        monkeypatch.setattr(environment, "_devices", lambda: (cards, []))
+        report, findings = environment.inspect_environment()
+        assert all(len(line.split()) > 1 for line in environment.summary(report).splitlines())
+        return {finding.code: finding for finding in findings if finding.code != "low-resources"}
+
+    return inspect
+
+
+def test_python_3_10_and_torch_2_9_are_too_old(findings_on):
+    assert findings_on("3.11.0", versions={"torch": "2.11.0+cu130"}) == {}
+    assert "3.11" in findings_on("3.10.13")["python-too-old"].message
+    found = findings_on(versions={"torch": "2.9.1"})
+    assert {code: one.level for code, one in found.items()} == {
+        "version-conflict": "error",
+        "slow-torch": "warning",
+    }
+
+
+def test_a_gpu_machine_is_told_what_qwen3_5_needs(findings_on):
+    neither = {"flash-linear-attention": None, "causal-conv1d": None}
+    note = findings_on(versions=neither)["kernel-fallback"]
+    assert note.level == "note" and "Qwen3.5" in note.message
+    assert all(name in note.message and name in note.fix for name in neither)
+    assert "flash-linear" not in str(findings_on(versions={"causal-conv1d": None})["kernel-fallback"])
+    assert findings_on(has_gpu=False, versions=neither) == {}
 
 
 def test_an_ascend_machine_is_told_what_it_lacks_next(tmp_path, monkeypatch):

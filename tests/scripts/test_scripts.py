@@ -3,8 +3,8 @@ import os
 import shlex
 import subprocess
 import sys
+import tomllib
 import venv
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -72,11 +72,13 @@ def test_env_check_passes_here():
 
 
 def test_env_check_knows_the_declared_dependencies():
-    declared = {r for r in map(Requirement, metadata.requires("vlm-grpo")) if not r.marker}
+    declared = set(
+        map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    )
     assert {Requirement(package.requirement) for package in PACKAGES if package.required} == declared
 
 
 def test_env_check_knows_the_extras():
     project = (ROOT / "pyproject.toml").read_text()
-    extras = [p for p in PACKAGES if p.name in ("deepspeed", "ray", "vllm", "gymnasium")]
-    assert len(extras) == 4 and all(f'"{package.requirement}"' in project for package in extras)
+    extras = [p for p in PACKAGES if p.name in ("deepspeed", "ray", "vllm", "gymnasium", "flash-linear-attention")]
+    assert len(extras) == 5 and all(f'"{package.requirement}"' in project for package in extras)

@@ -51,6 +51,8 @@ def inspect_environment(options: argparse.Namespace | None = None) -> tuple[dict
     ascend = inspect_ascend()
     devices, device_findings = _devices() if packages["torch"]["works"] else ([], [])
     findings += [npu_unusable(ascend, packages)] if ascend["devices"] and not devices else device_findings
+    if devices and not ascend["devices"]:
+        findings += _linear_attention_findings(packages)
     resources = _resources()
     findings += _resource_findings(resources)
     python = {"version": platform.python_version(), "executable": sys.executable}
@@ -59,19 +61,19 @@ def inspect_environment(options: argparse.Namespace | None = None) -> tuple[dict
 
 
 def summary(report: dict[str, Any]) -> str:
-    lines = [f"{'python':<16}{report['python']['version']} ({report['python']['executable']})"]
+    lines = [f"{'python':<24}{report['python']['version']} ({report['python']['executable']})"]
     for name, state in report["packages"].items():
         condition = "" if state["works"] else " (does not import)" if state["version"] else "not installed"
-        lines.append(f"{name:<16}{state['version'] or ''}{condition}")
+        lines.append(f"{name:<24}{state['version'] or ''}{condition}")
     cards = [f"{card['name']} ({card['memory_gb']} GB)" for card in report["devices"]]
-    lines.append(f"{'devices':<16}{', '.join(cards) or 'CPU only'}")
+    lines.append(f"{'devices':<24}{', '.join(cards) or 'CPU only'}")
     if (ascend := report["ascend"])["devices"]:
         stack = f"driver {ascend['driver'] or 'not found'}, CANN {ascend['toolkit'] or 'not set up'}"
-        lines.append(f"{'ascend':<16}{', '.join(ascend['devices'])} ({stack})")
+        lines.append(f"{'ascend':<24}{', '.join(ascend['devices'])} ({stack})")
     if met := report["rendezvous"]:
         way = f" through {met['interface']}" if met.get("interface") else ""
-        lines.append(f"{'rendezvous':<16}{met['master']} {'works' if met['ok'] else 'fails'}{way}")
-    return "\n".join(lines + [f"{name:<16}{value}" for name, value in report["resources"].items()])
+        lines.append(f"{'rendezvous':<24}{met['master']} {'works' if met['ok'] else 'fails'}{way}")
+    return "\n".join(lines + [f"{name:<24}{value}" for name, value in report["resources"].items()])
 
 
 def exit_status(findings: list[Finding]) -> int:
@@ -115,9 +117,10 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 
 def _python_findings() -> list[Finding]:
-    if _numbers(platform.python_version()) >= (3, 10):
+    if _numbers(platform.python_version()) >= (3, 11):
         return []
-    return [Finding("error", "python-too-old", "vlm-grpo needs Python 3.10 or later.", "python3.11 -m venv .venv")]
+    message = "vlm-grpo needs Python 3.11 or later, as transformers does."
+    return [Finding("error", "python-too-old", message, "python3.12 -m venv .venv")]
 
 
 def _package_findings(states: dict[str, dict[str, Any]]) -> list[Finding]:
@@ -145,6 +148,22 @@ def _package_findings(states: dict[str, dict[str, Any]]) -> list[Finding]:
         message = "On torch 2.9 the Conv3d in Qwen-VL's patch embedding can run 10 to 20 times slower."
         findings.append(Finding("warning", "slow-torch", message, _pip("install", "-U", "torch", "torchvision")))
     return findings
+
+
+def _linear_attention_findings(states: dict[str, dict[str, Any]]) -> list[Finding]:
+    commands = {
+        "flash-linear-attention": [_pip("install", "flash-linear-attention")],
+        "causal-conv1d": [
+            _pip("install", "ninja", "packaging", "setuptools", "wheel"),
+            _pip("install", "--no-build-isolation", "causal-conv1d"),
+        ],
+    }
+    absent = [name for name in commands if not states[name]["version"]]
+    if not absent:
+        return []
+    message = f"Qwen3.5 is much slower on a GPU without {' and '.join(absent)}."
+    fix = " && ".join(command for name in absent for command in commands[name])
+    return [Finding("note", "kernel-fallback", message, fix)]
 
 
 def _is_binary_mismatch(error: str) -> bool:

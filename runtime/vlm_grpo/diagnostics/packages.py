@@ -26,8 +26,8 @@ class Package:
 
 
 PACKAGES = (
-    Package("torch", "2.8", "import torch; torch.ones(2, 2) @ torch.ones(2)"),
-    Package("torchvision", "0.23", "import torchvision.ops", reinstall=("torch", "torchvision")),
+    Package("torch", "2.11", "import torch; torch.ones(2, 2) @ torch.ones(2)"),
+    Package("torchvision", "0.26", "import torchvision.ops", reinstall=("torch", "torchvision")),
     Package("transformers", "5.25.1", "from transformers import Qwen2_5_VLForConditionalGeneration", below="6"),
     Package("peft", "0.22", "from peft import LoraConfig"),
     Package("safetensors", "0.8", "import safetensors"),
@@ -55,10 +55,18 @@ PACKAGES = (
         required=False,
         reinstall=("--no-deps", "--no-cache-dir", "--no-build-isolation", "flash-attn"),
     ),
+    Package("flash-linear-attention", "0.6", "import fla.ops.gated_delta_rule", required=False),
+    Package(
+        "causal-conv1d",
+        "1",
+        "import causal_conv1d",
+        required=False,
+        reinstall=("--no-deps", "--no-cache-dir", "--no-build-isolation", "causal-conv1d"),
+    ),
     Package("deepspeed", "0.20.3", "import deepspeed", required=False),
     Package("ray", "2.61", "import ray", required=False),
     Package("vllm", "0.35", "import vllm", below="0.36", required=False),
     Package("gymnasium", "1", "import gymnasium", required=False),
-    Package("torch-npu", "2.8", "import torch_npu", required=False),
+    Package("torch-npu", "2.11", "import torch_npu", required=False),
     Package("vllm-ascend", "0.10", "import vllm_ascend", required=False),
 )

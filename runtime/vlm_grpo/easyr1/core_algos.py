@@ -17,7 +17,7 @@ from vlm_grpo.algorithms.losses import LossOptions, policy_loss
 Estimate = Callable[..., tuple[Tensor, Tensor]]
 
 
-class AdvantageEstimator(str, Enum):
+class AdvantageEstimator(str, Enum):  # noqa: UP042 - a StrEnum prints otherwise than EasyR1's
     GAE = "gae"
     GRPO = "grpo"
     GRPO_PASSK = "grpo_passk"
