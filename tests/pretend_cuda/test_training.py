@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig
 from vlm_grpo.models.registry import adapter_for
 
-from tests.models.test_families import write_video
+from  import write_video
 from tests.pretend_cuda import on_pretend_cuda
 from tests.pretend_cuda.checks import assert_shared_prompts, assert_trained_in_bf16
 from tests.support.episodes import GAMES
