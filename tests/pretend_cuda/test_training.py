@@ -9,11 +9,10 @@ import torch
 from transformers import AutoConfig
 from vlm_grpo.models.registry import adapter_for
 
-from  import write_video
 from tests.pretend_cuda import on_pretend_cuda
 from tests.pretend_cuda.checks import assert_shared_prompts, assert_trained_in_bf16
 from tests.support.episodes import GAMES
-from tests.support.rows import picture, row, write_jsonl
+from tests.support.rows import picture, row, video, write_jsonl
 from tests.support.running import ROOT, assert_same_weights, exhaustive, flags, metrics_of, weights_of
 from tests.support.tiny_models import BUILDERS, TEXT_ONLY
 
@@ -63,7 +62,7 @@ def test_episodes_with_new_images(run, tiny):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen2_5_vl", *exhaustive("qwen2_vl", "qwen3_vl")])
 def test_video(run, tiny, family, tmp_path):
-    write_video(tmp_path / "clip.mp4", 16)
+    video(tmp_path / "clip.mp4", 16)
     picture(tmp_path / "a.png")
     rows = [
         {"prompt": "<video>What happens?", "videos": ["clip.mp4"], "answer": "x"},
