@@ -215,7 +215,8 @@ def run_trl(workload, folder, steps, options):
         place_in_batch,
         GRPOConfig(**settings | options),
         Dataset.from_list(rows).cast_column("image", ImageColumn()),
-        processing_class=AutoProcessor.from_pretrained(path, **workload.processor_kwargs),
+        # As TRL loads it. It pads prompts of unequal length on the left, and expects that of the processor too.
+        processing_class=AutoProcessor.from_pretrained(path, padding_side="left", **workload.processor_kwargs),
         callbacks=[Clock()],
     )
     if workload.on_gpu:  # as ours is. Its buffers stay in fp32

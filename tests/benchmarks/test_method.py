@@ -1,5 +1,6 @@
 """The benchmark's counting and its plumbing. Nothing here is timed."""
 
+import importlib.util
 import json
 import math
 import subprocess
@@ -13,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from vlm_grpo.models import causal
 
 from tests.benchmarks import against_trl, floor
-from tests.benchmarks.sides import JobFailed
+from tests.benchmarks.sides import JobFailed, in_own_process
 from tests.benchmarks.workloads import WORKLOADS, prepare, random_qwen
 from tests.support.running import ROOT, Parts
 
@@ -60,18 +61,26 @@ def test_a_baseline_that_fails_leaves_our_figures_and_the_steps_it_took(monkeypa
         fields = {"peak_gb": 1, "setup": {}, "sampler_gap": 0, "rates": rates}
         return {"seconds": [seconds] * count, "phases": [{"step": seconds}] * count, **fields}
 
-    def in_own_process(job, *_, **__):
+    def run_job(job, *_, **__):
         if job == "plain":
             raise JobFailed("plain was stopped", steps(steps_taken, 6) if steps_taken else None)
         return {"operations": 1, "bytes": 1} if job == "ready" else steps(4, 2)
 
-    monkeypatch.setattr(against_trl, "in_own_process", in_own_process)
+    monkeypatch.setattr(against_trl, "in_own_process", run_job)
     monkeypatch.setitem(sys.modules, "trl", None)
     monkeypatch.setattr(sys, "argv", ["against_trl.py", "g"])
     assert against_trl.main() == 1
     result = json.loads(capsys.readouterr().out)
     assert result["failures"] == ["plain was stopped"] and result["ours"]["median_seconds"] == 2
     assert result.get("speedup_over_plain") == (3 if steps_taken else None) and "speedup" not in result
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("trl"), reason="needs the benchmark extra")
+def test_trl_takes_steps_on_pictures_of_many_sizes(tmp_path):
+    workload = replace(WORKLOADS["g"], prompts=2, group=2)
+    prepare(workload, tmp_path, steps=2)
+    assert len(in_own_process("trl", workload, tmp_path, steps=2, options={})["seconds"]) == 2
 
 
 @pytest.mark.slow
