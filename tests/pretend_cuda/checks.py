@@ -3,18 +3,21 @@
 from tests.support.rows import read_jsonl
 
 # The mean distance between the sampler's log-probs and the learner's, which bf16's rounding explains.
-_BF16_GAP = 0.01
+BF16_GAP = 0.01
+# The note about Qwen3.5's optional kernel packages, which cannot load without a card.
+_ABSENT_PACKAGES = "much slower on a GPU without"
 
 
-def assert_trained_in_bf16(result, folder):
+def assert_trained_in_bf16(result, folder, gap=BF16_GAP):
     assert result.status == 0, result.stderr
     assert "on cuda:0 in bfloat16" in result.stderr
-    assert "kernel-fallback" not in result.codes(), result.stderr
+    fallbacks = [one["message"] for one in result.json["findings"] if one["code"] == "kernel-fallback"]
+    assert all(_ABSENT_PACKAGES in message for message in fallbacks), result.stderr
     steps = read_jsonl(folder / "metrics.jsonl")
     assert steps
     for step in steps:
         assert step["grad_norm"] > 0 and step["weights_changed"] > 0 and "memory/device_peak_gb" in step
-        assert step["sampler_gap"] < _BF16_GAP
+        assert step["sampler_gap"] < gap
 
 
 def assert_shared_prompts(record):

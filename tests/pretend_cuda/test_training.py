@@ -10,18 +10,20 @@ from transformers import AutoConfig
 from vlm_grpo.models.registry import adapter_for
 
 from tests.pretend_cuda import on_pretend_cuda
-from tests.pretend_cuda.checks import assert_shared_prompts, assert_trained_in_bf16
+from tests.pretend_cuda.checks import BF16_GAP, assert_shared_prompts, assert_trained_in_bf16
 from tests.support.episodes import GAMES
 from tests.support.rows import picture, row, video, write_jsonl
 from tests.support.running import ROOT, assert_same_weights, exhaustive, flags, metrics_of, weights_of
 from tests.support.tiny_models import BUILDERS, TEXT_ONLY
 
 QUICK_FAMILY = "qwen2_5_vl"
+# Rounding moves these tiny models two to three times as far as the others. In fp32 they are held to 1e-5.
+WIDER_GAPS = {"gemma4": 0.03, "gemma4_unified": 0.03}
 
 
-def train(run):
+def train(run, gap=BF16_GAP):
     result = on_pretend_cuda("train", **run)
-    assert_trained_in_bf16(result, run["output_dir"])
+    assert_trained_in_bf16(result, run["output_dir"], gap)
     return result
 
 
@@ -35,8 +37,9 @@ def test_each_family_trains(run, tiny, family, tmp_path):
         images = [picture(tmp_path / "a.png").name, picture(tmp_path / "b.png", 1, (56, 112)).name]
         rows[1] = row("<image><image>Two?", image=images)
     run |= {"model_name_or_path": tiny(family), "data_file_paths": write_jsonl(tmp_path / "rows.jsonl", rows)}
-    result = train(run | {"max_steps": 1, "max_completion_length": 4})
-    assert {weight.dtype for weight in weights_of(run["output_dir"]).values()} == {torch.bfloat16}
+    result = train(run | {"max_steps": 1, "max_completion_length": 4}, WIDER_GAPS.get(family, BF16_GAP))
+    wider = [name for name, weight in weights_of(run["output_dir"]).items() if weight.dtype != torch.bfloat16]
+    assert all(family == "glm4v_moe" and ".mlp.gate." in name for name in wider), wider  # its router is in fp32
     if adapter_for(AutoConfig.from_pretrained(tiny(family))).prompt_sharing_obstacle is None:
         assert_shared_prompts(result.device)
     else:
@@ -111,7 +114,9 @@ def test_other_settings(run, changes):
 
 
 @pytest.mark.slow
-def test_in_fp32_graphs_run_without_the_variable_length_kernel(run):
+@pytest.mark.parametrize("family", [QUICK_FAMILY, *WIDER_GAPS])
+def test_in_fp32_graphs_run_without_the_variable_length_kernel(run, tiny, family):
+    run |= {"model_name_or_path": tiny(family)}
     result = on_pretend_cuda("train", **run | {"max_steps": 1}, bf16=False)
     assert result.status == 0 and "on cuda:0 in float32" in result.stderr
     assert result.device.counts["replays"] > 0 == result.device.counts["varlen_forward"]
