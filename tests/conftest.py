@@ -19,6 +19,8 @@ settings.load_profile("seeded")
 
 # These start first, so that no core is left waiting for one at the end.
 LONGEST = (
+    "test_older_transformers",
+    "test_families_on_vllm",
     "test_real_vllm",
     "test_same_update",
     "test_on_machines",

@@ -52,11 +52,11 @@ def test_a_run_and_its_export_keep_the_layout(published, run, tmp_path, family, 
         assert json.loads((saved / "config.json").read_text())["tie_word_embeddings"] is False
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5"])
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5", "llava_onevision"])
 def test_what_transformers_saved_is_exported_as_published(published, tmp_path, family):
-    """Other trainers and the first release save in this way: experts as in memory, and no unused tensors."""
+    """Other trainers and the first release save the tensors as they are in memory, and no unused ones."""
     base, saved = published(family), tmp_path / "saved"
-    AutoModelForImageTextToText.from_pretrained(base).save_pretrained(saved)
+    AutoModelForImageTextToText.from_pretrained(base).save_pretrained(saved, save_original_format=False)
     assert layout_of(saved) != layout_of(base)
     succeed("checkpoint", "export", saved, base_model=base, output_dir=tmp_path / "out")
     torch.testing.assert_close(weights_of(tmp_path / "out"), weights_of(base), rtol=0, atol=0)

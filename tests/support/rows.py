@@ -59,6 +59,6 @@ def video_rows(folder, frames=16):
     both = {"videos": ["short.mp4", "long.mp4"], "images": ["a.png"]}
     rows = [
         {"prompt": "<video>What happens?", "videos": ["long.mp4"], "answer": "x"},
-        {"prompt": "Is <video> like <image> or <video>?", **both, "answer": "x"},
+        {"prompt": "Is\n<video> like <image> or\n<video>?", **both, "answer": "x"},
     ]
     return write_jsonl(folder / "videos.jsonl", rows)

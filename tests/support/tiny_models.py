@@ -135,7 +135,7 @@ def qwen(model_type):
             **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
         }
     if model_type.endswith("moe"):
-        text |= {**EXPERTS, "shared_expert_intermediate_size": 32}
+        text |= {**EXPERTS, "shared_expert_intermediate_size": 32, "norm_topk_prob": True}
     config = hf.AutoConfig.for_model(
         model_type, text_config=text, vision_config=vision, tie_word_embeddings=True, **ids_of(tokenizer, markers)
     )
@@ -156,6 +156,7 @@ def glm4v(model_type):
     text = text_config(tokenizer, rope_parameters=mrope([2, 1, 1], partial_rotary_factor=0.5))
     if model_type == "glm4v_moe":
         text |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
+        text |= {"use_qk_norm": False}  # only vLLM reads it
     config = hf.AutoConfig.for_model(
         model_type,
         text_config=text,
@@ -187,6 +188,7 @@ def gemma3(model_type):
     """Sliding windows, and attention in both directions within an image."""
     named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     tokenizer = byte_tokenizer(["<eos>", "<start_of_turn>", "<end_of_turn>", *named.values()], "<eos>", **named)
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # vLLM looks these up
     template = chat_template(
         "<start_of_turn>{{ message.role }} ", "<end_of_turn>", "<start_of_image>", "<start_of_turn>"
     )
@@ -217,7 +219,7 @@ def gemma4(model_type):
     if model_type == "gemma4":
         text |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": len(tokenizer)}
         vision = vit_config(num_key_value_heads=2, head_dim=16, position_embedding_size=128, **patches)
-        vision |= {"use_clipped_linears": True}
+        vision |= {"use_clipped_linears": True, "default_output_length": 70}
     else:
         vision = {"mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 70, **patches}
     markers = {f"{kind}_token_id": f"<|{kind}|>" for kind in ("image", "video", "audio")}

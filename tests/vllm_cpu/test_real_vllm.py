@@ -5,15 +5,11 @@ The real SmolVLM costs a third as much as all the rest, so it runs only when nam
 """
 
 import os
-import signal
-import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from tests.support.running import ROOT
-from tests.support.vllm import with_vllm
+from tests.support.vllm import pytest_with_vllm
 
 CASES = Path(__file__).with_name("cases")
 
@@ -22,13 +18,4 @@ CASES = Path(__file__).with_name("cases")
 def test_the_cases_pass_on_the_real_vllm(tmp_path):
     # The servers come first: they are forked, and must not inherit a colocated engine.
     files = [CASES / name for name in ("served.py", "colocated.py")]
-    options = ["-v", "--durations=0", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/cases"]
-    command = with_vllm(
-        "python", "-m", "pytest", *files, *options, "-k", os.environ.get("VLM_GRPO_VLLM_CASES", "not smolvlm")
-    )
-    with subprocess.Popen(command, cwd=ROOT, start_new_session=True) as cases:
-        try:
-            assert cases.wait(timeout=1800) == 0
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(cases.pid, signal.SIGKILL)
+    assert pytest_with_vllm(tmp_path, *files, "-k", os.environ.get("VLM_GRPO_VLLM_CASES", "not smolvlm")) == 0

@@ -1,6 +1,7 @@
 """A model's tensors as its published files have them. Saved models, exports and vLLM all take that layout."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,9 @@ def in_file_layout(
         is_due = name.endswith(adapter.transposed_in_files) and tensor.shape in shapes
         if is_due and (for_vllm or tensor.shape[-1] != tensor.shape[-2]):
             converted[name] = tensor.mT
+    if prefix := adapter.tower_prefix_in_files:
+        without_prefix = re.compile(rf"(?<=\bvision_tower\.)(?!{prefix}\.)")
+        return {without_prefix.sub(f"{prefix}.", name): tensor for name, tensor in converted.items()}
     return converted
 
 

@@ -15,6 +15,7 @@ class Gemma3Adapter(Adapter):
     model_types = ("gemma3",)
     tower = ("model.vision_tower",)
     projector = ("model.multi_modal_projector",)
+    tower_prefix_in_files = "vision_model"
     turn_end_tokens = ("<end_of_turn>",)
     adds_start_token = True
     shares_sliding_windows = True

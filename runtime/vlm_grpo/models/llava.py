@@ -11,6 +11,7 @@ class LlavaOnevisionAdapter(Adapter):
     model_types = ("llava_onevision",)
     tower = ("model.vision_tower",)
     projector = ("model.multi_modal_projector", "model.image_newline")
+    tower_prefix_in_files = "vision_model"
     turn_end_tokens = ("<|im_end|>",)
     tiles_only_single_images = True
 

@@ -164,8 +164,8 @@ def _record_tying(model: Any) -> None:
     InternVL's config defaults to tied, and its published weights have a head of their own.
     """
     head = model.get_output_embeddings()
-    if head is not None and head.weight is not model.get_input_embeddings().weight:
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    is_tied = head is not None and head.weight is model.get_input_embeddings().weight
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
 
 
 def _require_parts(model: Any, adapter: Adapter, frozen_parts: set[str]) -> None:

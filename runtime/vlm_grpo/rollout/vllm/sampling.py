@@ -22,6 +22,8 @@ from vlm_grpo.rollout.vllm.prompts import Placeholders
 from vlm_grpo.rollout.vllm.weights import Weights, stale_weights
 
 _MASKED = -1e9  # JSON has no infinity
+# transformers may join the character before Qwen3-VL's first timestamp with its "<", and vLLM never does.
+_BEFORE_A_VIDEO = "For Qwen3-VL and Qwen3.5, put each <video> first in its message, or after a line break."
 
 
 class VllmTurns:
@@ -89,7 +91,9 @@ class VllmTurns:
                 f"vLLM made {len(answer.prompt_ids)} tokens of this prompt and the learner {len(expected)}; "
                 f"they part at token {next(index for index, (theirs, ours) in pairs if theirs != ours)}."
             )
-            raise _row_error(context, "vllm-prompt-mismatch", message, self._backend.prompt_fix)
+            has_video = any(media.kind == "video" for media in context.prompt.example.media)
+            fix = f"{self._backend.prompt_fix} {_BEFORE_A_VIDEO}" if has_video else self._backend.prompt_fix
+            raise _row_error(context, "vllm-prompt-mismatch", message, fix)
         choices = answer.choices if context.seed is not None else answer.choices * context.count
         return [self._turn(context, choice, len(expected)) for choice in choices]
 

@@ -10,8 +10,9 @@ from functools import cache
 @cache
 def register():
     if os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
-        from vllm_on_cpu import gpu_stand_ins, kernels, platform
+        from vllm_on_cpu import gpu_stand_ins, kernels, layers, platform
 
         platform.install()
         kernels.install()
+        layers.install()
         gpu_stand_ins.install()

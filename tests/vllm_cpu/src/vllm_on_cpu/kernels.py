@@ -1,4 +1,4 @@
-"""The kernels of vllm._cpu_ops in plain torch, without speculative decoding, sliding windows or experts.
+"""The kernels of vllm._cpu_ops in plain torch, without speculative decoding.
 
 `slots` maps each request of the batch to its row in the runner's tables, and `starts` bounds its tokens.
 """
@@ -117,7 +117,7 @@ def cpu_attn_reshape_and_cache(keys, values, key_cache, value_cache, mapping, _i
 
 
 def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, query_start_loc, seq_lens, **options):
-    assert options["causal"] and options["sliding_window"] == -1 and not options["softcap"]
+    assert options["causal"] and not options["softcap"]
     for index, span in _requests(torch.arange(len(query_start_loc) - 1), query_start_loc):
         length, new = int(seq_lens[index]), span.stop - span.start
         blocks = options["block_table"][index, : -(-length // key_cache.shape[2])].long()
@@ -125,6 +125,8 @@ def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, query_sta
             cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache)
         )
         visible = torch.ones(new, length, dtype=torch.bool).tril(length - new)
+        if options["sliding_window"] > 0:
+            visible = visible.triu(length - new - options["sliding_window"] + 1)
         output[span] = scaled_dot_product_attention(
             query[span].transpose(0, 1), keys, values, visible, scale=options["scale"], enable_gqa=True
         ).transpose(0, 1)

@@ -1,0 +1,121 @@
+"""Two-layer models in the published layout, each taught to answer a grounding question in its family's style.
+
+    VLM_GRPO_SHARED=FOLDER python -m tests.published.models [FAMILY ...]
+
+prints the folder of each. They are built once, and kept in .pytest_cache until the code that makes them changes.
+"""
+
+import hashlib
+import os
+import random
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from transformers import AutoModelForImageTextToText
+from vlm_grpo.data.dataset import open_training_rows
+from vlm_grpo.model_setup import open_model
+from vlm_grpo.models.device import choose_placement
+from vlm_grpo.models.loading import make_policy
+
+from tests.published import files
+from tests.support import published_layouts
+from tests.support.running import ROOT, settings_of
+
+FAMILIES = list(files.WRITERS)
+_JSON = '<answer>{"bbox_2d": [%d, %d, %d, %d]}</answer><|im_end|>'
+_INTERNVL = "<think>ok</think><answer><box>[[%d, %d, %d, %d]]</box></answer><|im_end|>"
+# Without the part that the chat template writes. GLM-4.1V ends at </answer>, which is one of its end tokens.
+_REPLIES = {
+    "qwen2_vl": "<think>ok</think><answer><|box_start|>(%d,%d),(%d,%d)<|box_end|></answer><|im_end|>",
+    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), f"<think>ok</think>{_JSON}"),
+    "qwen3_5": _JSON,
+    "qwen3_5_moe": f"ok\n</think>\n\n{_JSON}",
+    "glm4v": "<think>ok</think><answer><|begin_of_box|>[[%d,%d,%d,%d]]<|end_of_box|></answer>",
+    "glm4v_moe": "<think>ok</think><answer><|begin_of_box|>(%d,%d,%d,%d)<|end_of_box|></answer><|user|>",
+    **dict.fromkeys(("internvl", "internvl_original"), _INTERNVL),
+    "llava_onevision": "<think>ok</think><answer>[%d, %d, %d, %d]</answer><|im_end|>",
+}
+_STEPS = 200
+_OTHER_TOKENS = 13.0  # the log of the summed weight of all tokens that no reply uses, at a logit near 0
+
+
+def grounding_settings(shared, family):
+    """VLM-R1's referring expressions on the blood cells, with few image tokens."""
+    values = {"data_file_paths": shared / "data/bccd/rec_train.jsonl", "image_folders": shared / "data/bccd"}
+    values |= {"task_type": "rec", "is_reward_customized_from_vlm_module": True, "max_completion_length": 48}
+    if family.startswith("internvl"):
+        return values | {"max_anyres_num": 1}
+    return values if family == "llava_onevision" else values | {"max_pixels": 364 * 280}
+
+
+def published_model(shared, family):
+    sources = [Path(module.__file__).read_bytes() for module in (sys.modules[__name__], files, published_layouts)]
+    folder = ROOT / ".pytest_cache/published" / hashlib.sha256(b"".join(sources)).hexdigest()[:12] / family
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            shutil.rmtree(unfinished := folder.with_suffix(".unfinished"), ignore_errors=True)
+            unfinished.mkdir()
+            _build(shared, family, unfinished)
+            unfinished.rename(folder)
+    return folder
+
+
+def _build(shared, family, folder):
+    files.WRITERS[family](files.Files(shared / "models", folder), family)
+    values = grounding_settings(shared, family) | {"share_prompt": False, "freeze_vision_modules": True}
+    settings = settings_of(model_name_or_path=folder, use_cpu=True, **values)
+    source, encoder = open_model(settings)
+    config = source.adapter.config
+    assert config.get_text_config().hidden_size == files.WIDTH  # or it would fill the memory
+    if family == "internvl":
+        config.tie_word_embeddings = False
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    _teach(make_policy(settings, model, encoder, choose_placement(settings, print)), encoder, _REPLIES[family])
+    tensors = published_layouts.published_tensors(model, torch.bfloat16)
+    if family == "internvl_original":
+        tensors = published_layouts.original_internvl_tensors(tensors)
+    published_layouts.write_weights(folder, tensors)
+
+
+def _teach(policy, encoder, reply):
+    """Only the layers train. The embeddings of the reply's tokens are made large, and the rest stay near 0."""
+    generator = random.Random(0)
+
+    def some_reply():
+        box = tuple(100 * generator.choice(choices) for choices in ((1, 2), (1, 2), (4, 6), (4, 7)))
+        return encoder.tokenizer(reply % box, add_special_tokens=False)["input_ids"]
+
+    used = sorted({token for _ in range(40) for token in some_reply()})
+    head = policy.head.weight
+    for table in {head, policy.model.get_input_embeddings().weight}:
+        table.requires_grad_(False)[used] = 0.5 * torch.randn(
+            len(used), files.WIDTH, generator=torch.manual_seed(0)
+        )
+    rows = open_training_rows(encoder.settings)
+    rows = rows if encoder.adapter.takes_task_templates else rows.without_task_template()
+    prompts = [encoder.encode(rows[index]) for index in range(0, 40, 5)]
+    policy.shares_media = True  # each picture is then encoded once
+    optimizer = torch.optim.Adam(policy.trainable().values(), 5e-3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, _STEPS)
+    for _ in range(_STEPS):
+        tokens = some_reply()
+        inputs = policy.plain_inputs(generator.choice(prompts), torch.tensor([tokens[:-1]]), policy.features.get)
+        logits = policy.adapter.head_inputs(policy.model, len(tokens), **inputs)[0] @ head[used].T
+        logits = torch.nn.functional.pad(logits, (0, 1), value=_OTHER_TOKENS)
+        loss = torch.nn.functional.cross_entropy(logits, torch.tensor([used.index(token) for token in tokens]))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+    rows.close()
+    assert loss < 0.3, f"The reply was not learned: the loss is {loss.item():.2f}."
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or FAMILIES:
+        print(published_model(Path(os.environ["VLM_GRPO_SHARED"]), name))
