@@ -91,6 +91,35 @@ def describe(error: BaseException, limit: int = 500) -> str:
 
 
 def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence that names the nearest known name, or nothing."""
-    matches = difflib.get_close_matches(name, list(known), n=1)
-    return f"Did you mean {prefix}{matches[0]}? " if matches else ""
+    """A sentence that names the one known name of which this is likely a misspelling, or nothing."""
+    words, others = _words(name), {other: _words(other) for other in known}
+    likeness = {
+        other: _likeness(name, other) for other, theirs in others.items() if _is_misspelling(words, theirs)
+    }
+    matches = [other for other, value in likeness.items() if value == max(likeness.values())]
+    matches = matches or [other for other, theirs in others.items() if _lacks_an_inner_word(words, theirs)]
+    return f"Did you mean {prefix}{matches[0]}? " if len(matches) == 1 else ""
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name[:200].lower())
+
+
+def _likeness(one: str, other: str) -> float:
+    return difflib.SequenceMatcher(None, one, other).ratio()
+
+
+def _is_misspelling(words: list[str], others: list[str]) -> bool:
+    """Word by word, since names that only share some words, as peft_config and env_config do, are unrelated."""
+    if "".join(words) == "".join(others) or sorted(words) == sorted(others):
+        return True
+    return len(words) == len(others) and all(
+        sorted(word) == sorted(other)
+        or (len(word) > 2 and other.startswith(word))
+        or _likeness(word, other) >= 0.75
+        for word, other in zip(words, others, strict=True)
+    )
+
+
+def _lacks_an_inner_word(words: list[str], others: list[str]) -> bool:
+    return any(words == others[:place] + others[place + 1 :] for place in range(1, len(others) - 1))

@@ -17,7 +17,8 @@ Try rewards on replies of your own, without torch. FILE has rows such as
 
 `method` is any built-in reward or method. Rows without one get --reward_funcs, which takes FILE.py:function.
 Optional: response_length (tokens; default: words), problem, and for boxes image_size and resized_size as
-[width, height], with --box_frame and --reply_box_frame. Other fields reach reward files."""
+[width, height], with --box_frame and --reply_box_frame. Reward files of VLM-R1's and TRL's kind get these sizes
+and every other field. Those of EasyR1's kind get response, response_length and ground_truth."""
 
 
 def run(arguments: list[str], console: Console) -> Outcome:

@@ -16,12 +16,15 @@ from vlm_grpo.findings import Finding, InputError, excerpt
 # What EasyR1 does and has no key for.
 _FIXED = {"advantage_epsilon": 1e-6, "decay_biases_and_norms": True, "keep_best_checkpoint": True}
 _EXAMPLE_REWARDS = {"math": "easyr1_math", "r1v": "r1v", "dapo": "dapo", "android_gui": "android_gui"}
+# Example files as they were named before release 0.3.1.
+_EARLIER_EXAMPLES = {"math_format": "math", "r1v_format": "r1v", "dapo_format": "dapo", "math_dapo": "dapo"}
 _IS_BF16 = {"bf16": True, "bfloat16": True, "fp32": False, "float32": False, "32": False}
 _SELF_CONTAINED = {
     *("data.train_files", "data.val_files", "data.format_prompt", "worker.reward.reward_function"),
     *("worker.actor.optim.betas", "worker.actor.ulysses_size", "trainer.val_freq", "trainer.save_freq"),
     *("trainer.save_limit", "trainer.save_checkpoint_path", "trainer.load_checkpoint_path"),
     *("worker.actor.fsdp.fsdp_size", "worker.actor.fsdp.mp_reduce_dtype", "worker.rollout.name"),
+    "worker.reward.reward_type",
 }
 _AT_THE_END_ONLY = 10**9
 
@@ -69,6 +72,13 @@ def _require_self_contained(given: Given) -> None:
         raise InputError("settings-conflict", message, f"Use --{' or --'.join(_settings_of(key))}.")
 
 
+def _absent_example(name: str, *folders: str) -> str:
+    """Which of EasyR1's examples a path names, if there is no such file."""
+    path = Path(name)
+    is_example = path.parent.parent.name == "examples" and path.parent.name in folders
+    return _EARLIER_EXAMPLES.get(path.stem, path.stem) if is_example and not path.exists() else ""
+
+
 def _settings_of(key: str) -> list[str]:
     return DIRECT[key][0].split() if key in DIRECT else DERIVED[key][0].split() if key in DERIVED else []
 
@@ -96,11 +106,16 @@ class _Translation:
     def _error(self, key: str, code: str, problem: str, fix: str) -> InputError:
         place = self._given.places[key]
         return InputError(
-            code, f"{key} cannot be {excerpt(self._given.values[key])}: {problem}.", fix, place.file, place.line
+            code,
+            f"{place.spelling} cannot be {excerpt(self._given.values[key])}: {problem}.",
+            fix,
+            place.file,
+            place.line,
         )
 
     def _data(self) -> dict[str, Any]:
         values: dict[str, Any] = {"format_prompt": self._template(), "reward_funcs": self._reward()}
+        values["reward_type"] = self._reward_type(values["reward_funcs"])
         sets = (
             ("train_files", "data_file_paths", "image_folders"),
             ("val_files", "val_file_paths", "val_image_folders"),
@@ -113,19 +128,22 @@ class _Translation:
 
     def _template(self) -> str | None:
         name = self._get("data.format_prompt")
-        if name and self._is_absent_example(name, "format_prompt") and Path(name).stem in TEMPLATES:
-            return self._ours(name, Path(name).stem)
+        if name and (example := _absent_example(name, "format_prompt")) in TEMPLATES:
+            return self._ours(name, example)
         return name
 
     def _reward(self) -> list[str] | None:
         name = self._get("worker.reward.reward_function")
         file = (name or "").partition(".py")[0] + ".py"
-        if name and self._is_absent_example(file, "reward_function") and Path(file).stem in _EXAMPLE_REWARDS:
-            return [self._ours(file, _EXAMPLE_REWARDS[Path(file).stem])]
+        if name and (example := _absent_example(file, "reward_function", "score_function")) in _EXAMPLE_REWARDS:
+            return [self._ours(file, _EXAMPLE_REWARDS[example])]
         return [name] if name else ["accuracy"]
 
-    def _is_absent_example(self, name: str, folder: str) -> bool:
-        return Path(name).parts[-3:-1] == ("examples", folder) and not Path(name).exists()
+    def _reward_type(self, rewards: list[str]) -> str | None:
+        kind, file = self._get("worker.reward.reward_type"), self._get("worker.reward.reward_function")
+        if file and rewards != [file]:
+            return None  # it described the example file that a built-in reward replaces
+        return "sequential" if kind == "function" else kind  # release 0.3.0 scored one reply a call
 
     def _ours(self, theirs: str, ours: str) -> str:
         message = f"EasyR1's {theirs} is not here, so our equivalent, {ours}, is used."

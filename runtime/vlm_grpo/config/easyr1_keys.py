@@ -115,12 +115,24 @@ DERIVED: dict[str, tuple[str, Any, Any]] = {
         {},
     ),
     "worker.reward.reward_function": ("reward_funcs", str | None, None),
+    "worker.reward.reward_type": ("reward_type", Literal["batch", "sequential", "function"] | None, None),
     "trainer.val_freq": ("eval_steps", int, -1),
     "trainer.save_freq": ("save_steps save_strategy", int, -1),
     "trainer.save_limit": ("save_total_limit", int, -1),
     "trainer.save_checkpoint_path": ("output_dir", str | None, None),
     "trainer.load_checkpoint_path": ("resume_from_checkpoint", str | None, None),
     "trainer.find_last_checkpoint": ("resume_from_checkpoint", bool, True),
+}
+# A key of release 0.3.0: the key that took its place.
+RENAMED = {
+    "trainer.total_episodes": "trainer.total_epochs",
+    "worker.reward.score_function": "worker.reward.reward_function",
+    "worker.reward.score_function_kwargs": "worker.reward.reward_function_kwargs",
+    "worker.reward.score_function_name": "worker.reward.reward_function_name",
+    **{
+        f"worker.{role}.ulysses_sequence_parallel_size": f"worker.{role}.ulysses_size"
+        for role in ("actor", "critic", "ref")
+    },
 }
 MAPPINGS = (
     "worker.actor.model.override_config",
@@ -167,8 +179,18 @@ WITHOUT_EFFECT: dict[str, list[str]] = {
     "no critic is trained": [
         *_under("worker.critic", f"{_CRITIC} {_SHARDING} padding_free cliprange_value"),
         "worker.critic.micro_batch_size_per_device_for_experience",
+        *_under("worker.critic", "optim.warmup_style optim.training_steps global_batch_size_per_device"),
         "algorithm.lam",
         "trainer.critic_warmup",
+    ],
+    "EasyR1 never read it, and optim.lr_scheduler_type sets the schedule": ["worker.actor.optim.warmup_style"],
+    "EasyR1 overwrites them with the values of other keys": [
+        *_under("worker.actor", "optim.training_steps global_batch_size_per_device"),
+        *_under("worker.actor", "disable_kl use_kl_loss kl_penalty kl_coef"),
+        *_under("worker.ref", "micro_batch_size_per_device_for_experience padding_free dynamic_batching"),
+        *_under("worker.ref", "ulysses_size use_torch_compile"),
+        *_under("worker.rollout", "prompt_length response_length trust_remote_code"),
+        "worker.reward.reward_function_name",
     ],
     "the trainer arranges this work by itself": [
         *_under("worker.actor", "padding_free use_torch_compile micro_batch_size_per_device_for_experience"),

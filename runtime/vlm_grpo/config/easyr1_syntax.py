@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from vlm_grpo.config.easyr1_keys import ALL_KEYS, DERIVED, DIRECT, MAPPINGS
+from vlm_grpo.config.easyr1_keys import ALL_KEYS, DERIVED, DIRECT, MAPPINGS, RENAMED
 from vlm_grpo.config.layers import Place
 from vlm_grpo.config.yaml_file import ConfigFile, parse_yaml_value
 from vlm_grpo.findings import Finding, InputError, did_you_mean, excerpt, raise_errors
@@ -48,18 +48,29 @@ def read_given(config: ConfigFile | None, overrides: Sequence[str]) -> Given:
         name, _, text = override.partition("=")
         entries += [(key, value, Place(key)) for key, value in _leaves(name, parse_yaml_value(text, name))]
     given, unknown = Given(), []
-    for key, value, place in entries:
+    for written, value, place in entries:
+        key = _current_name(written)
         if mapping := next((name for name in MAPPINGS if key.startswith(f"{name}.")), None):
             for part in reversed(key.removeprefix(f"{mapping}.").split(".")):
                 value = {part: value}
             key = mapping
         if key not in ALL_KEYS:
-            fix = f"{did_you_mean(key, ALL_KEYS)}Our own settings go beside EasyR1's as --flags."
+            fix = f"{did_you_mean(key, [*ALL_KEYS, *RENAMED])}Our own settings go beside EasyR1's as --flags."
             unknown.append(place.finding(Finding("error", "setting-unknown", f"Unknown key {excerpt(key)}.", fix)))
+        if place.file and (earlier := given.places.get(key)) and RENAMED.keys() & {written, earlier.spelling}:
+            message = f"{written} and {earlier.spelling} are two names of one key."
+            raise InputError("settings-conflict", message, "Keep one of them.", place.file, place.line)
         given.values[key], given.places[key] = _merged(given.values.get(key), value), place
     raise_errors(unknown)
     given.values = {key: _interpolated(value, given, given.places[key]) for key, value in given.values.items()}
     return given
+
+
+def _current_name(key: str) -> str:
+    for old, new in RENAMED.items():
+        if key == old or key.startswith(f"{old}."):
+            return new + key.removeprefix(old)
+    return key
 
 
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -83,8 +94,8 @@ def _interpolated(value: Any, given: Given, place: Place, depth: int = 0) -> Any
         variable, has_default, default = reference.removeprefix("oc.env:").partition(",")
         if reference.startswith("oc.env:") and (variable in os.environ or has_default):
             return os.environ.get(variable, default.strip())
-        if reference in (known := DEFAULTS | given.values) and depth < 4:
-            return _interpolated(known[reference], given, place, depth + 1)
+        if (key := _current_name(reference)) in (known := DEFAULTS | given.values) and depth < 4:
+            return _interpolated(known[key], given, place, depth + 1)
         message = f"{place.spelling} refers to {excerpt(reference)}, which has no value."
         raise InputError("bad-value", message, "Write ${a.key} or ${oc.env:NAME,default}.", place.file, place.line)
 

@@ -34,6 +34,7 @@ FOREIGN: dict[str, Foreign] = {
     "vllm_guided_decoding_regex": Foreign("error", "the sampler has no guided decoding", _OFF),
     "lora_modules_to_save": Foreign("error", "with LoRA only the adapter trains", _OFF),
     **_each("load_in_4bit load_in_8bit use_dora", Foreign("error", "it is not supported", _OFF)),
+    "peft_config": Foreign("error", "LoRA is set by --use_peft, --lora_r and the other lora_ settings", _OFF),
     "vllm_device": Foreign("note", "vLLM shares each rank's device, unless it is a server", ("auto",)),
     "vllm_mode": Foreign("error", "servers are chosen by naming them in --vllm_server_urls", ("colocate",)),
     **_each("vllm_server_host vllm_server_port vllm_server_base_url", Foreign("error", "use --vllm_server_urls")),
@@ -47,6 +48,21 @@ FOREIGN: dict[str, Foreign] = {
     **_each("do_train do_eval", Foreign("note", "the command trains, and evaluates when it has held-out rows")),
     "save_safetensors": Foreign("note", "weights are always saved as safetensors", ("true",)),
     "tf32": Foreign("note", "fp32 products keep full precision; use bf16 for speed", _OFF),
+}
+
+# What other trainers call our settings. These are only suggested, since their meanings differ in detail.
+OTHER_NAMES = {
+    "lr": "learning_rate",
+    "epochs": "num_train_epochs",
+    "model": "model_name_or_path",
+    "model_path": "model_name_or_path",
+    "batch_size": "per_device_train_batch_size",
+    "max_new_tokens": "max_completion_length",
+    "max_response_length": "max_completion_length",
+    "kl_coef": "beta",
+    "lora_rank": "lora_r",
+    "dataset": "data_file_paths",
+    "val_dataset": "val_file_paths",
 }
 
 

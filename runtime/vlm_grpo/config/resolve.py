@@ -14,7 +14,7 @@ from vlm_grpo.config.batch import Batch, idle_ranks, plan_batch
 from vlm_grpo.config.easyr1 import add_easyr1
 from vlm_grpo.config.easyr1_syntax import is_nested, split_overrides
 from vlm_grpo.config.flags import parse_flags
-from vlm_grpo.config.foreign import FOREIGN, judge_foreign
+from vlm_grpo.config.foreign import FOREIGN, OTHER_NAMES, judge_foreign
 from vlm_grpo.config.layers import Layers, Place
 from vlm_grpo.config.recipes import recipe_files
 from vlm_grpo.config.rules import check_settings
@@ -177,7 +177,8 @@ def _translate_dtype(values: dict[str, Any]) -> list[Finding]:
 
 
 def _unknown(name: str) -> Finding:
-    nearest = did_you_mean(name, [*Settings.model_fields, *FOREIGN, "config", "recipe", "torch_dtype"], "--")
+    known = [*Settings.model_fields, *FOREIGN, "config", "recipe", "torch_dtype"]
+    nearest = did_you_mean(OTHER_NAMES.get(name, name), known, "--")
     fix = f"{nearest}`vlm-grpo train --help` lists the settings."
     return Finding("error", "setting-unknown", f"Unknown setting {excerpt(name)}.", fix)
 

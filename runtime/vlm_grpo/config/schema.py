@@ -111,7 +111,7 @@ class DataSettings(Section):
         None, "A Jinja file with `content`, or math, r1v, dapo or android_gui.", free=True
     )
     prompt_key: str | None = setting(None, "Field of the question. Default: prompt, else problem.")
-    answer_key: str | None = setting(None, "Field of the answer. Default: answer, else solution.")
+    answer_key: str | None = setting(None, "Field of the answer. Default: reward_model's, answer or solution.")
     image_key: str | None = setting(None, "Field of the images. Default: images, else image.")
     video_key: str | None = setting(None, "Field of the videos. Default: videos, else video.")
     video_fps: float = setting(2.0, "Frames to take from each second of video.", gt=0)
@@ -140,6 +140,9 @@ class RewardSettings(Section):
         {}, 'JSON map from a row\'s data_source to its method, as {"my/sums": "gsm8k"}.'
     )
     reward_function_kwargs: JsonObject = setting({}, 'JSON keywords for the rewards, as {"format_weight": 0.2}.')
+    reward_type: Literal["batch", "sequential"] | None = setting(
+        None, "Whether an EasyR1 reward file takes all replies or one. Default: as the file shows.", free=True
+    )
     is_reward_customized_from_vlm_module: bool = setting(
         False, "With task_type rec: accuracy is the IoU of one box, and format asks for a box."
     )

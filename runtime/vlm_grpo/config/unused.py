@@ -3,6 +3,7 @@
 from vlm_grpo.config import engine_settings, episode_settings, launch_settings, vllm_settings
 from vlm_grpo.config.algorithm_settings import KlSettings
 from vlm_grpo.config.schema import LoraSettings, Settings
+from vlm_grpo.rewards.catalog import plugin_name
 
 _FILTER = "filter_key filter_low filter_high prompts_per_round max_try_make_batch"
 _WEIGHTS = "rollout_is_level rollout_is_mode rollout_is_mask_threshold rollout_is_veto_threshold"
@@ -50,6 +51,7 @@ def unused_settings(settings: Settings) -> dict[str, str]:
             "reward_method reward_by_source",
             "accuracy is not a reward",
         ),
+        (not any(map(plugin_name, s.reward_funcs)), "reward_type", "no reward is a file"),
         (not held_out, _HELD_OUT, "there are no held-out rows"),
         (not held_out and s.eval_strategy != "no", "eval_strategy", "there are no held-out rows"),
         (not s.val_temperature, "val_top_p val_top_k", "val_temperature 0 is greedy"),

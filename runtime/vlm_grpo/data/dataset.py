@@ -159,6 +159,7 @@ def _shared_options(settings: Settings) -> RowOptions:
         templates=Templates(settings.question_template, settings.task_type, format_prompt),
         prompt_keys=(settings.prompt_key,) if settings.prompt_key else usual.prompt_keys,
         answer_keys=(settings.answer_key,) if settings.answer_key else usual.answer_keys,
+        answer_key_is_named=bool(settings.answer_key),
         image_keys=(settings.image_key,) if settings.image_key else usual.image_keys,
         video_keys=(settings.video_key,) if settings.video_key else usual.video_keys,
         env=settings.env_of_all_rows,

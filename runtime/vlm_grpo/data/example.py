@@ -64,6 +64,13 @@ class Example:
     tools: list[Any] | None = None  # for the chat template
     warnings: tuple[Finding, ...] = ()
     env: str | None = None  # the environment of its episodes; None for one turn
+    raw_answer: Any = None  # as the row has it
+    keys_read: frozenset[str] = frozenset()  # the fields that gave its question, answer and media
+
+    @property
+    def ground_truth(self) -> Any:
+        """What an EasyR1 reward file gets."""
+        return self.answer if self.raw_answer is None else self.raw_answer
 
     @property
     def media(self) -> list[Media]:

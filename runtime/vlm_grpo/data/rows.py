@@ -38,6 +38,7 @@ class RowOptions:
     system_message: str | None = None
     prompt_keys: tuple[str, ...] = ("prompt", "problem")
     answer_keys: tuple[str, ...] = ("answer", "solution")
+    answer_key_is_named: bool = False  # then it comes before any other place of an answer
     image_keys: tuple[str, ...] = ("images", "image")
     video_keys: tuple[str, ...] = ("videos", "video")
     env: str | None = None  # of every row
@@ -60,14 +61,18 @@ class _Row:
     origin: Origin
     options: RowOptions
     warnings: list[Finding] = field(default_factory=list)
+    keys_read: set[str] = field(default_factory=set)
 
     def example(self) -> Example:
         origin, options, names = self.origin, self.options, list(self.fields)
         media = media_list(self._take(options.image_keys), "image", options.media_root, origin)
         media += media_list(self._take(options.video_keys), "video", options.media_root, origin)
         is_vlm_r1, tools = self.fields.get("conversations") is not None, None
+        named = None
         if is_vlm_r1:
             messages, answer = self._conversation(self.fields.pop("conversations"), media)
+            if options.answer_key_is_named and (named := self._first(options.answer_keys)):
+                answer = self.fields[named]
         else:
             prompt = self._take(options.prompt_keys) or (self._env and STUB_PROMPT)
             if isinstance(prompt, str) and _CHAT_AS_TEXT.match(prompt):
@@ -108,6 +113,9 @@ class _Row:
             tools,
             tuple(self.warnings),
             self._env,
+            # The text of a VLM-R1 turn is a reply, tags and all, and not a label.
+            None if is_vlm_r1 and isinstance(answer, str) and not named else answer,
+            frozenset(self.keys_read),
         )
 
     @property
@@ -124,7 +132,13 @@ class _Row:
                 self.warnings.append(self.origin.warning("media-count", message, f"Pass --image_key {name}."))
 
     def _take(self, keys: tuple[str, ...]) -> Any:
-        return next((self.fields.pop(key) for key in keys if self.fields.get(key) is not None), None)
+        key = self._first(keys)
+        return self.fields.pop(key) if key else None
+
+    def _first(self, keys: tuple[str, ...]) -> str | None:
+        key = next((key for key in keys if self.fields.get(key) is not None), None)
+        self.keys_read.update([key] if key else [])
+        return key
 
     def _conversation(self, turns: Any, media: list[Media]) -> tuple[list[Message], Any]:
         if not isinstance(turns, list) or not all(isinstance(turn, dict) and "value" in turn for turn in turns):
@@ -187,13 +201,15 @@ class _Row:
         return media_item(source, medium, self.options.media_root, self.origin) if source else f"<{medium}>"
 
     def _ground_truth(self) -> Any:
+        # The field stays a column too, since TRL's rewards ask for it by name.
+        if self.options.answer_key_is_named and (named := self._first(self.options.answer_keys)):
+            return self.fields[named]
         for key in ("reward_model", "reward_spec"):  # XTuner's and SkyRL's
             holder = self.fields.get(key)
             if isinstance(holder, dict) and holder.get("ground_truth") is not None:
                 return holder["ground_truth"]
-        for key in self.options.answer_keys:
-            if self.fields.get(key) is not None:
-                return self.fields[key]  # it stays a column too, since TRL's rewards ask for it by name
+        if usual := self._first(self.options.answer_keys):
+            return self.fields[usual]
         if self._env:
             return ""
         places = f"`{self.options.answer_keys[0]}`, `reward_model.ground_truth` or `reward_spec.ground_truth`"

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from vlm_grpo.rewards.catalog import plugin_name
 from vlm_grpo.rewards.reply import Grade
 from vlm_grpo.user_code import import_file, user_code
 
+_LABEL_NAME = re.compile(r"(\w+_)?(truth|gt|label|answer|solution|target|reference|gold)(s?)(_str)?(s|_list)?")
+
 
 @dataclass(frozen=True)
 class Plugin:
@@ -25,18 +28,24 @@ class Plugin:
     function: Callable[..., Any]
     # columns: VLM-R1's and TRL's convention. batch and sequential: EasyR1's.
     convention: str
+    # Until June 2025 EasyR1 passed the reply and the label as two arguments, and not in one dict.
+    takes_pair: bool = False
 
     def require_keywords(self, keywords: dict[str, Any]) -> None:
         if self.convention == "columns":
             return
         try:
-            inspect.signature(self.function).bind([], **keywords)
+            inspect.signature(self.function).bind(*[None] * (1 + self.takes_pair), **keywords)
         except TypeError as error:
-            problem = f"does not fit reward_function_kwargs ({error})"
-            raise self._failure("bad-value", problem, "Correct --reward_function_kwargs.") from error
+            problem = f"cannot be called with reward_function_kwargs {excerpt(keywords)} ({error})"
+            fix = (
+                "It must begin with (reward_inputs), (reward_input), (predicts, ground_truths) or "
+                "(predict, ground_truth). --reward_function_kwargs gives its other arguments, and no more."
+            )
+            raise self._failure("bad-value", problem, fix) from error
 
     def call(
-        self, columns: dict[str, list[Any]], truths: list[str], keywords: dict[str, Any]
+        self, columns: dict[str, list[Any]], truths: list[Any], keywords: dict[str, Any]
     ) -> list[Grade | None]:
         """One grade a completion. None means, as in TRL, that the reward does not apply to that row."""
         with user_code(self.path, f"The reward {self.name}", "reward-raised"):
@@ -48,7 +57,7 @@ class Plugin:
             raise self._bad_result(f"returned {len(values)} values for {len(truths)} completions")
         return [self._grade(index, value) for index, value in enumerate(values)]
 
-    def _invoke(self, columns: dict[str, list[Any]], truths: list[str], keywords: dict[str, Any]) -> Any:
+    def _invoke(self, columns: dict[str, list[Any]], truths: list[Any], keywords: dict[str, Any]) -> Any:
         if self.convention == "columns":
             if grids := columns.get("image_grid_thw"):  # VLM-R1 passes tensors, so files call .item() on them
                 columns = columns | {"image_grid_thw": [grid and np.array(grid) for grid in grids]}
@@ -56,6 +65,11 @@ class Plugin:
             if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
                 offered = {name: value for name, value in offered.items() if name in parameters}
             return _awaited(self.function(**offered))
+        if self.takes_pair:
+            replies = [completion[-1]["content"] for completion in columns["completions"]]
+            if self.convention == "batch":
+                return _awaited(self.function(replies, list(truths), **keywords))
+            return [_awaited(self.function(*pair, **keywords)) for pair in zip(replies, truths, strict=True)]
         inputs = [
             {"response": completion[-1]["content"], "response_length": len(ids), "ground_truth": truth}
             for completion, ids, truth in zip(
@@ -76,6 +90,8 @@ class Plugin:
 
     def _bad_result(self, problem: str) -> Failure:
         fix = "Return, for each completion, a finite number or a dict of them with the key `overall`."
+        if self.convention != "columns":
+            fix += f" It was called as --reward_type {self.convention}."
         return self._failure("reward-bad-result", problem, fix)
 
     def _failure(self, code: str, problem: str, fix: str) -> Failure:
@@ -84,7 +100,7 @@ class Plugin:
 
 
 @cache
-def load_plugin(reward: str) -> Plugin:
+def load_plugin(reward: str, reward_type: str | None = None) -> Plugin:
     named = plugin_name(reward)
     assert named is not None
     module = import_file(named.path, "reward file", "reward-raised")
@@ -93,27 +109,44 @@ def load_plugin(reward: str) -> Plugin:
         defined = [name for name, value in vars(module).items() if inspect.isfunction(value)]
         fix = f"{did_you_mean(named.function, defined)}It defines: {', '.join(defined) or 'no function'}."
         raise Failure("reward-unknown", f"The file has no function {named.function}.", fix, str(named.path))
-    return Plugin(named.path, named.function, function, _convention(vars(module), function, named.path))
+    return Plugin(
+        named.path, named.function, function, *_convention(vars(module), function, named.path, reward_type)
+    )
 
 
-def function_plugin(name: str, function: Callable[..., Any]) -> Plugin:
+def function_plugin(name: str, function: Callable[..., Any], reward_type: str | None = None) -> Plugin:
     path = Path(getattr(getattr(function, "__code__", None), "co_filename", name))
-    return Plugin(path, name, function, _convention({}, function, path))
+    return Plugin(path, name, function, *_convention({}, function, path, reward_type))
 
 
-def _convention(namespace: dict[str, Any], function: Callable[..., Any], path: Path) -> str:
+def _convention(
+    namespace: dict[str, Any], function: Callable[..., Any], path: Path, reward_type: str | None
+) -> tuple[str, bool]:
+    """How to call the function, and whether it takes reply and label as two arguments."""
     parameters = inspect.signature(function).parameters
     named = [name for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD]
-    if not named or {"completions", "completion_ids", "prompts", "solution"} & set(named):
-        return "columns"
-    if "solution_str" in named:
+    if not named or {"completions", "completion_ids", "prompts"} & set(named):
+        return "columns", False
+    if "solution" in named and not reward_type:
+        return "columns", False
+    if "solution_str" in named and not (reward_type and named[0] == "solution_str"):
         fix = "Call it from a `def main(reward_input)`, which gets `response` and `ground_truth`."
         raise Failure("reward-unknown", "This is verl's convention, which is not supported.", fix, str(path))
-    convention = namespace.get("REWARD_TYPE", "sequential" if named[0] == "reward_input" else "batch")
+    second = parameters[named[1]] if len(named) > 1 and not named[0].startswith("reward_input") else None
+    label = _LABEL_NAME.fullmatch(second.name) if second and second.default is second.empty else None
+    if label:
+        is_list = re.match(r"(<class ')?(typing\.)?(list|sequence)", str(parameters[named[0]].annotation).lower())
+        shown = "batch" if label[3] or label[5] or is_list else "sequential"
+    else:
+        shown = "sequential" if named[0] == "reward_input" else "batch"
+    convention = namespace.get("REWARD_TYPE", reward_type or shown)
     if convention not in ("batch", "sequential"):
         message = f"REWARD_TYPE is {excerpt(convention)}."
         raise Failure("bad-value", message, "Set it to 'batch' or 'sequential'.", str(path))
-    return convention
+    if reward_type not in (None, convention):
+        message = f"The file's REWARD_TYPE is {convention}, and the setting reward_type is {reward_type}."
+        raise Failure("settings-conflict", message, f"Pass --reward_type {convention}.", str(path))
+    return convention, bool(label)
 
 
 def _awaited(value: Any) -> Any:

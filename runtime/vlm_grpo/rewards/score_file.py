@@ -77,7 +77,8 @@ def _parse(record: Any, origin: Origin) -> _Row:
 def _attempt(origin: Origin, row: _Row, scorer: Scorer, settings: Settings, problems: Problems) -> Attempt:
     truth = answer_text(row.ground_truth, origin)
     method = "weighted_sum" if "bbox_2d" in truth else "default"
-    example = Example((), row.problem, truth, origin, method, row.model_extra or {})
+    columns = (row.model_extra or {}) | ({"image_size": list(row.image_size)} if row.image_size else {})
+    example = Example((), row.problem, truth, origin, method, columns, raw_answer=row.ground_truth)
     try:
         scorer.check_label(example)
     except InputError as error:

@@ -70,7 +70,8 @@ class Scorer:
         self._builtins = BuiltinGraders(settings.reward_timeout, self._stop)
         self._plugins: RewardProcess | None = None
         self._functions = {
-            name: function_plugin(metric_name(name), one) for name, one in (functions or {}).items()
+            name: function_plugin(metric_name(name), one, settings.reward_type)
+            for name, one in (functions or {}).items()
         }
         self.column_names: Collection[str] = ()  # over all rows, so that every batch has every column
         # How the model writes boxes. Known once its config is.
@@ -246,7 +247,7 @@ class Scorer:
         rows = [_plugin_row(attempt) for attempt in attempts]
         names = {*self.column_names, *(name for row in rows for name in row)}
         columns = {name: [row.get(name) for row in rows] for name in names}
-        truths = [attempt.example.answer for attempt in attempts]
+        truths = [attempt.example.ground_truth for attempt in attempts]
         if reward in self._functions:
             return list(self._functions[reward].call(columns, truths, self._settings.reward_function_kwargs))
         try:
@@ -261,6 +262,7 @@ class Scorer:
     def _ask_plugin(self, reward: str, **request: Any) -> Any:
         self._plugins = self._plugins or RewardProcess(self._stop)
         limit, file = self._settings.reward_plugin_timeout, reward.removesuffix(f":{metric_name(reward)}")
+        request["reward_type"] = self._settings.reward_type
         try:
             return self._plugins.ask(
                 limit, reward=reward, keywords=self._settings.reward_function_kwargs, **request
@@ -285,9 +287,12 @@ def _is_right(grader: str, grade: Grade) -> bool:
 
 def _plugin_row(attempt: Attempt) -> dict[str, Any]:
     """The keywords that VLM-R1 and TRL pass."""
-    example = attempt.example
+    example, view = attempt.example, attempt.view
+    has_image = any(media.kind == "image" for media in example.media)
     return {
         "solution": f"<answer> {example.answer} </answer>",
+        "image_size": list(view.size) if has_image else None,
+        "resized_size": list(view.resized) if view.resized else None,
         **example.columns,
         **attempt.model_columns,
         "prompts": example.chat(),

@@ -1,0 +1,108 @@
+"""The keys and reward signatures of EasyR1's releases since 0.3.0."""
+
+import pytest
+
+from tests.support.rows import picture, row, write_jsonl
+from tests.support.running import command, succeed
+
+RELEASE_0_3_0 = """\
+data:
+  format_prompt: ./examples/format_prompt/r1v_format.jinja
+worker:
+  actor:
+    ulysses_sequence_parallel_size: 1
+    optim: {warmup_style: cosine}
+  rollout:
+    n: 5
+  reward:
+    reward_type: function
+    score_function: ./examples/score_function/r1v.py:compute_score
+    score_function_kwargs: {format_weight: 0.2}
+trainer:
+  total_episodes: 4
+  experiment_name: for-${trainer.total_episodes}
+"""
+RIGHT_AND_WRONG = [{"response": reply, "ground_truth": "48"} for reply in ("48", "12")]
+
+
+def config(tmp_path, *words, text=RELEASE_0_3_0):
+    (tmp_path / "config.yaml").write_text(text)
+    return command("config", f"config={tmp_path / 'config.yaml'}", *words)
+
+
+def score(tmp_path, source, rows=RIGHT_AND_WRONG, **values):
+    (tmp_path / "mine.py").write_text(source)
+    return command(
+        "score", write_jsonl(tmp_path / "rows.jsonl", rows), reward_funcs=tmp_path / "mine.py", **values
+    )
+
+
+def test_the_keys_of_the_first_release(tmp_path):
+    result = config(tmp_path, "worker.reward.score_function_kwargs.format_weight=0.3")
+    expected = {"num_train_epochs": 4, "run_name": "for-4", "format_prompt": "r1v", "reward_funcs": ["r1v"]}
+    expected |= {"reward_function_kwargs": {"format_weight": 0.3}, "lr_scheduler_type": "constant"}
+    assert {name: result.json["settings"][name] for name in expected} == expected
+    assert result.codes() == ["example-replaced"] * 2 + ["setting-no-effect"] and "warmup_style" in result.stderr
+
+
+def test_an_override_replaces_a_key_under_either_name_and_a_file_has_only_one(tmp_path):
+    assert config(tmp_path, "trainer.total_epochs=7").json["settings"]["num_train_epochs"] == 7
+    assert config(tmp_path, text=RELEASE_0_3_0 + "  total_epochs: 7\n").error["code"] == "settings-conflict"
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("function", "sequential"), ("batch", "batch"), ("null", None)])
+def test_the_reward_type_key(tmp_path, theirs, ours):
+    result = config(tmp_path, f"worker.reward.reward_type={theirs}", "worker.reward.reward_function=mine.py")
+    assert result.json["settings"]["reward_type"] == ours
+
+
+@pytest.mark.parametrize(
+    ("signature", "result", "reward_type"),
+    [
+        ("predict_str, ground_truth, w=0.1", "{'overall': predict_str == ground_truth}", None),
+        ("predicts, ground_truths, w=0.1", "[{'overall': p == t} for p, t in zip(predicts, ground_truths)]", None),
+        ("said: list[str], gt", "[p == t for p, t in zip(said, gt)]", None),
+        ("said, gt", "[p == t for p, t in zip(said, gt)]", "batch"),
+        ("predict, solution", "predict == solution", "sequential"),
+        ("one", "one['response'] == one['ground_truth']", "sequential"),
+        ("rows, answer=None", "[one['response'] == one['ground_truth'] for one in rows]", None),
+    ],
+)
+def test_every_signature_scores_right_above_wrong(tmp_path, signature, result, reward_type):
+    source = f"def main({signature}):\n    return {result}\n"
+    assert score(tmp_path, source, reward_type=reward_type).json["scores"] == [1, 0]
+
+
+def test_a_signature_that_does_not_fit_is_told_the_ones_that_do(tmp_path):
+    error = score(tmp_path, "def main(a, b): ...").error
+    assert "'b'" in error["message"] and "(predicts, ground_truths)" in error["fix"]
+    source = "REWARD_TYPE = 'sequential'\ndef main(one): ..."
+    assert score(tmp_path, source, reward_type="batch").error["code"] == "settings-conflict"
+
+
+LABELS = [{"name": "oak", "letter": "B"}, ["a", "b"], 3, 2.0, False, " <answer>B</answer> "]
+
+
+def test_a_scored_reply_has_its_label_unchanged(tmp_path):
+    source = "def main(reward_input):\n    return repr(reward_input['ground_truth']) == reward_input['response']"
+    rows = [{"response": repr(label), "ground_truth": label} for label in LABELS]
+    assert score(tmp_path, source, rows).json["scores"] == [1] * len(LABELS)
+
+
+def test_a_data_row_has_its_label_unchanged(tmp_path):
+    log = tmp_path / "seen.txt"
+    (tmp_path / "mine.py").write_text(
+        f"def main(predicts, ground_truths):\n    open({str(log)!r}, 'w').write(repr(ground_truths))\n"
+        "    return [0] * len(predicts)"
+    )
+    rows = [*({"problem": "?", "answer": label} for label in LABELS), row(answer="<answer> cat </answer>")]
+    path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    succeed("check", "--data_only", data_file_paths=path, reward_funcs=tmp_path / "mine.py")
+    assert repr([*LABELS, "cat"])[1:-1] in log.read_text()
+
+
+def test_a_reward_file_gets_the_image_size_from_score_as_from_data(tmp_path):
+    source = "def main(completions, image_size):\n    assert image_size == [[64, 48]]\n    return [1]"
+    assert score(tmp_path, source, [{"response": "a", "image_size": [64, 48]}]).json["scores"] == [1]
+    path = write_jsonl(tmp_path / "data.jsonl", [row(image=picture(tmp_path / "a.png").name)])
+    succeed("check", "--data_only", data_file_paths=path, reward_funcs=tmp_path / "mine.py")
