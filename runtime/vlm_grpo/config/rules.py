@@ -8,6 +8,7 @@ from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.templates import QUESTION, TASK_TEMPLATES
 from vlm_grpo.findings import Finding, did_you_mean
 from vlm_grpo.rewards.catalog import GRADERS, check_method, check_reward_names, plugin_name
+from vlm_grpo.rewards.task_reward import TaskRule, check_task_reward
 
 _OWN_INIT_KWARGS = {
     "dtype": "bf16",
@@ -23,6 +24,7 @@ def check_settings(settings: Settings) -> Iterator[Finding]:
     yield from _list_lengths(settings)
     yield from _conflicts(settings)
     yield from check_reward_names(settings.reward_funcs)
+    yield from check_task_reward(TaskRule.of(settings.reward_funcs, settings.reward_weights, settings.task_reward))
     yield from filter(None, map(check_method, [*settings.reward_method, *settings.reward_by_source.values()]))
     yield from _reward_keywords(settings)
     yield from _algorithm_conflicts(settings)

@@ -135,6 +135,9 @@ class RewardSettings(Section):
         ["accuracy", "format"], "Built-in names or FILE.py:function. Their scores are summed.", min_length=1
     )
     reward_weights: Numbers = setting([], "One weight a reward. Default: 1 each.")
+    task_reward: Words = setting(
+        [], "The reward, or REWARD/PART, that accuracy goes by. Default: told from the names.", free=True
+    )
     reward_method: ColonList = setting([], "How accuracy grades each file, colon-separated. Default: default.")
     reward_by_source: Annotated[dict[str, str], BeforeValidator(parse_json)] = setting(
         {}, 'JSON map from a row\'s data_source to its method, as {"my/sums": "gsm8k"}.'

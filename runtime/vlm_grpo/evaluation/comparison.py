@@ -7,18 +7,22 @@ from typing import Any
 from vlm_grpo.evaluation.estimates import paired_difference, sign_test
 from vlm_grpo.evaluation.figures import Results, flattened
 from vlm_grpo.findings import Finding
+from vlm_grpo.rewards.task_reward import TaskRule
+
+_OF_ACCURACY = ("better_rows", "worse_rows", "p_value", "from_format", "from_answering", "from_answers")
 
 
 def compare(model: Results, baseline: Results) -> dict[str, Any]:
     """The model's figures less the baseline's. Both hold the same rows, in the same order."""
     pairs = list(zip(model.rows, baseline.rows, strict=True))
-    gains = [ours.right - theirs.right for ours, theirs in pairs]
-    lenient = [ours.leniently_right - theirs.leniently_right for ours, theirs in pairs]
+    judged = [(ours, theirs) for ours, theirs in pairs if ours.is_judged and theirs.is_judged]
+    gains = [ours.right - theirs.right for ours, theirs in judged]
+    lenient = [ours.leniently_right - theirs.leniently_right for ours, theirs in judged]
     rewards = [ours.reward - theirs.reward for ours, theirs in pairs]
     estimates = {
-        "accuracy": paired_difference(gains),
+        "accuracy": paired_difference(gains) if judged else None,
         "parse_rate": paired_difference([ours.parsed - theirs.parsed for ours, theirs in pairs]),
-        "lenient_accuracy": paired_difference(lenient),
+        "lenient_accuracy": paired_difference(lenient) if judged else None,
         "reward": paired_difference(rewards, bound=max(1.0, *map(abs, rewards))),
     }
     if overlaps := [a.iou - b.iou for a, b in pairs if a.prediction.boxes == b.prediction.boxes == "one"]:
@@ -26,12 +30,13 @@ def compare(model: Results, baseline: Results) -> dict[str, Any]:
     if model.detection and baseline.detection:
         theirs = baseline.detection.figures
         estimates |= {name: (figure - theirs[name]).estimate() for name, figure in model.detection.figures.items()}
+    figures = {"rows": len(pairs), **flattened(estimates)}
+    if not judged:
+        return figures | dict.fromkeys(_OF_ACCURACY)
     better, worse = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
     # Over every pairing of a row's replies in which both gave an answer.
-    from_answers = fmean(a.leniently_right * b.answered - b.leniently_right * a.answered for a, b in pairs)
-    return {
-        "rows": len(pairs),
-        **flattened(estimates),
+    from_answers = fmean(a.leniently_right * b.answered - b.leniently_right * a.answered for a, b in judged)
+    return figures | {
         "better_rows": better,
         "worse_rows": worse,
         "p_value": sign_test(better, worse),
@@ -42,6 +47,8 @@ def compare(model: Results, baseline: Results) -> dict[str, Any]:
 
 
 def comparison_findings(difference: dict[str, Any]) -> Iterator[Finding]:
+    if difference["accuracy"] is None:
+        return
     gain, (low, high) = difference["accuracy"], difference["intervals"]["accuracy"]
     if gain > 0 and difference["from_answers"] <= gain / 2:
         message = (
@@ -53,3 +60,21 @@ def comparison_findings(difference: dict[str, Any]) -> Iterator[Finding]:
     if low <= 0 <= high:
         message = f"The difference in accuracy, {gain:+.3f}, is within the noise of {difference['rows']:,} rows."
         yield Finding("note", "difference-unclear", message, "Four times the rows halve the interval.")
+
+
+def reward_gain_findings(
+    model: Results, baseline: Results, difference: dict[str, Any], rule: TaskRule
+) -> Iterator[Finding]:
+    """For a gain in reward that is beyond noise, is mostly not the task's, and leaves accuracy no higher."""
+    intervals = difference["intervals"]
+    if difference["accuracy"] is None or intervals["reward"][0] <= 0 or intervals["accuracy"][0] > 0:
+        return
+    ours, theirs = model.reward_means(), baseline.reward_means()
+    roles = rule.roles(list(ours))
+    if risen := [name for name in roles.shape if ours[name] > theirs.get(name, ours[name])]:
+        gains = {name: ours[name] - theirs.get(name, 0.0) for name in roles.task}
+        from_task = sum(rule.weights.get(name.partition("/")[0], 1) * gain for name, gain in gains.items())
+        if from_task < difference["reward"] / 2:
+            moves = ", ".join(f"{name} went from {theirs[name]:.3f} to {ours[name]:.3f}" for name in risen)
+            message = f"The gain of {difference['reward']:.3f} in reward is mostly for format: {moves}."
+            yield Finding("warning", "format-gain", message, "Report the accuracy, and not the reward.")

@@ -13,6 +13,7 @@ from vlm_grpo.evaluation.leniency import LenientReader, Reading
 from vlm_grpo.evaluation.predictions import Prediction
 from vlm_grpo.findings import Finding, excerpt
 from vlm_grpo.rewards.grounding import box_iou
+from vlm_grpo.rewards.task_reward import TaskRule, blended_task_findings, unknown_task_finding
 
 _NOTICEABLE = 0.1  # of the replies
 
@@ -23,6 +24,10 @@ class RowResult:
 
     prediction: Prediction
     readings: list[Reading]
+
+    @property
+    def is_judged(self) -> bool:
+        return any(sample.score.judged is not False for sample in self.prediction.completions)
 
     @property
     def right(self) -> float:
@@ -60,6 +65,7 @@ class Results:
         self.name = name
         reader = LenientReader(predictions)
         self.rows = [RowResult(one, [reader.read(one, s) for s in one.completions]) for one in predictions]
+        self.judged = [row for row in self.rows if row.is_judged]
         self._samples = [sample for one in predictions for sample in one.completions]
         detecting = [one for one in predictions if one.boxes == "many"]
         self.detection: DetectionScores | None = score_detections(detecting, annotations) if detecting else None
@@ -77,18 +83,29 @@ class Results:
             }
         return figures
 
-    def findings(self) -> Iterator[Finding]:
+    def reward_means(self) -> dict[str, float]:
+        """A reward counts as 0 where it does not apply, as it does in a reply's total."""
+        names = dict.fromkeys(name for sample in self._samples for name in sample.score.parts)
+        return {name: fmean(sample.score.parts.get(name, 0.0) for sample in self._samples) for name in names}
+
+    def findings(self, rule: TaskRule) -> Iterator[Finding]:
+        if not self.judged:
+            yield unknown_task_finding(rule, list(self.reward_means()))
+        elif left_out := len(self.rows) - len(self.judged):
+            message = f"Accuracy leaves out {left_out:,} rows of {self.name}: the task's reward does not apply."
+            yield Finding("warning", "accuracy-ambiguous", message, "Add their reward to --task_reward.")
+        yield from blended_task_findings(rule, (one.score.parts for one in self._samples if one.score.correct))
         total, of = len(self._samples), f"of the {len(self._samples):,} replies of {self.name}"
         frames = Counter(reading.frame for row in self.rows for reading in row.readings if reading.frame)
         right = sum(sample.score.correct for sample in self._samples)
         for frame, count in frames.most_common(1):
             # Frames of nearly one size turn a few near misses into hits, by chance.
-            if count >= _NOTICEABLE * total and count > right / 2:
+            if self.judged and count >= _NOTICEABLE * total and count > right / 2:
                 message = f"{count:,} {of} are wrong as they are read, and right in the frame {frame}."
                 fix = f"If the model writes that frame, pass --reply_box_frame {frame}."
                 yield Finding("warning", "reply-frame", message, fix)
         cut = sum(sample.finished is False and not sample.score.correct for sample in self._samples)
-        if cut >= _NOTICEABLE * total:
+        if self.judged and cut >= _NOTICEABLE * total:
             message = f"{cut:,} {of} are wrong and were cut off at the length limit."
             yield Finding("warning", "replies-cut-off", message, "Raise --max_completion_length.")
         if (unparsed := sum(not sample.score.parsed for sample in self._samples)) >= total / 2:
@@ -121,9 +138,11 @@ class Results:
 
     def _estimates(self) -> dict[str, Estimate | None]:
         estimates = _correctness(self.rows)
-        estimates["lenient_accuracy"] = share([row.leniently_right for row in self.rows])
-        groups = [[sample.score.correct for sample in row.prediction.completions] for row in self.rows]
-        for k in reported_ks(min(map(len, groups))):
+        estimates["lenient_accuracy"] = (
+            share([row.leniently_right for row in self.judged]) if self.judged else None
+        )
+        groups = [[sample.score.correct for sample in row.prediction.completions] for row in self.judged]
+        for k in reported_ks(min(map(len, groups))) if groups else ():
             estimates[f"pass@{k}"] = share([pass_at_k(len(group), sum(group), k) for group in groups])
         if overlaps := [row.iou for row in self.rows if row.prediction.boxes == "one"]:
             estimates["mean_iou"] = share(overlaps)
@@ -151,9 +170,10 @@ def flattened(estimates: Mapping[str, Estimate | None]) -> dict[str, Any]:
 
 
 def _correctness(rows: Sequence[RowResult]) -> dict[str, Estimate | None]:
-    parsed = [row.parsed for row in rows]
+    judged = [row for row in rows if row.is_judged]
+    parsed = [row.parsed for row in judged]
     return {
-        "accuracy": share([row.right for row in rows]),
-        "parse_rate": share(parsed),
-        "accuracy_among_parsed": share([row.parsed_and_right for row in rows], parsed),
+        "accuracy": share([row.right for row in judged]) if judged else None,
+        "parse_rate": share([row.parsed for row in rows]),
+        "accuracy_among_parsed": share([row.parsed_and_right for row in judged], parsed) if judged else None,
     }

@@ -7,6 +7,7 @@ from statistics import fmean
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.evaluation.estimates import pass_at_k, reported_ks
+from vlm_grpo.rewards.task_reward import TaskRule, blended_task_findings, unknown_task_finding
 from vlm_grpo.rollout.answering import Answerer, Task
 from vlm_grpo.rollout.group import Group, completions_of
 from vlm_grpo.tracking.console import Console
@@ -46,15 +47,16 @@ class Validator:
                 self.end_batch()
                 answered += [replace(group, prompt=group.prompt.without_tensors()) for group in groups]
                 advance(by=len(groups))
-        accuracy = fmean(completion.score.correct for completion in completions_of(answered))
-        metrics = {
-            "step": step,
-            "rows": count,
-            "accuracy": accuracy,
-            **_pass_at_k(answered),
-            **reward_metrics(answered),
-        }
-        return metrics, answered
+        rewards = reward_metrics(answered)
+        judged = [group for group in answered if any(c.score.judged is not False for c in group.completions)]
+        names = [name.removeprefix("rewards/") for name in rewards if name.startswith("rewards/")]
+        rule = TaskRule.of(settings.reward_funcs, settings.reward_weights, settings.task_reward)
+        if not judged and len(names) > 1:
+            self.console.report(unknown_task_finding(rule, names))
+        right = (one.score.parts for one in completions_of(judged) if one.score.correct)
+        for finding in blended_task_findings(rule, right):
+            self.console.report(finding)
+        return {"step": step, "rows": count, **(_accuracies(judged) if judged else {}), **rewards}, answered
 
 
 def held_out_task(settings: Settings, row: int) -> Task:
@@ -62,7 +64,9 @@ def held_out_task(settings: Settings, row: int) -> Task:
     return Task(row, settings.val_num_generations, seed)
 
 
-def _pass_at_k(groups: Sequence[Group]) -> Metrics:
+def _accuracies(groups: Sequence[Group]) -> Metrics:
     size = len(groups[0].completions)
     rights = [sum(completion.score.correct for completion in group.completions) for group in groups]
-    return {f"pass@{k}": fmean(pass_at_k(size, right, k) for right in rights) for k in reported_ks(size)}
+    passes = {f"pass@{k}": fmean(pass_at_k(size, right, k) for right in rights) for k in reported_ks(size)}
+    accuracy = fmean(completion.score.correct for completion in completions_of(groups))
+    return {"accuracy": accuracy, "accuracy_rows": len(groups), **passes}

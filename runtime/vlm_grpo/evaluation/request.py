@@ -21,7 +21,7 @@ from vlm_grpo.data.generated import GeneratedRows
 from vlm_grpo.evaluation.predictions import box_method
 from vlm_grpo.export.usage import read_usage, run_settings
 from vlm_grpo.findings import Finding, InputError, excerpt
-from vlm_grpo.rewards.catalog import SHAPES, plugin_name
+from vlm_grpo.rewards.catalog import SHAPES
 
 TEMPLATES = {"question_template", "format_prompt", "task_type"}
 ROWS = {*schema.DataSettings.model_fields, "seed"} - {"shuffle"}
@@ -96,7 +96,8 @@ def resolve_request(options: Options, arguments: Sequence[str]) -> Request:
     resolved = resolve_values(given | dict.fromkeys(_FOR_TRAINING), overrides)
     resolved = replace(resolved, settings=_with_trained_split(resolved.settings))
     findings += [finding for finding in resolved.findings if _applies(finding, flags)]
-    findings += [*_reward_findings(resolved.settings), *_limit_findings(resolved.settings, flags, options)]
+    _require_answer_reward(resolved.settings)
+    findings += _limit_findings(resolved.settings, flags, options)
     if not options.predictions and (name := resolved.settings.model_name_or_path):
         findings += _model_findings(name, resolved.settings, flags, options)
     if options.baseline_model == "":
@@ -239,15 +240,11 @@ def _limit_findings(settings: Settings, flags: Mapping[str, Any], options: Optio
         yield Finding("note", "settings-inferred", message, "--val_max_rows None takes them all.")
 
 
-def _reward_findings(settings: Settings) -> Iterator[Finding]:
+def _require_answer_reward(settings: Settings) -> None:
     judging = [reward for reward in settings.reward_funcs if reward not in SHAPES]
     if not judging and not (settings.env_of_all_rows or settings.env_classes):
         message = "No reward looks at the answer, so there is no accuracy to report."
         raise InputError("settings-conflict", message, "Add accuracy to --reward_funcs.")
-    if len(judging) > 1 and any(map(plugin_name, judging)):
-        message = f"A reply counts as right when any of these gives it full marks: {excerpt(judging, 300)}."
-        fix = "If one of them only rewards format, leave it out of --reward_funcs."
-        yield Finding("warning", "accuracy-ambiguous", message, fix)
 
 
 def _model_findings(name: str, settings: Settings, flags: Mapping[str, Any], options: Options) -> list[Finding]:

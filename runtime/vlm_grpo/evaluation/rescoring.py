@@ -44,7 +44,7 @@ def score_saved(saved: Saved, inputs: Inputs, console: Console, is_baseline: boo
             advance(by=len(graded[start : start + _ROWS_AT_ONCE]))
     scored = [one for one, _ in pairs]
     accuracy = fmean(one.completions[0].score.correct for one in scored)
-    claimed = saved.claimed_accuracy
+    claimed = saved.claimed_accuracy if all(one.completions[0].score.judged for one in scored) else None
     if claimed is not None and len(scored) == len(predictions) and abs(claimed - accuracy) > 1e-4:
         message = f"The file states an accuracy of {claimed:.4f}, and its replies score {accuracy:.4f} here."
         fix = "Check --box_frame and --reply_box_frame. A small gap is normal: the trainer's parser reads them."

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from vlm_grpo.evaluation.collecting import Collector
-from vlm_grpo.evaluation.comparison import compare, comparison_findings
+from vlm_grpo.evaluation.comparison import compare, comparison_findings, reward_gain_findings
+from vlm_grpo.evaluation.earlier_scores import mark_by_task_reward
 from vlm_grpo.evaluation.figures import Results
 from vlm_grpo.evaluation.matching import match
 from vlm_grpo.evaluation.predictions import Prediction
@@ -95,9 +96,12 @@ def _ready_to_ask(inputs: Inputs, console: Console) -> Inputs:
 
 
 def _report(subjects: Subjects, inputs: Inputs, console: Console) -> dict[str, Any]:
+    rule = inputs.scorer.task_rule
+    for _, predictions in subjects.values():
+        mark_by_task_reward(predictions, rule)
     name, ours = subjects[MODEL]
     model = Results(name, ours, inputs.annotations)
-    report, findings = model.figures(), list(model.findings())
+    report, findings = model.figures(), list(model.findings(rule))
     if inputs.annotations and not model.detection:
         message = "coco_annotations has no effect: no row is graded on a list of boxes."
         findings.append(Finding("warning", "setting-no-effect", message, "Pass --reward_method od_ap."))
@@ -108,7 +112,9 @@ def _report(subjects: Subjects, inputs: Inputs, console: Console) -> dict[str, A
         if len(pairs) < len(ours):
             model = Results(name, [one for one, _ in pairs], inputs.annotations)
         report |= {"baseline": baseline.figures(), "difference": compare(model, baseline)}
-        findings += [*baseline.findings(), *comparison_findings(report["difference"])]
+        findings += [*baseline.findings(rule), *comparison_findings(report["difference"])]
+        if all(finding.code != "format-gain" for finding in findings):
+            findings += reward_gain_findings(model, baseline, report["difference"], rule)
     for finding in findings:
         console.report(finding)
     return report

@@ -33,7 +33,7 @@ def report_text(report: dict[str, Any]) -> str:
         table.append([f"Accuracy on {file}", *cells])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines += ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    if difference:
+    if difference and difference["accuracy"] is not None:
         lines += [
             "",
             f"Of {difference['rows']:,} paired rows, {difference['better_rows']:,} are better and "

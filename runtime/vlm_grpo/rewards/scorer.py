@@ -13,7 +13,7 @@ from vlm_grpo.envs.pool import Environments
 from vlm_grpo.findings import RunError, excerpt, raise_errors
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.rewards.builtin import BuiltinGraders, Unscored
-from vlm_grpo.rewards.catalog import GRADERS, METHODS, SHAPES, check_method, metric_name, plugin_name
+from vlm_grpo.rewards.catalog import GRADERS, METHODS, check_method, metric_name, plugin_name
 from vlm_grpo.rewards.debug_log import append_gradings, debug_log_path
 from vlm_grpo.rewards.extraction import last_answer
 from vlm_grpo.rewards.judge import JudgeFailed, judge_all, judge_url
@@ -21,6 +21,7 @@ from vlm_grpo.rewards.plugins import function_plugin
 from vlm_grpo.rewards.process import RewardProcess, WorkerDied
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
 from vlm_grpo.rewards.shaping import cosine_length, overlong_penalty
+from vlm_grpo.rewards.task_reward import TaskRule
 
 _MODULE_GRADERS = {"accuracy": "iou", "format": "rec_format"}
 # None: the reward does not apply to the row.
@@ -50,7 +51,8 @@ class Score:
     timeouts: int = 0
     errors: int = 0
     parsed: bool = True  # whether the built-in accuracy rewards found an answer
-    correct: bool = False  # whether any reward found it right, which is more than scoring above 0
+    correct: bool = False  # whether the task's reward found it right, which is more than scoring above 0
+    judged: bool | None = None  # False: the task's reward is unknown or does not apply, so `correct` says nothing
 
 
 class Scorer:
@@ -63,6 +65,7 @@ class Scorer:
         self._settings = settings
         self._stop = stop or StopRequest()
         self._weights = settings.reward_weights or [1.0] * len(settings.reward_funcs)
+        self.task_rule = TaskRule.of(settings.reward_funcs, settings.reward_weights, settings.task_reward)
         self._options = {"max_response_length": settings.max_completion_length, **settings.reward_function_kwargs}
         self._log = debug_log_path()
         self.builtin_rewards = [reward for reward in settings.reward_funcs if not plugin_name(reward)]
@@ -147,7 +150,23 @@ class Scorer:
                 message = "Every reward returned None for a reply to this row."
                 raise RunError("reward-bad-result", message, "Return a number from one.", origin.file, origin.line)
             self.penalise_overlong(attempt, score)
+        self._mark_correct(attempts, results, scores)
         return scores
+
+    def _mark_correct(
+        self, attempts: Sequence[Attempt], results: Mapping[str, list[Result]], scores: list[Score]
+    ) -> None:
+        """A reply is right when each of the task's rewards that applies to it gives full marks."""
+        rewards = {metric_name(reward): reward for reward in self._settings.reward_funcs}
+        roles = self.task_rule.roles(list(dict.fromkeys([*rewards, *(n for one in scores for n in one.parts)])))
+        tasks = [name.partition("/") for name in roles.task if roles.is_settled]
+        for place, (attempt, score) in enumerate(zip(attempts, scores, strict=True)):
+            marks = [
+                _is_right(self.grader_name(rewards[name], attempt.example), result, part)
+                for name, _, part in tasks
+                if (result := results[rewards[name]][place]) is not None
+            ]
+            score.judged, score.correct = bool(marks), bool(marks) and all(marks)
 
     def penalise_overlong(self, attempt: Attempt, score: Score) -> None:
         if buffer := self._settings.overlong_buffer_length:
@@ -192,7 +211,6 @@ class Scorer:
             grader = self.grader_name("accuracy" if reward == "length" else reward, attempt.example)
             if isinstance(result, Grade):
                 score.parts |= {f"{metric_name(reward)}/{key}": value for key, value in result.parts.items()}
-                score.correct |= reward not in SHAPES and grader not in SHAPES and _is_right(grader, result)
                 score.parsed &= result.parsed or grader not in METHODS
             score.timeouts += result == "timeout"
             score.errors += result == "error"
@@ -281,8 +299,9 @@ class Scorer:
             ) from error
 
 
-def _is_right(grader: str, grade: Grade) -> bool:
-    return grade.accuracy > 0.5 if grader in GRADERS and GRADERS[grader].boxes else grade.accuracy >= 1
+def _is_right(grader: str, result: Grade | Unscored, part: str) -> bool:
+    value = result.parts.get(part, result.accuracy) if isinstance(result, Grade) else 0.0
+    return value > 0.5 if grader in GRADERS and GRADERS[grader].boxes else value >= 1
 
 
 def _plugin_row(attempt: Attempt) -> dict[str, Any]:

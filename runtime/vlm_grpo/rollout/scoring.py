@@ -43,7 +43,7 @@ def score_episodes(
             scorer.penalise_overlong(attempt, completion.score)
     for completion, own in zip(completions_of(groups), metrics, strict=True):
         if not completion.failed:
-            _add_environment(completion, own)
+            _add_environment(completion, own, scorer.settings)
     _score_failed(groups, sound, scorer.settings)
 
 
@@ -59,10 +59,12 @@ def _score_failed(groups: Sequence[Group], sound: Sequence[Group], settings: Set
                 completion.score = Score(mean, dict.fromkeys(names, 0.0), parsed=False)
 
 
-def _add_environment(completion: Completion, metrics: Mapping[str, float]) -> None:
+def _add_environment(completion: Completion, metrics: Mapping[str, float], settings: Settings) -> None:
     assert completion.episode is not None
     score, reward = completion.score, math.fsum(completion.episode.rewards)
     score.total += reward
     score.parts = {"env": reward, **{f"env/{name}": value for name, value in metrics.items()}, **score.parts}
-    score.correct = metrics["success"] >= 1 if "success" in metrics else score.correct or reward >= 1
+    if not (settings.task_reward and score.judged):
+        score.correct = metrics["success"] >= 1 if "success" in metrics else score.correct or reward >= 1
+    score.judged = True
     score.parsed &= metrics.get("parsed", 1) > 0
