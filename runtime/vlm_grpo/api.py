@@ -13,6 +13,7 @@ from typing import Any
 from PIL import Image
 
 from vlm_grpo.config.resolve import resolve_values
+from vlm_grpo.cpu_threads import limit_spin_waiting
 from vlm_grpo.data.images import to_rgb
 from vlm_grpo.findings import Failure, InputError
 from vlm_grpo.rewards.catalog import FUNCTION_FILE
@@ -44,6 +45,7 @@ def train(
         name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()
     }
     values |= {"reward_funcs": names} if names else {}
+    limit_spin_waiting()
     console = Console()
     with tempfile.TemporaryDirectory() as folder:
         for given, files, images in (

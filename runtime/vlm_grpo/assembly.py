@@ -1,7 +1,6 @@
 """Putting a trainer together, afresh or from a checkpoint."""
 
 import hashlib
-import math
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from vlm_grpo.checkpoints.resuming import require_same_rows, require_same_start
 from vlm_grpo.checkpoints.run_folder import RunFolder, saved_rollout_files
 from vlm_grpo.checkpoints.saver import Saver
 from vlm_grpo.checkpoints.weights import UNFINISHED_ROLLOUT
+from vlm_grpo.config.batch import count_steps, steps_an_epoch
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.engines.choice import (
@@ -43,15 +43,6 @@ from vlm_grpo.tracking.console import Console
 from vlm_grpo.tracking.journal import Journal
 from vlm_grpo.tracking.watch import Watch
 from vlm_grpo.trainer import Trainer
-
-
-def count_steps(settings: Settings, num_rows: int) -> int:
-    by_epochs = math.ceil(settings.num_train_epochs * _steps_an_epoch(settings, num_rows))
-    return settings.max_steps if settings.max_steps > 0 else by_epochs
-
-
-def _steps_an_epoch(settings: Settings, num_rows: int) -> int:
-    return num_rows // (settings.prompts_per_step or 1) * settings.num_iterations
 
 
 def _saved_steps(settings: Settings) -> int:
@@ -155,7 +146,7 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
     trainer = Trainer(
         settings,
         progress,
-        max(1, _steps_an_epoch(settings, len(rows.training))),
+        max(1, steps_an_epoch(settings, len(rows.training))),
         schedule,
         rollouts,
         learner,

@@ -114,11 +114,14 @@ def _is_misspelling(words: list[str], others: list[str]) -> bool:
     if "".join(words) == "".join(others) or sorted(words) == sorted(others):
         return True
     return len(words) == len(others) and all(
-        sorted(word) == sorted(other)
-        or (len(word) > 2 and other.startswith(word))
-        or _likeness(word, other) >= 0.75
+        sorted(word) == sorted(other) or (len(word) > 2 and other.startswith(word)) or _is_close(word, other)
         for word, other in zip(words, others, strict=True)
     )
+
+
+def _is_close(word: str, other: str) -> bool:
+    """A word's start is seldom mistyped: rate is meant as ratio, but lora is not meant as dora or rslora."""
+    return _likeness(word, other) >= (0.65 if word[:3] == other[:3] else 0.75 if word[0] == other[0] else 0.85)
 
 
 def _lacks_an_inner_word(words: list[str], others: list[str]) -> bool:

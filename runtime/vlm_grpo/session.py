@@ -109,8 +109,5 @@ def opened_rows(resolved: Resolved, stop: StopRequest, console: Console) -> Iter
     ):
         for finding in training.findings + held_out.findings:
             console.report(finding)
-        for file in sorted(training.files & held_out.files):
-            message = "This file is both trained on and held out, so validation will flatter the model."
-            console.report(Finding("warning", "held-out-overlap", message, "Use --val_split_ratio instead.", file))
         scorer.load_plugins()
         yield RunRows(training, held_out), scorer

@@ -156,7 +156,9 @@ def test_every_recipe_is_listed_and_resolves_with_nothing_unused(name, tmp_path)
     result = succeed("config", recipe=name)
     assert succeed("recipes").json["recipes"][name] and result.codes("note") == []
     (tmp_path / "saved.yaml").write_text(yaml.safe_dump(result.json["settings"]))
-    assert succeed("config", config=tmp_path / "saved.yaml").json["settings"] == result.json["settings"]
+    # A recipe's own values are never reported as unused, but those of a file are.
+    saved = succeed("config", config=tmp_path / "saved.yaml")
+    assert saved.json["settings"] == result.json["settings"] and saved.codes("note") == []
 
 
 def test_recipes_take_overrides_in_both_dialects():

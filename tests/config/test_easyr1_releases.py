@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.rows import picture, row, write_jsonl
+from tests.support.rows import picture, read_jsonl, row, write_jsonl
 from tests.support.running import command, succeed
 
 RELEASE_0_3_0 = """\
@@ -56,6 +56,36 @@ def test_the_reward_type_key(tmp_path, theirs, ours):
     assert result.json["settings"]["reward_type"] == ours
 
 
+def test_a_score_function_takes_one_reply_also_without_reward_type():
+    assert (
+        succeed("config", "worker.reward.score_function=mine.py:f", "worker.rollout.n=2").json["settings"][
+            "reward_type"
+        ]
+        == "sequential"
+    )
+
+
+def test_a_config_of_release_0_3_2_is_checked_with_its_own_reward_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "reward.py").write_text(
+        "def compute_score(reward_inputs):\n"
+        "    return [{'overall': float(one['ground_truth'] in one['response'])} for one in reward_inputs]"
+    )
+    write_jsonl(tmp_path / "train.jsonl", [{"prompt": "What is 2 + 2?", "answer": "4"}])
+    text = "data: {train_files: train.jsonl, rollout_batch_size: 1}\nworker:\n  actor: {global_batch_size: 1}\n"
+    text += "  rollout: {n: 5}\n  reward: {reward_type: batch, reward_function: './reward.py:compute_score'}"
+    assert config(tmp_path, text=text).json["settings"]["reward_type"] == "batch"
+    assert succeed("check", "--data_only", "config=config.yaml").codes("warning") == []
+
+
+def test_a_second_parameter_that_the_keywords_fill_is_not_the_label(tmp_path):
+    source = "def main(rows, scale):\n    return [scale * (one['response'] == '48') for one in rows]"
+    assert score(tmp_path, source, reward_type="batch", reward_function_kwargs={"scale": 3}).json["scores"] == [
+        3,
+        0,
+    ]
+
+
 @pytest.mark.parametrize(
     ("signature", "result", "reward_type"),
     [
@@ -63,6 +93,8 @@ def test_the_reward_type_key(tmp_path, theirs, ours):
         ("predicts, ground_truths, w=0.1", "[{'overall': p == t} for p, t in zip(predicts, ground_truths)]", None),
         ("said: list[str], gt", "[p == t for p, t in zip(said, gt)]", None),
         ("said, gt", "[p == t for p, t in zip(said, gt)]", "batch"),
+        ("a, b", "[p == t for p, t in zip(a, b)]", "batch"),
+        ("solution_str, answer_text", "solution_str == answer_text", "sequential"),
         ("predict, solution", "predict == solution", "sequential"),
         ("one", "one['response'] == one['ground_truth']", "sequential"),
         ("rows, answer=None", "[one['response'] == one['ground_truth'] for one in rows]", None),
@@ -87,6 +119,15 @@ def test_a_scored_reply_has_its_label_unchanged(tmp_path):
     source = "def main(reward_input):\n    return repr(reward_input['ground_truth']) == reward_input['response']"
     rows = [{"response": repr(label), "ground_truth": label} for label in LABELS]
     assert score(tmp_path, source, rows).json["scores"] == [1] * len(LABELS)
+
+
+def test_saved_predictions_keep_their_labels_through_two_evaluations(tmp_path):
+    (tmp_path / "mine.py").write_text("def main(predict, ground_truth):\n    return repr(ground_truth) == predict")
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"response": repr(one), "ground_truth": one} for one in LABELS])
+    for predictions, folder in ((rows, tmp_path / "first"), (tmp_path / "first", tmp_path / "second")):
+        succeed("eval", predictions=predictions, reward_funcs=tmp_path / "mine.py", output_dir=folder)
+        scored = read_jsonl(folder / "predictions.jsonl")
+        assert [one["completions"][0]["score"]["total"] for one in scored] == [1] * len(LABELS)
 
 
 def test_a_data_row_has_its_label_unchanged(tmp_path):

@@ -4,6 +4,7 @@ import importlib
 import io
 import json
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -12,6 +13,7 @@ from typing import NoReturn
 from vlm_grpo import __version__
 from vlm_grpo.cli.command import Outcome
 from vlm_grpo.config.resolve import is_under_torchrun
+from vlm_grpo.cpu_threads import limit_spin_waiting
 from vlm_grpo.findings import Failure, InputError, did_you_mean, printable
 from vlm_grpo.interrupts import Interrupted, as_failure
 from vlm_grpo.tracking.console import Console, is_secondary_rank
@@ -48,14 +50,19 @@ Exit status: 0 fine, 1 the run failed, 2 bad input, 3 a missing dependency, 130 
 
 
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
+    limit_spin_waiting()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # under an ASCII locale
     if is_under_torchrun():  # NCCL, gloo and DeepSpeed write to the descriptor itself
         sys.stdout = os.fdopen(os.dup(1), "w", errors="backslashreplace")
         os.dup2(2, 1)
-    status = main(sys.argv[1:] if arguments is None else arguments)
-    if status and is_under_torchrun():
+    try:
+        status = main(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()
+    except BrokenPipeError:  # the reader has seen enough, as `| head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
+        status = 128 + signal.SIGPIPE
+    if status and is_under_torchrun():
         os._exit(status)  # a normal exit would wait for collectives that can never finish
     sys.exit(status)
 

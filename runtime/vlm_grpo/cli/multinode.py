@@ -1,16 +1,19 @@
 import argparse
 from dataclasses import asdict
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from vlm_grpo.cli.command import Outcome, Parser, resolve_and_report
 from vlm_grpo.config.easyr1_syntax import is_nested, split_overrides
 from vlm_grpo.config.flags import parse_flags
 from vlm_grpo.config.resolve import Resolved, resolve
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.config.vllm_settings import wanted_rollout
 from vlm_grpo.config.yaml_file import read_config
 from vlm_grpo.findings import Finding, InputError, did_you_mean, excerpt
 from vlm_grpo.launch.commands import as_flags, sbatch_file, torchrun_command
 from vlm_grpo.launch.hosts import Host, read_hosts
-from vlm_grpo.launch.network import DEFAULT_PORT, count, port_number
+from vlm_grpo.launch.network import DEFAULT_PORT, count, is_only_local, port_number
 from vlm_grpo.tracking.console import Console
 
 _PARSER = Parser(
@@ -91,10 +94,21 @@ def _settings(
     if resolved.settings.launcher == "ray":
         fix = "Run `vlm-grpo train` once, on the head node, or remove --launcher."
         raise InputError("settings-conflict", "With --launcher ray, Ray starts the ranks of every node.", fix)
+    _require_reachable_servers(resolved.settings)
     if resolved.settings.nproc_per_node == 1 and "--nproc_per_node" not in size:
         fix = "Give --nproc_per_node the number of devices in a node."
         console.report(Finding("note", "one-rank-a-node", "Each node runs one rank, on one device.", fix))
     return words, resolved
+
+
+def _require_reachable_servers(settings: Settings) -> None:
+    if settings.nnodes == 1 or wanted_rollout(settings) != "vllm_server":
+        return
+    for url in filter(None, [*settings.vllm_server_urls, settings.vllm_router_url]):
+        if is_only_local(str(urlsplit(url).hostname)):
+            message = f"{url} is loopback or unspecified, so each of the {settings.nnodes} nodes would ask itself."
+            fix = "Use the server's address on the network that the nodes share (`hostname -I`)."
+            raise InputError("settings-conflict", message, fix)
 
 
 def _agreed(name: str, in_map: int | None, *given: object) -> list[str]:

@@ -1,5 +1,6 @@
 """How many prompts and completions make a step."""
 
+import math
 from dataclasses import dataclass
 
 from vlm_grpo.config.schema import Settings
@@ -30,6 +31,15 @@ def plan_batch(settings: Settings) -> Batch:
         size = size or (prompts * group if settings.pack_max_length else group)
     updates = _updates_in(prompts, settings) * settings.ppo_epochs
     return Batch(prompts, group, prompts * group, size, ranks, updates)
+
+
+def count_steps(settings: Settings, num_rows: int) -> int:
+    by_epochs = math.ceil(settings.num_train_epochs * steps_an_epoch(settings, num_rows))
+    return settings.max_steps if settings.max_steps > 0 else by_epochs
+
+
+def steps_an_epoch(settings: Settings, num_rows: int) -> int:
+    return num_rows // (settings.prompts_per_step or 1) * settings.num_iterations
 
 
 def idle_ranks(batch: Batch) -> list[Finding]:

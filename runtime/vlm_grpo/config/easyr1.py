@@ -143,7 +143,11 @@ class _Translation:
         kind, file = self._get("worker.reward.reward_type"), self._get("worker.reward.reward_function")
         if file and rewards != [file]:
             return None  # it described the example file that a built-in reward replaces
-        return "sequential" if kind == "function" else kind  # release 0.3.0 scored one reply a call
+        # Release 0.3.0, the last with score_function, scored one reply a call.
+        is_first_release = (
+            file and "score_function" in self._given.places["worker.reward.reward_function"].spelling
+        )
+        return "sequential" if kind == "function" or (is_first_release and not kind) else kind
 
     def _ours(self, theirs: str, ours: str) -> str:
         message = f"EasyR1's {theirs} is not here, so our equivalent, {ours}, is used."

@@ -1,14 +1,16 @@
 """The kinds of value that settings have, and how one is declared."""
 
 import json
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
-def _split_on_colons(value: Any) -> Any:
+def split_on_colons(value: Any) -> Any:
+    """The colon of a slice, as in `rows.jsonl@train[:90%]`, does not separate."""
     if isinstance(value, str):
-        return value.split(":") if value else []
+        return re.split(r":(?![^:/\[\]]*\])", value) if value else []
     return value
 
 
@@ -37,7 +39,7 @@ def _no_for_false(value: Any) -> Any:
     return "no" if value is False else value  # YAML reads a bare `no` as false
 
 
-ColonList = Annotated[list[str], BeforeValidator(_split_on_colons)]
+ColonList = Annotated[list[str], BeforeValidator(split_on_colons)]
 Words = Annotated[list[str], BeforeValidator(_split_words)]
 Numbers = Annotated[list[float], BeforeValidator(_split_words)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(parse_json)]

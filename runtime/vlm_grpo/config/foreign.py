@@ -21,13 +21,22 @@ def _each(names: str, entry: Foreign) -> dict[str, Foreign]:
 
 
 FOREIGN: dict[str, Foreign] = {
-    "dataset_name": Foreign("note", "the rows come from data_file_paths"),
+    "dataset_name": Foreign(
+        "note", "the rows come from data_file_paths, unless this names grpo_rec.py's YAML file"
+    ),
+    **_each(
+        "dataset_config dataset_train_split dataset_test_split",
+        Foreign("note", "splits are named in data_file_paths and val_file_paths, as NAME@SPLIT"),
+    ),
     "arrow_cache_dir": Foreign("note", "rows are read in place"),
     "cache_implementation": Foreign("note", "the sampler keeps its own cache"),
     "remove_unused_columns": Foreign("note", "every column reaches the rewards", _OFF),
     "lora_dropout": Foreign("note", "dropout is off, so that sampler and learner are one policy", _OFF),
     "lora_task_type": Foreign("error", "only CAUSAL_LM adapters can be trained", ("causal_lm",)),
-    "gradient_checkpointing_kwargs": Foreign("note", "checkpointing is always non-reentrant"),
+    **_each(
+        "gradient_checkpointing_kwargs gradient_checkpointing_use_reentrant",
+        Foreign("note", "checkpointing is always non-reentrant"),
+    ),
     "per_device_eval_batch_size": Foreign("note", "evaluation decodes sampling_batch_size rows at a time"),
     "push_to_hub": Foreign("warning", "nothing is uploaded; use `hf upload` on the run folder", _OFF),
     "fp16": Foreign("error", "float16 overflows in the policy ratio; use bf16", _OFF),
@@ -61,8 +70,10 @@ OTHER_NAMES = {
     "max_response_length": "max_completion_length",
     "kl_coef": "beta",
     "lora_rank": "lora_r",
+    "use_lora": "use_peft",
     "dataset": "data_file_paths",
     "val_dataset": "val_file_paths",
+    "image_dir": "image_folders",
 }
 
 

@@ -15,11 +15,12 @@ from vlm_grpo.config.easyr1 import add_easyr1
 from vlm_grpo.config.easyr1_syntax import is_nested, split_overrides
 from vlm_grpo.config.flags import parse_flags
 from vlm_grpo.config.foreign import FOREIGN, OTHER_NAMES, judge_foreign
+from vlm_grpo.config.grpo_rec import translate_grpo_rec
 from vlm_grpo.config.layers import Layers, Place
-from vlm_grpo.config.recipes import recipe_files
+from vlm_grpo.config.recipes import drop_unrelated_held_out_rows, recipe_files
 from vlm_grpo.config.rules import check_settings
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.config.unused import unused_settings
+from vlm_grpo.config.unused import OUTRANKED_BY, unused_settings
 from vlm_grpo.config.yaml_file import ConfigFile, read_config
 from vlm_grpo.data.generated import generated_name
 from vlm_grpo.envs.catalog import BUILT_IN
@@ -65,9 +66,11 @@ def resolve_values(given: Mapping[str, Any], overrides: Sequence[str] = ()) -> R
         raise InputError(
             "settings-conflict", "A recipe and an EasyR1 file each set everything.", "Keep one of them."
         )
-    flat = [*(recipe_files(recipe) if recipe else []), *flat]
+    of_recipe = recipe_files(recipe) if recipe else []
+    flat = [*of_recipe, *flat]
     for file in flat:
-        layers.add(file.values, {name: Place(name, file.path, line) for name, line in file.lines.items()})
+        source = recipe if file in of_recipe else None
+        layers.add(file.values, {name: Place(name, file.path, line, source) for name, line in file.lines.items()})
     layers.values.pop("recipe", None)
     overridden = add_easyr1(layers, nested, overrides, flags, has_base=bool(flat)) if nested or overrides else {}
     # A flag's algorithm lies beneath whatever else the command line sets.
@@ -75,6 +78,8 @@ def resolve_values(given: Mapping[str, Any], overrides: Sequence[str] = ()) -> R
         name: value for name, value in overridden.items() if name in PRESETS.get(str(flags.get("algorithm")), {})
     }
     layers.add(kept | flags, {name: layers.place(name) for name in kept.keys() - flags.keys()})
+    translate_grpo_rec(layers)
+    drop_unrelated_held_out_rows(layers)
     return _validated(layers)
 
 
@@ -97,7 +102,6 @@ def _config_file(names: list[Any]) -> ConfigFile | None:
 
 def _validated(layers: Layers) -> Resolved:
     values = {name: value for name, value in layers.values.items() if value is not None}
-    environment = _environment(layers.variables)
     findings = layers.findings + [layers.place("torch_dtype").finding(f) for f in _translate_dtype(values)]
     for name in [name for name in values if name not in Settings.model_fields]:
         value = values.pop(name)
@@ -116,17 +120,14 @@ def _validated(layers: Layers) -> Resolved:
         problems = {str(problem["loc"][0]): problem for problem in error.errors()}
         raise_errors([*findings, *(_bad_value(name, layers.place(name), p) for name, p in problems.items())])
         raise
-    # Nobody chose a preset's or a dialect's own values, so they are not reported as unused.
+    # Nobody chose a preset's, a recipe's or a dialect's own values, so they are not reported as unused.
     preset = PRESETS.get(settings.algorithm or "", {})
     unchosen = layers.defaults | {name for name, value in preset.items() if values.get(name) == value}
     settings = _for_episodes(settings, layers)
     findings += check_settings(settings)
     for name, reason in unused_settings(settings).items():
-        if name not in unchosen:
-            spelling = layers.place(name).spelling
-            findings.append(
-                Finding("note", "setting-no-effect", f"{spelling} has no effect: {reason}.", "Remove it.")
-            )
+        if name not in unchosen and not layers.place(name).recipe:
+            findings.append(_without_effect(name, reason, settings, layers))
     raise_errors(findings)
     batch = plan_batch(settings)
     findings += idle_ranks(batch)
@@ -134,7 +135,18 @@ def _validated(layers: Layers) -> Resolved:
         "prompts_per_step": batch.prompts_per_step,
         "per_device_train_batch_size": batch.micro_batch_size,
     }
-    return Resolved(settings.model_copy(update=spelled_out), batch, findings, environment)
+    return Resolved(settings.model_copy(update=spelled_out), batch, findings, layers.variables)
+
+
+def _without_effect(name: str, reason: str, settings: Settings, layers: Layers) -> Finding:
+    """If the setting loses to one that the user never wrote, it is the other that should go."""
+    place, fix = layers.place(name), "Remove it."
+    for winner, off in OUTRANKED_BY.get(name, {}).items():
+        recipe = layers.place(winner).recipe
+        if settings.changed(winner) and (recipe or winner in layers.defaults):
+            source = f"The recipe {recipe} sets" if recipe else "EasyR1's defaults set"
+            fix = f"{source} {winner}. To use {name} instead, add --{winner} {off}."
+    return place.finding(Finding("note", "setting-no-effect", f"{place.spelling} has no effect: {reason}.", fix))
 
 
 def _for_episodes(settings: Settings, layers: Layers) -> Settings:
@@ -158,10 +170,6 @@ def is_under_torchrun() -> bool:
     return "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ
 
 
-def _environment(mapping: Mapping[Any, Any]) -> dict[str, str]:
-    return {str(k): str(v).lower() if isinstance(v, bool) else str(v) for k, v in mapping.items()}
-
-
 def _translate_dtype(values: dict[str, Any]) -> list[Finding]:
     dtype = str(values.pop("torch_dtype", None))
     if dtype not in _BF16_BY_DTYPE:
@@ -177,7 +185,7 @@ def _translate_dtype(values: dict[str, Any]) -> list[Finding]:
 
 
 def _unknown(name: str) -> Finding:
-    known = [*Settings.model_fields, *FOREIGN, "config", "recipe", "torch_dtype"]
+    known = [*Settings.model_fields, *FOREIGN, "config", "recipe", "torch_dtype", "image_root"]
     nearest = did_you_mean(OTHER_NAMES.get(name, name), known, "--")
     fix = f"{nearest}`vlm-grpo train --help` lists the settings."
     return Finding("error", "setting-unknown", f"Unknown setting {excerpt(name)}.", fix)

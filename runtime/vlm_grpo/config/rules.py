@@ -1,5 +1,6 @@
 """Checks that involve several settings."""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -7,7 +8,7 @@ from vlm_grpo.config import engine_settings, episode_settings, launch_settings, 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.templates import QUESTION, TASK_TEMPLATES
 from vlm_grpo.findings import Finding, did_you_mean
-from vlm_grpo.rewards.catalog import GRADERS, check_method, check_reward_names, plugin_name
+from vlm_grpo.rewards.catalog import GRADERS, SHAPES, check_method, check_reward_names, plugin_name
 from vlm_grpo.rewards.task_reward import TaskRule, check_task_reward
 
 _OWN_INIT_KWARGS = {
@@ -27,10 +28,26 @@ def check_settings(settings: Settings) -> Iterator[Finding]:
     yield from check_task_reward(TaskRule.of(settings.reward_funcs, settings.reward_weights, settings.task_reward))
     yield from filter(None, map(check_method, [*settings.reward_method, *settings.reward_by_source.values()]))
     yield from _reward_keywords(settings)
+    yield from _inverted_rewards(settings)
     yield from _algorithm_conflicts(settings)
     yield from _risks(settings)
     for section in (episode_settings, vllm_settings, launch_settings, engine_settings):
         yield from section.check(settings)
+
+
+def longer_than_the_run(settings: Settings, steps: int) -> Iterator[Finding]:
+    warmup = settings.warmup_steps or math.ceil(settings.warmup_ratio * steps)
+    if warmup >= steps > 0:
+        name, top = "warmup_steps" if settings.warmup_steps else "warmup_ratio", (steps - 1) / warmup
+        message = (
+            f"The warm-up takes {warmup:,} steps and the run has {steps:,}, "
+            f"so the rate only reaches {top:.0%} of learning_rate."
+        )
+        yield Finding("warning", "warmup-too-long", message, f"Lower --{name}, or train for more steps.")
+    if settings.sync_ref_model and settings.beta and settings.ref_model_sync_steps > steps > 0:
+        message = f"sync_ref_model has no effect: the run's {steps:,} steps end before the first sync."
+        fix = f"Lower --ref_model_sync_steps from {settings.ref_model_sync_steps}."
+        yield Finding("warning", "setting-no-effect", message, fix)
 
 
 def _list_lengths(settings: Settings) -> Iterator[Finding]:
@@ -88,6 +105,36 @@ def _reward_keywords(settings: Settings) -> Iterator[Finding]:
         elif key not in known and not any(map(plugin_name, settings.reward_funcs)):
             fix = f"{did_you_mean(key, known)}They take: {', '.join(sorted(known))}."
             yield Finding("error", "setting-unknown", f"No built-in reward has the keyword {key!r}.", fix)
+
+
+def _inverted_rewards(settings: Settings) -> Iterator[Finding]:
+    """Weights with which a right answer does not come out ahead."""
+    has_file = any(map(plugin_name, settings.reward_funcs))  # which may give a keyword another meaning
+    for key in ("format_weight", "format_score"):
+        value, fix = settings.reward_function_kwargs.get(key), "Use a small share of the score, such as 0.1."
+        if not isinstance(value, (int, float)):
+            continue
+        if 1 < value < 1e9:
+            message = f"With {key} {value:g}, a wrong answer outscores a right one in the built-in rewards."
+            yield Finding("warning" if has_file else "error", "bad-value", message, fix)
+        elif value == 1:
+            message = f"With {key} 1, a wrong answer scores as much as a right one."
+            yield Finding("warning", "no-learning", message, fix)
+        elif key == "format_weight" and 0.5 < value < 1:
+            message = f"With format_weight {value:g}, a wrong answer in the format outscores a right one without."
+            yield Finding("warning", "reward-mismatch", message, fix)
+    weights = dict(zip(settings.reward_funcs, settings.reward_weights, strict=False))
+    of_answers = {name: weight for name, weight in weights.items() if name not in SHAPES}
+    fix = "Give the reward that grades the answer a positive weight."
+    if weights and not any(weights.values()):
+        yield Finding("warning", "no-learning", "reward_weights is all 0, so reward_funcs teach nothing.", fix)
+    elif of_answers and not any(of_answers.values()):
+        message = f"The weight of {' and '.join(of_answers)} is 0, so a right answer earns nothing from it."
+        yield Finding("warning", "no-learning", message, fix)
+    for name, weight in of_answers.items():
+        if weight < 0 and not plugin_name(name):  # a file may be a penalty
+            message = f"With the weight {weight:g} for {name}, a wrong answer outscores a right one."
+            yield Finding("warning", "reward-mismatch", message, fix)
 
 
 def _algorithm_conflicts(settings: Settings) -> Iterator[Finding]:
@@ -192,5 +239,7 @@ def _risks(settings: Settings) -> Iterator[Finding]:
     if settings.save_only_model:
         message = "save_only_model leaves out the optimizer, so this run cannot be resumed."
         yield Finding("warning", "cannot-resume", message, "Remove it, and bound the disk with save_total_limit.")
+    if settings.max_steps > 0:  # otherwise the rows tell the length of the run
+        yield from longer_than_the_run(settings, settings.max_steps)
     if settings.learning_rate == 0:
         yield Finding("warning", "no-learning", "learning_rate is 0, so no weight will change.", "Raise it.")

@@ -11,6 +11,14 @@ _HELD_OUT = (
     "eval_steps eval_on_start keep_best_checkpoint val_num_generations val_temperature val_top_p val_top_k "
     "val_max_rows val_generations_to_log"
 )
+# A setting: those that take its place, each with the value that turns it off.
+OUTRANKED_BY = {
+    "gradient_accumulation_steps": {"prompts_per_step": "None"},
+    "num_train_epochs": {"max_steps": "-1"},
+    "task_type": {"format_prompt": "None"},
+    "reward_method": {"is_reward_customized_from_vlm_module": "false"},
+    "reward_by_source": {"is_reward_customized_from_vlm_module": "false"},
+}
 
 
 def unused_settings(settings: Settings) -> dict[str, str]:

@@ -10,6 +10,15 @@ from vlm_grpo.files import read_text
 from vlm_grpo.findings import InputError
 
 MAX_VALUES = 100_000
+YAML_SUFFIXES = (".yaml", ".yml")
+_NAMES = ("run_name", "project_name", "output_dir", "model_name_or_path", "model_revision", "debug_rollout_dir")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 2024-01-05 as text, as OmegaConf does. No setting is a date."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 @dataclass(frozen=True)
@@ -19,14 +28,14 @@ class ConfigFile:
     lines: dict[str, int]
 
 
-def read_config(path: Path) -> ConfigFile:
-    text = read_text(path, "config file")
+def read_config(path: Path, what: str = "config file", form: str = "Write `name: value` lines.") -> ConfigFile:
+    text = read_text(path, what)
     try:
         root = yaml.compose(text, yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
-            raise InputError("bad-config", "The file holds no settings.", "Write `name: value` lines.", str(path))
+            raise InputError("bad-config", "The file holds no settings.", form, str(path))
         _check_size(root, path)
-        values = yaml.safe_load(text)
+        values = yaml.load(text, _Loader)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         raise InputError(
@@ -36,7 +45,8 @@ def read_config(path: Path) -> ConfigFile:
             str(path),
             mark.line + 1 if mark else None,
         ) from error
-    return ConfigFile(str(path), {_name(key): value for key, value in values.items()}, _lines(root, "", path))
+    values = {_name(key): value for key, value in values.items()}
+    return ConfigFile(str(path), values | _names_as_written(root, values), _lines(root, "", path))
 
 
 def parse_yaml_value(text: str, name: str) -> Any:
@@ -45,14 +55,20 @@ def parse_yaml_value(text: str, name: str) -> Any:
         root = yaml.compose(text, yaml.SafeLoader)
         if root:
             _check_size(root, Path(name))
-        return yaml.safe_load(text)
+        return yaml.load(text, _Loader)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         message = f"The value of {name} is not valid YAML: {_problem(error, text)}."
         raise InputError("bad-value", message, """Quote it for the shell, as in a.b='{"n": 16}'.""") from error
 
 
+def _names_as_written(root: yaml.MappingNode, values: dict[str, Any]) -> dict[str, str]:
+    """YAML takes the run name 1.10 for the number 1.1, 0105 for 69, and 12:30 for 750."""
+    written = {_name(key.value): value.value for key, value in root.value}
+    return {name: written[name] for name in _NAMES if name in written and isinstance(values[name], (int, float))}
+
+
 def _lines(mapping: yaml.MappingNode, prefix: str, path: Path) -> dict[str, int]:
-    """The line of every key, nested ones under dotted names."""
+    """The line of every key, nested ones under dotted names, and of a list's items as `name[0]`."""
     lines: dict[str, int] = {}
     for key, value in mapping.value:
         name, line = prefix + _name(key.value), key.start_mark.line + 1
@@ -62,6 +78,8 @@ def _lines(mapping: yaml.MappingNode, prefix: str, path: Path) -> dict[str, int]
         lines[name] = line
         if isinstance(value, yaml.MappingNode):
             lines |= _lines(value, f"{name}.", path)
+        elif isinstance(value, yaml.SequenceNode):
+            lines |= {f"{name}[{number}]": item.start_mark.line + 1 for number, item in enumerate(value.value)}
     return lines
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, Protocol
 
@@ -9,8 +10,9 @@ from vlm_grpo.data.example import Origin
 from vlm_grpo.data.generated import GeneratedRows
 from vlm_grpo.data.json_values import as_json_lines
 from vlm_grpo.data.jsonl import JsonLines, open_as_utf8
+from vlm_grpo.data.splits import SplitPart, parse_split
 from vlm_grpo.data.tables import DatasetRows, ParquetRows, is_saved_dataset
-from vlm_grpo.findings import Finding, InputError
+from vlm_grpo.findings import Finding, InputError, excerpt
 
 _DATA_SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json")
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json")
@@ -30,6 +32,25 @@ class Container(Protocol):
     def close(self) -> None: ...
 
 
+class SelectedRows:
+    """Some of a container's records. Each keeps its own origin."""
+
+    def __init__(self, container: Container, indices: Sequence[int]) -> None:
+        self.name, self._container, self._indices = container.name, container, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def origin(self, index: int) -> Origin:
+        return self._container.origin(self._indices[index])
+
+    def record(self, index: int) -> Any:
+        return self._container.record(self._indices[index])
+
+    def close(self) -> None:
+        self._container.close()
+
+
 def split_name(name: str) -> tuple[Path, str | None]:
     """`path@split`. A path that exists is taken whole, even with an @ in it."""
     whole = Path(name).expanduser()
@@ -40,16 +61,54 @@ def split_name(name: str) -> tuple[Path, str | None]:
 
 
 def open_containers(name: str, findings: list[Finding], held_out: bool = False) -> list[Container]:
-    path, split = split_name(name)
+    path, text = split_name(name)
     if GeneratedRows.is_named(name):
         return [GeneratedRows(name, held_out)]
-    if is_saved_dataset(path) or _is_hub_name(path):
-        return [DatasetRows(str(path), split or "train")]
+    containers = []
+    for part in parse_split(text, name):
+        whole = _open_split(path, part.split, held_out, findings)
+        containers += _sliced(whole, part, name) if part.is_slice else whole
+    return containers
+
+
+def _open_split(path: Path, split: str | None, held_out: bool, findings: list[Finding]) -> list[Container]:
+    if is_saved_dataset(path) or is_hub_name(path):
+        return [_open_dataset(path, split, held_out, findings)]
     if path.is_dir():
         return [open_file(file) for file in _files_of_split(path, split, held_out, findings)]
     if split not in (None, "train") and path.exists():
-        raise InputError("bad-value", f"A single file has no split {split!r}.", f"Remove @{split}.", str(path))
+        fix = f"Remove @{split}. For a part of the file, write a slice such as @train[:90%]."
+        raise InputError("bad-value", f"A single file has no split {excerpt(split)}.", fix, str(path))
     return [open_file(path)]
+
+
+def _open_dataset(path: Path, split: str | None, held_out: bool, findings: list[Finding]) -> DatasetRows:
+    rows = DatasetRows(str(path), split or (_HELD_OUT_SPLITS if held_out else "train"))
+    if held_out and not split and rows.has_splits:
+        message = f"The held-out rows are the split {rows.split!r}."
+        findings.append(Finding("note", "settings-inferred", message, "NAME@SPLIT names another.", str(path)))
+    elif split not in (None, "train") and not rows.has_splits:
+        message = f"@{split} has no effect: the folder holds one data set without splits, and all of it is read."
+        fix = "Remove it. For a part of the rows, write a slice such as @train[:90%]."
+        findings.append(Finding("warning", "setting-no-effect", message, fix, str(path)))
+    return rows
+
+
+def _sliced(containers: list[Container], part: SplitPart, name: str) -> list[Container]:
+    """A slice counts through the split's files in order."""
+    count = sum(map(len, containers))
+    wanted, first = part.rows(count), 0
+    selected: list[Container] = []
+    for container in containers:
+        own = range(max(0, wanted.start - first), min(len(container), wanted.stop - first))
+        first += len(container)
+        if own:
+            selected.append(SelectedRows(container, own))
+        else:
+            container.close()
+    if not selected:
+        raise InputError("no-rows", f"The slice takes none of the {count:,} rows.", "Widen it.", name)
+    return selected
 
 
 def open_file(path: Path) -> Container:
@@ -94,7 +153,7 @@ def _spans_lines(head: bytes, path: Path) -> bool:
     return False
 
 
-def _is_hub_name(path: Path) -> bool:
+def is_hub_name(path: Path) -> bool:
     looks_like_one = re.fullmatch(r"[\w.-]+/[\w.-]+", str(path)) and path.suffix.lower() not in _DATA_SUFFIXES
     return bool(looks_like_one) and not path.parent.exists()
 

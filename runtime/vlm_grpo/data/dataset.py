@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,8 +13,9 @@ from numpy.typing import NDArray
 
 from vlm_grpo.config.recipes import TEMPLATES
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.data.containers import Container, open_containers, split_name
-from vlm_grpo.data.example import Example
+from vlm_grpo.data.containers import Container, SelectedRows, open_containers, open_file, split_name
+from vlm_grpo.data.dataset_list import is_dataset_list, read_dataset_list
+from vlm_grpo.data.example import Example, Origin
 from vlm_grpo.data.generated import GeneratedRows
 from vlm_grpo.data.meta import is_meta, read_meta
 from vlm_grpo.data.rows import RowOptions, read_row
@@ -36,6 +36,7 @@ class Dataset:
     sources: tuple[Source, ...]
     rows: NDArray[np.int64]  # [rows, 2]: which source, and which of its records
     findings: tuple[Finding, ...] = ()  # from opening the files
+    digests: NDArray[np.uint64] | None = None  # of each row's content, once the rows are scanned
 
     @classmethod
     def of(cls, sources: Sequence[Source], findings: Sequence[Finding] = ()) -> Dataset:
@@ -56,8 +57,13 @@ class Dataset:
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
 
+    def origin(self, index: int) -> Origin:
+        number, record = self.rows[index].tolist()
+        return self.sources[number].container.origin(record)
+
     def select(self, indices: NDArray[Any]) -> Dataset:
-        return replace(self, rows=self.rows[indices])
+        digests = None if self.digests is None else self.digests[indices]
+        return replace(self, rows=self.rows[indices], digests=digests)
 
     def split(self, ratio: float, seed: int) -> tuple[Dataset, Dataset]:
         """The rows that stay, and a random share that is held out."""
@@ -81,11 +87,6 @@ class Dataset:
             return replace(options, templates=default)
 
         return replace(self, sources=tuple(replace(s, options=plain(s.options)) for s in self.sources))
-
-    @property
-    def files(self) -> set[str]:
-        containers = [source.container for source in self.sources]
-        return {os.path.realpath(one.name) for one in containers if not isinstance(one, GeneratedRows)}
 
     def close(self) -> None:
         for source in self.sources:
@@ -119,15 +120,22 @@ def _open(
     for number, name in enumerate(names):
         if GeneratedRows.is_named(name) and not settings.env_of_all_rows:
             raise InputError("setting-missing", "Generated rows have no prompt of their own.", "Add --env.", name)
-        path, _ = split_name(name)
+        path, split = split_name(name)
         folder = Path(folders[number]).expanduser() if folders else None
         root = folder or (path if path.is_dir() else path.parent)
         options = replace(shared, media_root=str(root), method=methods[number] if methods else None)
+        if is_dataset_list(path):
+            if split:
+                raise _has_no_splits(name)
+            sources += _listed_sources(path, options, folder, settings.order_seed, findings)
+            continue
         for container in open_containers(name, findings, held_out):
             if not is_meta(container):
                 sources.append(Source(container, options))
                 continue
             container.close()
+            if isinstance(container, SelectedRows):
+                raise _has_no_splits(name)
             for entry in read_meta(Path(container.name), findings):
                 if entry.media_root and folder:
                     message = "The image folder has no effect on data sets that have a media_root."
@@ -136,7 +144,7 @@ def _open(
                 own = replace(options, media_root=str(root), system_message=entry.system_message)
                 sources += [
                     Source(one, own, entry.sample_ratio)
-                    for one in open_containers(str(entry.annotation), findings)
+                    for one in open_containers(str(entry.annotation), findings, held_out)
                 ]
     for source in sources:
         if not len(source.container):
@@ -147,6 +155,21 @@ def _open(
             message = f"With sample_ratio {source.sample_ratio}, none of this file's rows is used."
             findings.append(Finding("warning", "no-rows", message, "Raise the ratio.", source.container.name))
     return Dataset.of(sources, findings)
+
+
+def _listed_sources(
+    path: Path, options: RowOptions, folder: Path | None, seed: int, findings: list[Finding]
+) -> Iterator[Source]:
+    templates = replace(options.templates, all_rows_are_vlm_r1s=True)
+    for number, listed in enumerate(read_dataset_list(path, findings)):
+        container = open_file(listed.path)
+        own = replace(options, media_root=str(folder or listed.path.parent), templates=templates)
+        yield Source(SelectedRows(container, listed.rows(len(container), (seed, number))), own)
+
+
+def _has_no_splits(name: str) -> InputError:
+    fix = "Remove the @ and what follows it. The file's sample_ratio or sampling_strategy takes a share of rows."
+    return InputError("bad-value", "A file that lists data sets has no splits or slices.", fix, name)
 
 
 def _shared_options(settings: Settings) -> RowOptions:

@@ -1,5 +1,6 @@
 """The one form of a row, whichever file it came from."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -40,6 +41,14 @@ class Media:
         return self.source if isinstance(self.source, str) else f"<embedded {self.kind}>"
 
 
+@dataclass(frozen=True, slots=True)
+class Inspected:
+    """What decoding an image or a video shows."""
+
+    size: tuple[int, int]  # upright width and height
+    digest: bytes  # equal for equal content, whatever the file's name
+
+
 Part = str | Media
 
 
@@ -71,6 +80,11 @@ class Example:
     def ground_truth(self) -> Any:
         """What an EasyR1 reward file gets."""
         return self.answer if self.raw_answer is None else self.raw_answer
+
+    @property
+    def saved_ground_truth(self) -> Any:
+        """For a file that has `answer` too, so None when the two are equal."""
+        return None if self.ground_truth == self.answer else json.loads(json.dumps(self.ground_truth, default=str))
 
     @property
     def media(self) -> list[Media]:

@@ -1,5 +1,6 @@
 """Decoding images as a viewer would show them: upright, in RGB, on white."""
 
+import hashlib
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from vlm_grpo.data.example import Media, Origin
+from vlm_grpo.data.example import Inspected, Media, Origin
 from vlm_grpo.findings import InputError, describe
 
 # Below Pillow's own warning limit.
@@ -20,13 +21,19 @@ def load_image(media: Media, origin: Origin) -> Image.Image:
 
 
 def verify_image(media: Media, origin: Origin) -> tuple[int, int]:
-    """Decode the whole file, and return its upright width and height."""
+    return inspect_image(media, origin).size
+
+
+def inspect_image(media: Media, origin: Origin) -> Inspected:
+    """Decodes the whole file."""
     with _opened(media, origin) as image:
         width, height = image.size
         turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         image.draft(None, (1, 1))  # a JPEG is still read to its end, at an eighth of the size
         image.load()
-    return (height, width) if turned else (width, height)
+        shown = image if image.mode == "RGB" and not image.getexif() else to_rgb(image)
+        size = (height, width) if turned else (width, height)
+        return Inspected(size, hashlib.sha256(shown.tobytes()).digest() + b"%dx%d" % size)
 
 
 @contextmanager

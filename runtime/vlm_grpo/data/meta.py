@@ -78,14 +78,14 @@ def read_meta(path: Path, findings: list[Finding]) -> list[MetaEntry]:
             findings.append(
                 Finding("warning", "setting-no-effect", f"{name}.{key} has no effect.", fix, str(path))
             )
-        root = _located(entry.media_root, path) if entry.media_root else None
+        root = located(entry.media_root, path) if entry.media_root else None
         ratio = 1.0 if entry.sample_ratio is None else entry.sample_ratio
         for file in [entry.annotation] if isinstance(entry.annotation, str) else entry.annotation:
-            entries.append(MetaEntry(_located(file, path), root, ratio, entry.system_message))
+            entries.append(MetaEntry(located(file, path), root, ratio, entry.system_message))
     return entries
 
 
-def _located(name: str, meta: Path) -> Path:
-    """From the working directory, as in XTuner, or else from the meta file."""
+def located(name: str, meta: Path) -> Path:
+    """From the working directory, as in XTuner and VLM-R1, or else from the file that lists it."""
     path = Path(name.replace("\\", "/")).expanduser()
     return path if path.exists() or not (meta.parent / path).exists() else meta.parent / path

@@ -2,6 +2,7 @@
 
 import bisect
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,18 +57,22 @@ class ParquetRows:
 class DatasetRows:
     """A split on the Hub, or a folder written by `save_to_disk`."""
 
-    def __init__(self, source: str, split: str) -> None:
+    def __init__(self, source: str, split: str | Sequence[str]) -> None:
+        """Of several splits it takes the first that exists, or else the data set's only one."""
         import datasets
 
-        self.name = f"{source}@{split}"
+        named, is_saved = split if isinstance(split, str) else None, is_saved_dataset(Path(source))
         try:
-            loaded = datasets.load_from_disk(source) if is_saved_dataset(Path(source)) else None
-            loaded = datasets.load_dataset(source, split=split) if loaded is None else loaded
-            rows = loaded[split] if isinstance(loaded, datasets.DatasetDict) else loaded
+            rows = datasets.load_from_disk(source) if is_saved else datasets.load_dataset(source, split=named)
         except (OSError, ValueError, KeyError, RuntimeError, datasets.exceptions.DatasetsError) as error:
             message = f"This is no local file, and it cannot be loaded as a data set ({describe(error, 300)})"
             fix = "Correct the path, or write owner/name@split for a Hub data set that you can reach."
-            raise InputError("file-missing", message, fix, self.name) from error
+            raise InputError("file-missing", message, fix, f"{source}@{named}" if named else source) from error
+        self.split, self.has_splits = named or "train", not is_saved
+        if isinstance(rows, datasets.DatasetDict):
+            self.split, self.has_splits = _chosen_split(source, split, [str(name) for name in rows]), True
+            rows = rows[self.split]
+        self.name = f"{source}@{self.split}"
         self._rows = rows.with_format("arrow")  # which leaves images as bytes
 
     def __len__(self) -> int:
@@ -81,6 +86,14 @@ class DatasetRows:
 
     def close(self) -> None:
         """The library maps its files, and unmaps them by itself."""
+
+
+def _chosen_split(source: str, wanted: str | Sequence[str], present: list[str]) -> str:
+    names = [wanted] if isinstance(wanted, str) else [*wanted, *(present if len(present) == 1 else [])]
+    if chosen := next((name for name in names if name in present), None):
+        return chosen
+    fix = f"Write NAME@SPLIT with one of its splits: {', '.join(present)}."
+    raise InputError("file-missing", f"The data set has no split {names[0]!r}.", fix, source)
 
 
 def is_saved_dataset(folder: Path) -> bool:

@@ -59,9 +59,10 @@ class Templates:
     question_template: str | None = None
     task_type: str | None = None
     format_prompt: FormatPrompt | None = None
+    all_rows_are_vlm_r1s: bool = False  # grpo_rec.py's rows have the fields of EasyR1's
 
     def around(self, is_vlm_r1_row: bool) -> tuple[str, ...]:
         """The texts before, between and after the places of the question. Only VLM-R1's rows have a default."""
-        default = DEFAULT_TEMPLATE if is_vlm_r1_row else QUESTION
+        default = DEFAULT_TEMPLATE if is_vlm_r1_row or self.all_rows_are_vlm_r1s else QUESTION
         # Not str.format: templates often show JSON, whose braces are text.
         return tuple((self.question_template or TASK_TEMPLATES.get(self.task_type or "", default)).split(QUESTION))

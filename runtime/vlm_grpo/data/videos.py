@@ -1,5 +1,6 @@
 """Decoding videos, and choosing their frames."""
 
+import hashlib
 import io
 import math
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_grpo.data.example import Media, Origin
+from vlm_grpo.data.example import Inspected, Media, Origin
 from vlm_grpo.data.images import MAX_PIXELS
 from vlm_grpo.findings import describe
 
@@ -59,6 +60,14 @@ def verify_video(media: Media, origin: Origin) -> tuple[int, int]:
         if not sum(1 for _ in container.decode(stream)):
             raise ValueError("it has no frames")
         return stream.width, stream.height
+
+
+def inspect_video(media: Media, origin: Origin) -> Inspected:
+    size, digest = verify_video(media, origin), hashlib.sha256()
+    with open(media.source, "rb") if isinstance(media.source, str) else io.BytesIO(media.source) as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return Inspected(size, digest.digest())
 
 
 @contextmanager

@@ -56,6 +56,7 @@ class Prediction(Record):
     images: list[str] = []
     question: str | None = None
     answer: str | None = None
+    raw_answer: Any = None  # as the row has it, where that is not `answer`
     method: str | None = None
     tags_asked: bool | None = None
     image_size: Size | None = None
@@ -104,6 +105,7 @@ def describe_row(example: Example, scorer: Scorer) -> dict[str, Any]:
         "images": [_name(media) for media in example.media],
         "question": example.question,
         "answer": example.answer,
+        "raw_answer": example.saved_ground_truth,
         # A reward file may grade the row. Its boxes still give IoU and AP.
         "method": graders[0] if graders else None if example.env else example.method,
         "tags_asked": any("<answer>" in message.text for message in example.messages),

@@ -16,7 +16,8 @@ from vlm_grpo.config.resolve import Resolved, is_under_torchrun, resolve_values
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.config.vllm_settings import VllmSettings
 from vlm_grpo.config.yaml_file import read_config
-from vlm_grpo.data.containers import open_file
+from vlm_grpo.data.containers import is_hub_name, open_file
+from vlm_grpo.data.dataset_list import is_dataset_list, read_dataset_list
 from vlm_grpo.data.generated import GeneratedRows
 from vlm_grpo.evaluation.predictions import box_method
 from vlm_grpo.export.usage import read_usage, run_settings
@@ -178,7 +179,7 @@ def _vlm_r1_template(flags: Mapping[str, Any], findings: list[Finding]) -> dict[
     path = Path(str(flags.get("val_file_paths") or flags.get("data_file_paths")).partition(":")[0]).expanduser()
     if TEMPLATES & flags.keys() or not path.is_file():
         return {}
-    with closing(open_file(path)) as container:
+    with closing(open_file(read_dataset_list(path, [])[0].path if is_dataset_list(path) else path)) as container:
         first = container.record(0) if len(container) else None
     if not isinstance(first, dict) or not {"problem", "normal_caption"} & first.keys():
         return {}
@@ -262,7 +263,9 @@ def _model_findings(name: str, settings: Settings, flags: Mapping[str, Any], opt
         )
     seen = set(map(os.path.realpath, trained.get("data_file_paths") or []))
     for file in [] if _is_trained_split(settings, trained) else evaluated_files(settings):
-        if os.path.realpath(file) in seen and not GeneratedRows.is_named(file):
+        # A folder or a Hub name gives each side its own split, and is compared by content.
+        has_splits = not settings.val_split_ratio and (os.path.isdir(file) or is_hub_name(Path(file)))
+        if os.path.realpath(file) in seen and not (has_splits or GeneratedRows.is_named(file)):
             message = "The model was trained on this file, so the figures flatter it."
             findings.append(Finding("warning", "held-out-overlap", message, "Pass --val_file_paths.", file))
     config = flags.get("config")

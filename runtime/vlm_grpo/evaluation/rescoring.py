@@ -118,7 +118,9 @@ def _on_their_own(saved: Saved, inputs: Inputs) -> list[Pair]:
         question = one.question or ""
         asked = Message("user", (*map(Media, one.images), question))
         method = named[0] if named else one.method or guessed
-        example = Example((asked,), question, str(one.answer), one.origin, method, one.columns)
+        example = Example(
+            (asked,), question, str(one.answer), one.origin, method, one.columns, raw_answer=one.raw_answer
+        )
         pairs.append(_paired(lines, example, inputs))
     return pairs
 

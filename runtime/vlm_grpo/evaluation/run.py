@@ -17,6 +17,7 @@ from vlm_grpo.evaluation.results_folder import BASELINE, MODEL, ResultsFolder
 from vlm_grpo.evaluation.rows import Inputs, opened_inputs
 from vlm_grpo.evaluation.saved import read_saved
 from vlm_grpo.evaluation.served_model import ask_server
+from vlm_grpo.evaluation.trained_rows import overlap_with_training
 from vlm_grpo.findings import Finding, InputError
 from vlm_grpo.models.names import require_model_folder
 from vlm_grpo.ranks.world import World, joined_world
@@ -92,7 +93,10 @@ def _ready_to_ask(inputs: Inputs, console: Console) -> Inputs:
     if not inputs.request.options.output_dir:
         message = "The replies are not kept, and an interrupted evaluation starts again."
         console.report(Finding("note", "results-not-kept", message, "Add --output_dir."))
-    return inputs.checked(console)
+    inputs = inputs.checked(console)
+    for finding in overlap_with_training(inputs):
+        console.report(finding)
+    return inputs
 
 
 def _report(subjects: Subjects, inputs: Inputs, console: Console) -> dict[str, Any]:

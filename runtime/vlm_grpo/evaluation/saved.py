@@ -83,6 +83,7 @@ def _plain(record: Any, origin: Origin) -> Prediction:
         "images": images if isinstance(images, list) else [images],
         "question": take("question", "problem"),
         "answer": None if truth is None else answer_text(truth, origin),
+        "raw_answer": truth,
         "completions": [{"text": text} for text in texts],
         **{key: take(key) for key in ("method", "image_size", "resized_size")},
     }

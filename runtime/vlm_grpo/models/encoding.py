@@ -22,6 +22,8 @@ from vlm_grpo.models.replies import REPLY_TAGS, ReplyDecoder, end_token_ids
 Size = tuple[int, int]
 
 _REPLY_MARK = "zqREPLYqz"
+_PIECE = 2**16  # characters
+_TOKENS_A_CUT = 256  # more than a cut through a word or a special token can add
 PROBE = Origin("<generated>", 0)
 
 
@@ -100,7 +102,7 @@ class Encoder:
         return self._settings
 
     def encode(self, example: Example) -> Prompt:
-        return self._encode(example, self.render(example), is_prompt=True)
+        return self._encode(example, self._render_prompt(example), is_prompt=True)
 
     def encode_observation(self, example: Example, messages: Sequence[Message]) -> Prompt:
         """What the chat template puts between two replies, from the token that closes the first.
@@ -180,7 +182,7 @@ class Encoder:
             return len(self.encode(example))
         count = 2 if len(sizes) > 1 and self.adapter.tiles_only_single_images else 1
         costs = (self._cost(size, count, example.origin) for size in sizes)
-        return self._count(self.render(example)) + sum(cost.tokens for cost in costs)
+        return self._count(self._render_prompt(example)) + sum(cost.tokens for cost in costs)
 
     def image_cost(self, size: Size, origin: Origin = PROBE) -> ImageCost:
         """As the only image of a prompt."""
@@ -196,17 +198,32 @@ class Encoder:
             self._costs[size, count] = ImageCost(tokens, self.adapter.resized_size(self.processor, inputs), grid)
         return self._costs[size, count]
 
-    def check_length(self, example: Example, length: int) -> None:
+    def _render_prompt(self, example: Example) -> str:
+        """Tokenising takes 300 times a text's memory, so a long one is first counted in pieces."""
+        text, (limit, cause, fix) = self.render(example), self._length_limit(example)
+        tokens = 0
+        for start in range(0, len(text) - _PIECE, _PIECE) if limit < math.inf else ():
+            tokens += self._count(text[start : start + _PIECE]) - _TOKENS_A_CUT
+            if tokens > limit:
+                message = f"The prompt has {len(text):,} characters, and more than {limit} tokens ({cause})."
+                raise example.origin.error("prompt-too-long", message, f"{fix}, or shorten the row.")
+        return text
+
+    def _length_limit(self, example: Example) -> tuple[float, str, str]:
+        """The most tokens of a prompt, what sets that, and how to get more."""
         settings = self._settings
         packable = settings.pack_max_length and settings.pack_max_length - settings.max_completion_length + 1
         episode = example.env and settings.max_episode_length
         playable = episode - settings.max_completion_length if episode else math.inf
-        limit, cause, first_fix = min(
+        return min(
             (settings.max_prompt_length or math.inf, "max_prompt_length", "Raise --max_prompt_length"),
             (self._room, "the model's positions less max_completion_length", "Lower --max_completion_length"),
             (packable or math.inf, "pack_max_length less max_completion_length", "Raise --pack_max_length"),
             (playable, "max_episode_length less max_completion_length", "Raise --max_episode_length"),
         )
+
+    def check_length(self, example: Example, length: int) -> None:
+        limit, cause, first_fix = self._length_limit(example)
         if length <= limit:
             return
         fixes = [first_fix]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlm_grpo.checkpoints.run_folder import RunFolder
+from vlm_grpo.config.batch import count_steps
 from vlm_grpo.config.resolve import Resolved
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.config.vllm_settings import wanted_rollout
@@ -87,7 +88,6 @@ def _check_with_model(
 ) -> bool:
     import torch
 
-    from vlm_grpo.assembly import count_steps
     from vlm_grpo.engines.choice import plan_engine, require_encodable_videos
     from vlm_grpo.learner.schedule import learning_rate_schedule
     from vlm_grpo.model_setup import describe_policy, load_learner, open_model

@@ -29,6 +29,7 @@ class LabelCheck(RowCheck):
         self._first: dict[str, Origin] = {}
         self._graders: set[str] = set()
         self._unrouted = set(settings.reward_by_source)
+        self._keys_read: set[str] = set()
         self._environments = EnvironmentCheck(scorer.environments, settings)
 
     @property
@@ -38,6 +39,10 @@ class LabelCheck(RowCheck):
     def check(self, row: Row) -> None:
         example = row.example
         row.findings += example.warnings
+        self._keys_read |= example.keys_read
+        self._counts["rows"] += 1
+        if (self._settings.box_frame or self._settings.reply_box_frame) and not self._counts["boxes to draw"]:
+            self._counts["boxes to draw"] += bool(row.sizes and label_boxes(example))
         self._environments.check(row)
         self._scorer.check_label(example)
         names = self._scorer.graders_of(example)
@@ -79,7 +84,18 @@ class LabelCheck(RowCheck):
         for source in sorted(self._unrouted):
             message = f"No row has the data_source {source!r} of reward_by_source."
             findings.append(Finding("warning", "setting-no-effect", message, "Spell it in full, as the rows do."))
-        return findings + self._frame_conclusions() + self._unused_settings()
+        return findings + self._unread_keys() + self._frame_conclusions() + self._unused_settings()
+
+    def _unread_keys(self) -> list[Finding]:
+        findings = []
+        # EasyR1's defaults are named on every run in its dialect.
+        for name, default in (("prompt_key", "prompt"), ("answer_key", "answer"), ("video_key", "videos")):
+            key = getattr(self._settings, name)
+            if self._counts["rows"] and key not in (None, default, *self._keys_read):
+                message = f"{name} has no effect: no usable row is read from a field {key!r}."
+                fix = "Spell it as the rows do. A row with `conversations` takes its question from there."
+                findings.append(Finding("warning", "setting-no-effect", message, fix))
+        return findings
 
     def _check_boxes(self, row: Row) -> None:
         example, frame = row.example, self._settings.box_frame or "pixels"
@@ -143,8 +159,9 @@ class LabelCheck(RowCheck):
     def _unused_settings(self) -> list[Finding]:
         settings = self._settings
         reasons: dict[str, str] = {}
-        if not any(GRADERS[name].boxes for name in self._graders):
-            reasons |= dict.fromkeys(("box_frame", "reply_box_frame"), "no built-in reward grades boxes")
+        # The contact sheet and the report draw boxes by these frames, whatever grades them.
+        if not self._counts["boxes to draw"] and not any(GRADERS[name].boxes for name in self._graders):
+            reasons |= dict.fromkeys(("box_frame", "reply_box_frame"), "no label has a box")
         if "llm" not in self._graders:
             reasons |= dict.fromkeys(("judge_model", "judge_timeout", "judge_retries"), "no row is graded by llm")
         unused = {name: reason for name, reason in reasons.items() if settings.changed(name)}
@@ -152,7 +169,7 @@ class LabelCheck(RowCheck):
             taken = {option for name in self._graders for option in GRADERS[name].options}
             unused |= dict.fromkeys(settings.reward_function_kwargs.keys() - taken, "no reward in use takes it")
         return [
-            Finding("note", "setting-no-effect", f"{name} has no effect: {reason}.", "Remove it.")
+            Finding("note", "setting-no-effect", f"{name} has no effect: {reason}.", "Remove it, if you set it.")
             for name, reason in unused.items()
             if self._graders or not self._scorer.builtin_rewards
         ]

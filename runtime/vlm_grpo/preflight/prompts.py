@@ -111,6 +111,6 @@ def _unused_settings(encoder: Encoder, settings: Settings, has_video: bool) -> l
         key: "the chat template does not read it" for key in settings.chat_template_kwargs if key not in template
     }
     return [
-        Finding("note", "setting-no-effect", f"{name} has no effect: {why}.", "Remove it.")
+        Finding("note", "setting-no-effect", f"{name} has no effect: {why}.", "Remove it, if you set it.")
         for name, why in unused.items()
     ]

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from vlm_grpo.config.batch import count_steps
+from vlm_grpo.config.rules import longer_than_the_run
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.findings import Finding
+from vlm_grpo.preflight.overlap import overlap_findings
 from vlm_grpo.preflight.scan import ImageSizes, Problems, RowCheck, scan_rows
 from vlm_grpo.tracking.console import Console
 
@@ -51,6 +54,14 @@ class RunRows:
         if len(training) < (settings.prompts_per_step or 1) and not (console.errors or settings.val_only):
             message = f"{len(training)} training rows are usable, and a step needs {settings.prompts_per_step}."
             console.report(Finding("error", "too-few-rows", message, "Add rows, or lower --prompts_per_step."))
+        fix = "Remove them from one side. --val_split_ratio holds out a share of the training rows."
+        if settings.val_split_ratio:
+            fix = "The data has these rows more than once. Remove the copies."
+        for finding in overlap_findings(training, held_out, fix):
+            console.report(finding)
+        if not (settings.val_only or settings.max_steps > 0):
+            for finding in longer_than_the_run(settings, count_steps(settings, len(training))):
+                console.report(finding)
         return replace(self, training=training, held_out=held_out)
 
     def without_task_template(self) -> RunRows:

@@ -5,16 +5,17 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from vlm_grpo.data.dataset import Dataset
-from vlm_grpo.data.example import Example
-from vlm_grpo.data.images import verify_image
-from vlm_grpo.data.videos import verify_video
+from vlm_grpo.data.example import Example, Inspected
+from vlm_grpo.data.images import inspect_image
+from vlm_grpo.data.videos import inspect_video
 from vlm_grpo.envs.catalog import short_name
 from vlm_grpo.findings import Finding, InputError
+from vlm_grpo.preflight.overlap import row_digest
 from vlm_grpo.tracking.console import Console
 
 SHOWN_PER_CODE = 5
@@ -27,6 +28,7 @@ class Row:
     example: Example
     sizes: list[tuple[int, int]]  # of its images
     findings: list[Finding] = field(default_factory=list)
+    media_digests: list[bytes] = field(default_factory=list)
 
     @property
     def usable(self) -> bool:
@@ -80,18 +82,25 @@ class ImageSizes:
     """Decodes each file once, however many rows and passes name it."""
 
     def __init__(self) -> None:
-        self._by_path: dict[str, tuple[int, int]] = {}
+        self._by_path: dict[str, Inspected] = {}
 
     def of(self, example: Example) -> list[tuple[int, int]]:
-        sizes = []
+        return _image_sizes(example, self.inspect(example))
+
+    def inspect(self, example: Example) -> list[Inspected]:
+        """One for each image and video."""
+        inspected = []
         for media in example.media:
-            size = self._by_path.get(media.source) if isinstance(media.source, str) else None
-            size = size or (verify_image if media.kind == "image" else verify_video)(media, example.origin)
+            known = self._by_path.get(media.source) if isinstance(media.source, str) else None
+            known = known or (inspect_image if media.kind == "image" else inspect_video)(media, example.origin)
             if isinstance(media.source, str):
-                self._by_path[media.source] = size
-            if media.kind == "image":
-                sizes.append(size)
-        return sizes
+                self._by_path[media.source] = known
+            inspected.append(known)
+        return inspected
+
+
+def _image_sizes(example: Example, inspected: Sequence[Inspected]) -> list[tuple[int, int]]:
+    return [one.size for media, one in zip(example.media, inspected, strict=True) if media.kind == "image"]
 
 
 @dataclass
@@ -112,6 +121,7 @@ def scan_rows(
     activity: str,
 ) -> Scan:
     usable, columns, digest = np.zeros(len(dataset), bool), set[str](), hashlib.sha256()
+    row_digests = np.zeros(len(dataset), np.uint64)
     with console.counting(activity, len(dataset)) as advance:
         for count, rows in _decoded_chunks(dataset, sizes, problems):
             for check in checks:
@@ -121,19 +131,22 @@ def scan_rows(
                     problems.add(finding)
                 if row.usable:
                     example, usable[row.index] = row.example, True
+                    row_digests[row.index] = row_digest(example, row.media_digests)
                     columns.update(example.columns)
                     names = [os.path.basename(media.label) for media in example.media]
                     texts = [message.text for message in example.messages]
                     digest.update(repr((texts, example.answer, names, row.sizes)).encode())
                     digest.update(short_name(example.env or "").encode())
             advance(by=count)
-    return Scan(dataset.select(usable), int((~usable).sum()), columns, digest.hexdigest())
+    scanned = replace(dataset, digests=row_digests)
+    return Scan(scanned.select(usable), int((~usable).sum()), columns, digest.hexdigest())
 
 
 def _decoded_chunks(dataset: Dataset, sizes: ImageSizes, problems: Problems) -> Iterator[tuple[int, list[Row]]]:
     def decode(row: Row) -> None:
         try:
-            row.sizes = sizes.of(row.example)
+            inspected = sizes.inspect(row.example)
+            row.sizes, row.media_digests = _image_sizes(row.example, inspected), [one.digest for one in inspected]
         except InputError as error:
             row.findings += error.findings
 

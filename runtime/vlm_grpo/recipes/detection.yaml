@@ -1,6 +1,10 @@
 # Open-vocabulary detection, with AP scaled down for surplus boxes. Bring --data_file_paths.
 model_name_or_path: Qwen/Qwen2.5-VL-3B-Instruct
-task_type: odLength
+# VLM-R1's odLength template, and then the JSON that the reward reads, which VLM-R1 leaves to each row's question.
+question_template: |-
+  First thinks about the reasoning process in the mind and then provides the user with the answer. The reasoning process and answer are enclosed within <think> </think> and <answer> </answer> tags, respectively, i.e., <think> reasoning process here </think><answer> answer here </answer>
+  {Question}
+  Answer with a JSON list of the form [{"bbox_2d": [x1, y1, x2, y2], "label": "name"}], or with None if there is no such object.
 reward_funcs: [odLength, format]
 prompts_per_step: 16
 max_completion_length: 2048

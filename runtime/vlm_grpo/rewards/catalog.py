@@ -43,7 +43,7 @@ class Grader:
 
 def _detection(function: Callable[[Reply], Grade]) -> Grader:
     shape = 'None, or a JSON list of {"bbox_2d": [x1, y1, x2, y2], "label": ...} whose boxes have an area'
-    return Grader(function, grounding.is_detection_list, shape, boxes="many")
+    return Grader(function, grounding.is_detection_list, shape, needs=("bbox_2d",), boxes="many")
 
 
 _TAGS = ("<think>", "<answer>")

@@ -30,17 +30,23 @@ class Plugin:
     convention: str
     # Until June 2025 EasyR1 passed the reply and the label as two arguments, and not in one dict.
     takes_pair: bool = False
+    # Its second parameter, if that is required and the convention was declared and not told from the names.
+    second: str | None = None
+
+    def _takes_pair(self, keywords: dict[str, Any]) -> bool:
+        return self.takes_pair or self.second not in (None, *keywords)
 
     def require_keywords(self, keywords: dict[str, Any]) -> None:
         if self.convention == "columns":
             return
         try:
-            inspect.signature(self.function).bind(*[None] * (1 + self.takes_pair), **keywords)
+            inspect.signature(self.function).bind(*[None] * (1 + self._takes_pair(keywords)), **keywords)
         except TypeError as error:
             problem = f"cannot be called with reward_function_kwargs {excerpt(keywords)} ({error})"
             fix = (
                 "It must begin with (reward_inputs), (reward_input), (predicts, ground_truths) or "
-                "(predict, ground_truth). --reward_function_kwargs gives its other arguments, and no more."
+                "(predict, ground_truth). For the last two under other names, pass --reward_type batch or "
+                "sequential. --reward_function_kwargs gives its other arguments, and no more."
             )
             raise self._failure("bad-value", problem, fix) from error
 
@@ -65,7 +71,7 @@ class Plugin:
             if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
                 offered = {name: value for name, value in offered.items() if name in parameters}
             return _awaited(self.function(**offered))
-        if self.takes_pair:
+        if self._takes_pair(keywords):
             replies = [completion[-1]["content"] for completion in columns["completions"]]
             if self.convention == "batch":
                 return _awaited(self.function(replies, list(truths), **keywords))
@@ -121,19 +127,24 @@ def function_plugin(name: str, function: Callable[..., Any], reward_type: str | 
 
 def _convention(
     namespace: dict[str, Any], function: Callable[..., Any], path: Path, reward_type: str | None
-) -> tuple[str, bool]:
-    """How to call the function, and whether it takes reply and label as two arguments."""
+) -> tuple[str, bool, str | None]:
+    """The last three fields of a Plugin."""
     parameters = inspect.signature(function).parameters
     named = [name for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD]
     if not named or {"completions", "completion_ids", "prompts"} & set(named):
-        return "columns", False
+        return "columns", False, None
+    declared = namespace.get("REWARD_TYPE", reward_type)
     if "solution" in named and not reward_type:
-        return "columns", False
-    if "solution_str" in named and not (reward_type and named[0] == "solution_str"):
+        return "columns", False, None
+    if "solution_str" in named and not (declared and named[0] == "solution_str"):
         fix = "Call it from a `def main(reward_input)`, which gets `response` and `ground_truth`."
+        if named[0] == "solution_str":
+            fix = "If it takes one reply and its label, as in EasyR1 0.3.0, pass --reward_type sequential."
         raise Failure("reward-unknown", "This is verl's convention, which is not supported.", fix, str(path))
     second = parameters[named[1]] if len(named) > 1 and not named[0].startswith("reward_input") else None
-    label = _LABEL_NAME.fullmatch(second.name) if second and second.default is second.empty else None
+    is_required = second and second.default is second.empty and second.kind is second.POSITIONAL_OR_KEYWORD
+    required = second.name if second and is_required else None
+    label = _LABEL_NAME.fullmatch(required or "")
     if label:
         is_list = re.match(r"(<class ')?(typing\.)?(list|sequence)", str(parameters[named[0]].annotation).lower())
         shown = "batch" if label[3] or label[5] or is_list else "sequential"
@@ -146,7 +157,7 @@ def _convention(
     if reward_type not in (None, convention):
         message = f"The file's REWARD_TYPE is {convention}, and the setting reward_type is {reward_type}."
         raise Failure("settings-conflict", message, f"Pass --reward_type {convention}.", str(path))
-    return convention, bool(label)
+    return convention, bool(label), required if declared else None
 
 
 def _awaited(value: Any) -> Any:

@@ -72,6 +72,7 @@ def group_record(group: Group, with_experts: bool) -> dict[str, Any]:
         "images": [media_source(media) if example.env else media.label for media in example.media],
         "env": example.env,
         "answer": example.answer,
+        "raw_answer": example.saved_ground_truth,
         "greedy_reward": group.greedy_reward,
         "prompt_experts": packed(group.prompt_experts),
         "completions": [_without_none(completion) for completion in completions],
