@@ -9,6 +9,7 @@ from pathlib import Path
 from vlm_grpo.checkpoints.manifest import Checkpoint, open_checkpoint
 from vlm_grpo.checkpoints.resuming import as_it_was_run, require_same_settings
 from vlm_grpo.checkpoints.run_folder import RunFolder
+from vlm_grpo.config.earlier_runs import kept_on_resume
 from vlm_grpo.config.resolve import Resolved
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import open_held_out_rows, open_training_rows
@@ -75,6 +76,7 @@ def checked_inputs(resolved: Resolved, console: Console, world: World | None = N
         checkpoint = _starting_point(folder, settings, world, console)
         world.announce("checking rows")
         if checkpoint:
+            settings = kept_on_resume(checkpoint.manifest.settings, settings, console.report)
             resolved = replace(resolved, settings=(settings := as_it_was_run(checkpoint, settings)))
             require_same_settings(checkpoint, settings, console.report)
         else:

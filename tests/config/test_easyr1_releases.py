@@ -78,12 +78,16 @@ def test_a_config_of_release_0_3_2_is_checked_with_its_own_reward_file(tmp_path,
     assert succeed("check", "--data_only", "config=config.yaml").codes("warning") == []
 
 
-def test_a_second_parameter_that_the_keywords_fill_is_not_the_label(tmp_path):
-    source = "def main(rows, scale):\n    return [scale * (one['response'] == '48') for one in rows]"
-    assert score(tmp_path, source, reward_type="batch", reward_function_kwargs={"scale": 3}).json["scores"] == [
-        3,
-        0,
-    ]
+@pytest.mark.parametrize(("name", "reward_type"), [("scale", "batch"), ("target", None)])
+def test_a_second_parameter_that_the_keywords_fill_is_not_the_label(tmp_path, name, reward_type):
+    source = f"def main(rows, {name}):\n    return [{name} * (one['response'] == '48') for one in rows]"
+    result = score(tmp_path, source, reward_type=reward_type, reward_function_kwargs={name: 3})
+    assert result.json["scores"] == [3, 0]
+
+
+def test_a_files_reward_type_makes_solution_the_label(tmp_path):
+    source = "REWARD_TYPE = 'sequential'\ndef main(predict, solution):\n    return predict == solution"
+    assert score(tmp_path, source).json["scores"] == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -147,3 +151,10 @@ def test_a_reward_file_gets_the_image_size_from_score_as_from_data(tmp_path):
     assert score(tmp_path, source, [{"response": "a", "image_size": [64, 48]}]).json["scores"] == [1]
     path = write_jsonl(tmp_path / "data.jsonl", [row(image=picture(tmp_path / "a.png").name)])
     succeed("check", "--data_only", data_file_paths=path, reward_funcs=tmp_path / "mine.py")
+
+
+def test_a_reward_file_that_needs_text_is_told_the_setting(tmp_path):
+    source = "def main(reward_input):\n    return reward_input['ground_truth'] in reward_input['response']"
+    rows = [{"response": reply, "ground_truth": 48} for reply in ("48", "12")]
+    assert "as int. If it needs text, add --labels_as_text" in score(tmp_path, source, rows).error["fix"]
+    assert score(tmp_path, source, rows, labels_as_text=True).json["scores"] == [1, 0]

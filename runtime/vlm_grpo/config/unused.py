@@ -59,7 +59,7 @@ def unused_settings(settings: Settings) -> dict[str, str]:
             "reward_method reward_by_source",
             "accuracy is not a reward",
         ),
-        (not any(map(plugin_name, s.reward_funcs)), "reward_type", "no reward is a file"),
+        (not any(map(plugin_name, s.reward_funcs)), "reward_type labels_as_text", "no reward is a file"),
         (not held_out, _HELD_OUT, "there are no held-out rows"),
         (not held_out and s.eval_strategy != "no", "eval_strategy", "there are no held-out rows"),
         (not s.val_temperature, "val_top_p val_top_k", "val_temperature 0 is greedy"),

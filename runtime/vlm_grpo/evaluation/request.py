@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm_grpo.config import schema
+from vlm_grpo.config.earlier_runs import kept_labels
 from vlm_grpo.config.easyr1_syntax import is_nested, split_overrides
 from vlm_grpo.config.episode_settings import EpisodeSettings
 from vlm_grpo.config.flags import parse_flags
@@ -87,6 +88,10 @@ def resolve_request(options: Options, arguments: Sequence[str]) -> Request:
             message = "A run folder names its own model and settings."
             raise InputError("settings-conflict", message, "Leave out the folder, or --config and the model.")
         inherited = _settings_of_run(options.run, needs_model=not options.predictions)
+        if "reward_funcs" in flags or "labels_as_text" in flags:
+            inherited.pop("labels_as_text", None)  # it suited the run's own reward files
+        else:
+            inherited |= kept_labels(inherited, findings.append)
     elif has_config or options.predictions:
         inherited = {}
     else:

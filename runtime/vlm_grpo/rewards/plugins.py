@@ -4,9 +4,9 @@ import asyncio
 import inspect
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from vlm_grpo.rewards.catalog import plugin_name
 from vlm_grpo.rewards.reply import Grade
 from vlm_grpo.user_code import import_file, user_code
 
+_WRONG_TYPE = (TypeError, AttributeError)
 _LABEL_NAME = re.compile(r"(\w+_)?(truth|gt|label|answer|solution|target|reference|gold)(s?)(_str)?(s|_list)?")
 
 
@@ -30,17 +31,12 @@ class Plugin:
     convention: str
     # Until June 2025 EasyR1 passed the reply and the label as two arguments, and not in one dict.
     takes_pair: bool = False
-    # Its second parameter, if that is required and the convention was declared and not told from the names.
-    second: str | None = None
-
-    def _takes_pair(self, keywords: dict[str, Any]) -> bool:
-        return self.takes_pair or self.second not in (None, *keywords)
 
     def require_keywords(self, keywords: dict[str, Any]) -> None:
         if self.convention == "columns":
             return
         try:
-            inspect.signature(self.function).bind(*[None] * (1 + self._takes_pair(keywords)), **keywords)
+            inspect.signature(self.function).bind(*[None] * (1 + self.takes_pair), **keywords)
         except TypeError as error:
             problem = f"cannot be called with reward_function_kwargs {excerpt(keywords)} ({error})"
             fix = (
@@ -54,8 +50,15 @@ class Plugin:
         self, columns: dict[str, list[Any]], truths: list[Any], keywords: dict[str, Any]
     ) -> list[Grade | None]:
         """One grade a completion. None means, as in TRL, that the reward does not apply to that row."""
-        with user_code(self.path, f"The reward {self.name}", "reward-raised"):
-            returned = self._invoke(columns, truths, keywords)
+        try:
+            with user_code(self.path, f"The reward {self.name}", "reward-raised"):
+                returned = self._invoke(columns, truths, keywords)
+        except Failure as failure:
+            others = sorted({type(truth).__name__ for truth in truths} - {"str"})
+            if others and self.convention != "columns" and isinstance(failure.__cause__, _WRONG_TYPE):
+                hint = f"It gets each label as the row has it, here as {' or '.join(others)}. If it needs text, "
+                failure.findings = [replace(f, fix=f"{hint}add --labels_as_text.") for f in failure.findings]
+            raise
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         if not isinstance(values, (list, tuple)):
             raise self._bad_result(f"returned {excerpt(values)}, not a list")
@@ -71,7 +74,7 @@ class Plugin:
             if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
                 offered = {name: value for name, value in offered.items() if name in parameters}
             return _awaited(self.function(**offered))
-        if self._takes_pair(keywords):
+        if self.takes_pair:
             replies = [completion[-1]["content"] for completion in columns["completions"]]
             if self.convention == "batch":
                 return _awaited(self.function(replies, list(truths), **keywords))
@@ -106,7 +109,8 @@ class Plugin:
 
 
 @cache
-def load_plugin(reward: str, reward_type: str | None = None) -> Plugin:
+def load_plugin(reward: str, reward_type: str | None = None, keywords: frozenset[str] = frozenset()) -> Plugin:
+    """`keywords` are the names in reward_function_kwargs."""
     named = plugin_name(reward)
     assert named is not None
     module = import_file(named.path, "reward file", "reward-raised")
@@ -115,27 +119,32 @@ def load_plugin(reward: str, reward_type: str | None = None) -> Plugin:
         defined = [name for name, value in vars(module).items() if inspect.isfunction(value)]
         fix = f"{did_you_mean(named.function, defined)}It defines: {', '.join(defined) or 'no function'}."
         raise Failure("reward-unknown", f"The file has no function {named.function}.", fix, str(named.path))
-    return Plugin(
-        named.path, named.function, function, *_convention(vars(module), function, named.path, reward_type)
-    )
+    calling = _convention(vars(module), function, named.path, reward_type, keywords)
+    return Plugin(named.path, named.function, function, *calling)
 
 
-def function_plugin(name: str, function: Callable[..., Any], reward_type: str | None = None) -> Plugin:
+def function_plugin(
+    name: str, function: Callable[..., Any], reward_type: str | None = None, keywords: Collection[str] = ()
+) -> Plugin:
     path = Path(getattr(getattr(function, "__code__", None), "co_filename", name))
-    return Plugin(path, name, function, *_convention({}, function, path, reward_type))
+    return Plugin(path, name, function, *_convention({}, function, path, reward_type, keywords))
 
 
 def _convention(
-    namespace: dict[str, Any], function: Callable[..., Any], path: Path, reward_type: str | None
-) -> tuple[str, bool, str | None]:
-    """The last three fields of a Plugin."""
+    namespace: dict[str, Any],
+    function: Callable[..., Any],
+    path: Path,
+    reward_type: str | None,
+    keywords: Collection[str],
+) -> tuple[str, bool]:
+    """How to call the function, and whether it takes reply and label as two arguments."""
     parameters = inspect.signature(function).parameters
     named = [name for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD]
     if not named or {"completions", "completion_ids", "prompts"} & set(named):
-        return "columns", False, None
+        return "columns", False
     declared = namespace.get("REWARD_TYPE", reward_type)
-    if "solution" in named and not reward_type:
-        return "columns", False, None
+    if "solution" in named and not (declared and named[1:2] == ["solution"]):
+        return "columns", False
     if "solution_str" in named and not (declared and named[0] == "solution_str"):
         fix = "Call it from a `def main(reward_input)`, which gets `response` and `ground_truth`."
         if named[0] == "solution_str":
@@ -143,7 +152,7 @@ def _convention(
         raise Failure("reward-unknown", "This is verl's convention, which is not supported.", fix, str(path))
     second = parameters[named[1]] if len(named) > 1 and not named[0].startswith("reward_input") else None
     is_required = second and second.default is second.empty and second.kind is second.POSITIONAL_OR_KEYWORD
-    required = second.name if second and is_required else None
+    required = second.name if second and is_required and second.name not in keywords else None
     label = _LABEL_NAME.fullmatch(required or "")
     if label:
         is_list = re.match(r"(<class ')?(typing\.)?(list|sequence)", str(parameters[named[0]].annotation).lower())
@@ -157,7 +166,7 @@ def _convention(
     if reward_type not in (None, convention):
         message = f"The file's REWARD_TYPE is {convention}, and the setting reward_type is {reward_type}."
         raise Failure("settings-conflict", message, f"Pass --reward_type {convention}.", str(path))
-    return convention, bool(label), required if declared else None
+    return convention, bool(label or (required and declared))
 
 
 def _awaited(value: Any) -> Any:

@@ -73,7 +73,7 @@ class Scorer:
         self._builtins = BuiltinGraders(settings.reward_timeout, self._stop)
         self._plugins: RewardProcess | None = None
         self._functions = {
-            name: function_plugin(metric_name(name), one, settings.reward_type)
+            name: function_plugin(metric_name(name), one, settings.reward_type, settings.reward_function_kwargs)
             for name, one in (functions or {}).items()
         }
         self.column_names: Collection[str] = ()  # over all rows, so that every batch has every column
@@ -265,7 +265,8 @@ class Scorer:
         rows = [_plugin_row(attempt) for attempt in attempts]
         names = {*self.column_names, *(name for row in rows for name in row)}
         columns = {name: [row.get(name) for row in rows] for name in names}
-        truths = [attempt.example.ground_truth for attempt in attempts]
+        as_text = self._settings.labels_as_text
+        truths = [attempt.example.answer if as_text else attempt.example.ground_truth for attempt in attempts]
         if reward in self._functions:
             return list(self._functions[reward].call(columns, truths, self._settings.reward_function_kwargs))
         try:

@@ -32,10 +32,10 @@ def handle(request: dict[str, Any]) -> Iterator[Any]:
                 importlib.import_module("pycocotools.cocoeval")
             yield None
         case {"job": "load", "reward": reward, "keywords": keywords}:
-            load_plugin(reward, request["reward_type"]).require_keywords(keywords)
+            load_plugin(reward, request["reward_type"], frozenset(keywords)).require_keywords(keywords)
             yield None
         case {"job": "call", "reward": reward, "columns": columns, "truths": truths, "keywords": keywords}:
-            plugin = load_plugin(reward, request["reward_type"])
+            plugin = load_plugin(reward, request["reward_type"], frozenset(keywords))
             seed_libraries(request["seed"])
             yield [grade and vars(grade) for grade in plugin.call(columns, truths, keywords)]
         case _:
