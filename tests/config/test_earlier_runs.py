@@ -9,9 +9,7 @@ from vlm_grpo.config.earlier_runs import kept_on_resume
 from tests.support.rows import picture, row, write_jsonl
 from tests.support.running import command, settings_of, succeed
 
-NEEDS_TEXT = (
-    "def main(reward_input):\n    return len(reward_input['response'] + reward_input['ground_truth'])"
-)
+NEEDS_TEXT = "def main(reward_input):\n    return len(reward_input['response'] + reward_input['ground_truth'])"
 
 
 def forget(setting, folder):

@@ -158,3 +158,18 @@ def test_a_reward_file_that_needs_text_is_told_the_setting(tmp_path):
     rows = [{"response": reply, "ground_truth": 48} for reply in ("48", "12")]
     assert "as int. If it needs text, add --labels_as_text" in score(tmp_path, source, rows).error["fix"]
     assert score(tmp_path, source, rows, labels_as_text=True).json["scores"] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("label", "expected", "warnings"),
+    [
+        ({"name": "oak", "letter": "B"}, "ground_truth['letter']", []),
+        ({"id": 7, "aliases": ["oak", "quercus"]}, "ground_truth['aliases'][1]", []),
+        ({"name": "oak", "letter": "B"}, "'ash'", ["reward-flat"]),
+    ],
+)
+def test_check_tries_the_values_inside_a_label_on_a_reward_file(tmp_path, label, expected, warnings):
+    (tmp_path / "mine.py").write_text(f"def main(predict, ground_truth):\n    return predict == {expected}")
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"problem": "Which tree?", "answer": label}])
+    result = succeed("check", "--data_only", data_file_paths=path, reward_funcs=tmp_path / "mine.py")
+    assert result.codes("warning") == warnings

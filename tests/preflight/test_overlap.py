@@ -90,3 +90,9 @@ def test_training_warns_and_so_does_a_later_evaluation(run, tmp_path):
     assert overlaps("eval", run["output_dir"], data_file_paths="new.jsonl") == []
     (tmp_path / "train.jsonl").unlink()
     assert "overlap-unchecked" in succeed("eval", run["output_dir"]).codes("note")
+
+
+def test_an_evaluation_of_the_runs_own_share_finds_copies_too(run):
+    run |= {"data_file_paths": "train.jsonl:train.jsonl", "val_split_ratio": 0.1, "reward_funcs": "all_match"}
+    (in_training,) = overlaps("train", **run | {"max_steps": 1})
+    assert [one["message"] for one in overlaps("eval", run["output_dir"])] == [in_training["message"]]

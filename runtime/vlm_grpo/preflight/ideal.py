@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.boxes import View, boxes_in, detections_in, write_box
 from vlm_grpo.findings import Finding, RunError, excerpt
+from vlm_grpo.preflight.label_parts import possible_answers
 from vlm_grpo.preflight.scan import Row, RowCheck
 from vlm_grpo.rewards.catalog import BOXED, GRADERS, METHODS, TAGGED, metric_name, plugin_name
 from vlm_grpo.rewards.reply import Grade
@@ -96,8 +97,11 @@ class IdealCheck(RowCheck):
             return [result.score if isinstance(result, Grade) else 0.0 for result in results]
 
         wrong = scores(["I cannot tell."] * len(rows))
-        answers = [self._marked(row.example.answer) for row in rows]
-        tries = (scores([shape.format(answer) for answer in answers]) for shape in _REPLY_SHAPES)
+        tries = (
+            scores([shape.format(self._marked(answer)) for answer in answers])
+            for answers in possible_answers([row.example for row in rows])
+            for shape in _REPLY_SHAPES
+        )
         return any(a > b for right in tries for a, b in zip(right, wrong, strict=True))
 
     def _ideal_text(self, row: Row) -> str:
