@@ -107,12 +107,12 @@ def test_the_named_answer_field_is_the_answer_and_a_field_that_no_row_has_is_rep
 @pytest.mark.parametrize(
     ("rewards", "values", "expected"),
     [
-        ("r1v", {"reward_function_kwargs": {"format_weight": 2}}, [("error", "bad-value")]),
-        ("mine.py", {"reward_function_kwargs": {"format_weight": 2}}, [("warning", "bad-value")]),
+        ("r1v", {"reward_function_kwargs": {"format_weight": 2}}, [("warning", "reward-mismatch")]),
+        ("mine.py", {"reward_function_kwargs": {"format_weight": 2}}, [("warning", "reward-mismatch")]),
         ("r1v", {"reward_function_kwargs": {"format_weight": 1}}, [("warning", "no-learning")]),
         ("r1v", {"reward_function_kwargs": {"format_weight": 0.8}}, [("warning", "reward-mismatch")]),
         ("r1v", {"reward_function_kwargs": {"format_weight": 0.5}}, []),
-        ("gsm8k", {"reward_function_kwargs": {"format_score": 1.5}}, [("error", "bad-value")]),
+        ("gsm8k", {"reward_function_kwargs": {"format_score": 1.5}}, [("warning", "reward-mismatch")]),
         ("accuracy", {"reward_weights": [0]}, [("warning", "no-learning")]),
         (["accuracy", "format"], {"reward_weights": [0, 1]}, [("warning", "no-learning")]),
         (["accuracy", "format"], {"reward_weights": [-1, 1]}, [("warning", "reward-mismatch")]),

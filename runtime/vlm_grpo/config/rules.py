@@ -109,14 +109,13 @@ def _reward_keywords(settings: Settings) -> Iterator[Finding]:
 
 def _inverted_rewards(settings: Settings) -> Iterator[Finding]:
     """Weights with which a right answer does not come out ahead."""
-    has_file = any(map(plugin_name, settings.reward_funcs))  # which may give a keyword another meaning
     for key in ("format_weight", "format_score"):
         value, fix = settings.reward_function_kwargs.get(key), "Use a small share of the score, such as 0.1."
         if not isinstance(value, (int, float)):
             continue
         if 1 < value < 1e9:
             message = f"With {key} {value:g}, a wrong answer outscores a right one in the built-in rewards."
-            yield Finding("warning" if has_file else "error", "bad-value", message, fix)
+            yield Finding("warning", "reward-mismatch", message, fix)
         elif value == 1:
             message = f"With {key} 1, a wrong answer scores as much as a right one."
             yield Finding("warning", "no-learning", message, fix)
