@@ -102,6 +102,9 @@ def test_the_named_answer_field_is_the_answer_and_a_field_that_no_row_has_is_rep
     for name in ("answer_key", "video_key"):
         assert check(**values, **{name: "lable"}).codes("warning") == ["setting-no-effect"]
     assert "prompt_key has no effect" in check(prompt_key="question").stderr
+    chat = [{"role": "user", "content": [{"type": "image", "image": "a.png"}, {"type": "text", "text": "?"}]}]
+    write_jsonl(tmp_path / "rows.jsonl", [{"prompt": chat, "answer": "a"}] * 2)
+    assert check(**values, image_key="lable").codes("warning") == ["setting-no-effect"]
 
 
 @pytest.mark.parametrize(
@@ -116,6 +119,9 @@ def test_the_named_answer_field_is_the_answer_and_a_field_that_no_row_has_is_rep
         ("accuracy", {"reward_weights": [0]}, [("warning", "no-learning")]),
         (["accuracy", "format"], {"reward_weights": [0, 1]}, [("warning", "no-learning")]),
         (["accuracy", "format"], {"reward_weights": [-1, 1]}, [("warning", "reward-mismatch")]),
+        (["accuracy", "format"], {"reward_weights": [1, 2]}, [("warning", "reward-mismatch")]),
+        (["accuracy", "format"], {"reward_weights": [1, 1]}, []),
+        (["mine.py", "format"], {"reward_weights": [0.1, 1]}, []),
         (["accuracy", "format"], {"reward_weights": [1, 0]}, []),
         (["accuracy", "penalty.py"], {"reward_weights": [1, -1]}, []),
     ],

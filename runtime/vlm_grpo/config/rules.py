@@ -124,12 +124,20 @@ def _inverted_rewards(settings: Settings) -> Iterator[Finding]:
             yield Finding("warning", "reward-mismatch", message, fix)
     weights = dict(zip(settings.reward_funcs, settings.reward_weights, strict=False))
     of_answers = {name: weight for name, weight in weights.items() if name not in SHAPES}
+    right = sum(max(0, weight) for weight in of_answers.values())
+    has_known_scale = not any(map(plugin_name, of_answers))
     fix = "Give the reward that grades the answer a positive weight."
     if weights and not any(weights.values()):
         yield Finding("warning", "no-learning", "reward_weights is all 0, so reward_funcs teach nothing.", fix)
     elif of_answers and not any(of_answers.values()):
         message = f"The weight of {' and '.join(of_answers)} is 0, so a right answer earns nothing from it."
         yield Finding("warning", "no-learning", message, fix)
+    elif has_known_scale and 0 < right < weights.get("format", 0):
+        message = (
+            f"With the weight {weights['format']:g} for format and {right:g} for the answer, "
+            "a wrong answer in the format outscores a right one without."
+        )
+        yield Finding("warning", "reward-mismatch", message, "Give format the smaller weight.")
     for name, weight in of_answers.items():
         if weight < 0 and not plugin_name(name):  # a file may be a penalty
             message = f"With the weight {weight:g} for {name}, a wrong answer outscores a right one."

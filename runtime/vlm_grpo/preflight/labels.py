@@ -89,7 +89,10 @@ class LabelCheck(RowCheck):
     def _unread_keys(self) -> list[Finding]:
         findings = []
         # EasyR1's defaults are named on every run in its dialect.
-        for name, default in (("prompt_key", "prompt"), ("answer_key", "answer"), ("video_key", "videos")):
+        defaults = {"prompt_key": "prompt", "answer_key": "answer", "video_key": "videos"}
+        if self._counts["with images"]:  # from the messages, perhaps; with none at all it is an error
+            defaults["image_key"] = "images"
+        for name, default in defaults.items():
             key = getattr(self._settings, name)
             if self._counts["rows"] and key not in (None, default, *self._keys_read):
                 message = f"{name} has no effect: no usable row is read from a field {key!r}."
