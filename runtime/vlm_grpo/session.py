@@ -16,6 +16,7 @@ from vlm_grpo.data.dataset import open_held_out_rows, open_training_rows
 from vlm_grpo.findings import Finding, InputError, raise_errors
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.models.names import require_model_folder
+from vlm_grpo.preflight.label_form import choose_label_forms, sampled_rows
 from vlm_grpo.preflight.labels import LabelCheck
 from vlm_grpo.preflight.rows import RunRows
 from vlm_grpo.ranks.world import World, joined_world
@@ -112,4 +113,5 @@ def opened_rows(resolved: Resolved, stop: StopRequest, console: Console) -> Iter
         for finding in training.findings + held_out.findings:
             console.report(finding)
         scorer.load_plugins()
+        choose_label_forms(scorer, sampled_rows(training, held_out), console.report)
         yield RunRows(training, held_out), scorer

@@ -61,3 +61,11 @@ def test_a_users_own_template_is_never_replaced(then, now, task_type):
     settings, findings = settings_of(recipe="detection", **now), []
     kept = kept_on_resume(stored, settings, findings.append)
     assert kept == settings.model_copy(update={"task_type": task_type}) and findings == []
+
+
+def test_a_new_run_with_a_reward_file_for_text_labels_trains_and_is_evaluated(run, tmp_path):
+    (tmp_path / "mine.py").write_text(NEEDS_TEXT)
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": f"{n} + 2?", "answer": n + 2} for n in range(2)])
+    run |= {"data_file_paths": rows, "reward_funcs": tmp_path / "mine.py", "max_steps": 1}
+    assert "gets every label as text" in succeed("train", **run).stderr
+    assert "gets every label as text" in succeed("eval", run["output_dir"]).stderr

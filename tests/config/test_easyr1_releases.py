@@ -156,7 +156,8 @@ def test_a_reward_file_gets_the_image_size_from_score_as_from_data(tmp_path):
 def test_a_reward_file_that_needs_text_is_told_the_setting(tmp_path):
     source = "def main(reward_input):\n    return reward_input['ground_truth'] in reward_input['response']"
     rows = [{"response": reply, "ground_truth": 48} for reply in ("48", "12")]
-    assert "as int. If it needs text, add --labels_as_text" in score(tmp_path, source, rows).error["fix"]
+    refused = score(tmp_path, source, rows, labels_as_text=False)
+    assert "as int. If it needs text, add --labels_as_text" in refused.error["fix"]
     assert score(tmp_path, source, rows, labels_as_text=True).json["scores"] == [1, 0]
 
 
@@ -173,3 +174,21 @@ def test_check_tries_the_values_inside_a_label_on_a_reward_file(tmp_path, label,
     path = write_jsonl(tmp_path / "rows.jsonl", [{"problem": "Which tree?", "answer": label}])
     result = succeed("check", "--data_only", data_file_paths=path, reward_funcs=tmp_path / "mine.py")
     assert result.codes("warning") == warnings
+
+
+@pytest.mark.parametrize(
+    ("expression", "label", "scores", "codes"),
+    [
+        ("truth in reply", 48, [1, 0], ["settings-inferred"]),
+        ("(truth == reply) + 0.5 * ('<answer>' in reply)", 48, [1, 0], ["settings-inferred"]),
+        ("truth == reply", "<answer>48</answer>", [1, 0], ["settings-inferred"]),
+        ("json.loads(truth)['sum'] == reply", {"sum": "48"}, [1, 0], ["settings-inferred"]),
+        ("reply == (truth if isinstance(truth, str) else truth['sum'])", {"sum": "48"}, [1, 0], []),
+        ("isinstance(truth, int)", 48, [1, 1], []),
+    ],
+)
+def test_a_reward_file_gets_text_if_only_text_works(tmp_path, expression, label, scores, codes):
+    source = f"import json\ndef main(reply, truth):\n    return {expression}"
+    rows = [{"response": reply, "ground_truth": label} for reply in ("48", "12")]
+    result = score(tmp_path, source, rows)
+    assert (result.json["scores"], result.codes()) == (scores, codes)

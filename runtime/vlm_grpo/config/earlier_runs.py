@@ -12,10 +12,11 @@ from vlm_grpo.rewards.catalog import plugin_name
 def kept_on_resume(stored: Mapping[str, Any], settings: Settings, report: Callable[[Finding], None]) -> Settings:
     """`stored` are the settings in the checkpoint."""
     kept = _kept_detection_prompt(stored, settings, report)
-    if "labels_as_text" not in settings.model_fields_set:
+    was, now = stored.get("labels_as_text", True), settings.labels_as_text
+    if now is None:
         kept |= kept_labels(stored, report)
-    elif settings.labels_as_text != _had_text_labels(stored) and any(map(plugin_name, settings.reward_funcs)):
-        message = f"labels_as_text was {_had_text_labels(stored)} and is {settings.labels_as_text} from here on."
+    elif now != was and any(map(plugin_name, settings.reward_funcs)):
+        message = f"labels_as_text was {'not set' if was is None else was} and is {now} from here on."
         report(Finding("warning", "settings-inferred", message, "Remove it to continue the run exactly."))
     return settings.model_copy(update=kept)
 

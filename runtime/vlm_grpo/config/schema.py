@@ -146,8 +146,8 @@ class RewardSettings(Section):
     reward_type: Literal["batch", "sequential"] | None = setting(
         None, "Whether an EasyR1 reward file takes all replies or one. Default: as the file shows.", free=True
     )
-    labels_as_text: bool = setting(
-        False, "Give an EasyR1 reward file each label as text, and not as the row has it.", free=True
+    labels_as_text: bool | None = setting(
+        None, "Give an EasyR1 reward file each label as text. Default: only if it works no other way.", free=True
     )
     is_reward_customized_from_vlm_module: bool = setting(
         False, "With task_type rec: accuracy is the IoU of one box, and format asks for a box."

@@ -13,6 +13,7 @@ from vlm_grpo.evaluation.request import REWARDS, TEMPLATES
 from vlm_grpo.evaluation.rows import Inputs
 from vlm_grpo.evaluation.saved import Saved
 from vlm_grpo.findings import Finding, InputError
+from vlm_grpo.preflight.label_form import choose_label_forms
 from vlm_grpo.rewards.scorer import Attempt
 from vlm_grpo.tracking.console import Console
 
@@ -30,6 +31,7 @@ def score_saved(saved: Saved, inputs: Inputs, console: Console, is_baseline: boo
     else:
         pairs = _on_their_own(saved, inputs)
         pairs = pairs if is_baseline else [pairs[place] for place in inputs.chosen(len(pairs))]
+    choose_label_forms(inputs.scorer, (example for _, example in pairs), console.report)
     inputs.scorer.box_syntax = predictions[0].box_syntax
     kept = _keeping_scores(saved, pairs, inputs, console)
     pairs = [

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.boxes import View, boxes_in, detections_in, write_box
 from vlm_grpo.findings import Finding, RunError, excerpt
-from vlm_grpo.preflight.label_parts import possible_answers
+from vlm_grpo.preflight.label_parts import REPLY_SHAPES, possible_answers
 from vlm_grpo.preflight.scan import Row, RowCheck
-from vlm_grpo.rewards.catalog import BOXED, GRADERS, METHODS, TAGGED, metric_name, plugin_name
+from vlm_grpo.rewards.catalog import GRADERS, METHODS, TAGGED, metric_name, plugin_name
 from vlm_grpo.rewards.reply import Grade
 from vlm_grpo.rewards.scorer import Attempt, Scorer
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 _FULL_MARKS = 0.99  # coordinates are rounded on their way through text
 _WITHOUT_FULL_MARKS = ("length", "repetition")
 _PROBED_ROWS = 16  # for reward files and judges, which may be slow or paid for
-_REPLY_SHAPES = (TAGGED, BOXED, "Answer: {}", "#### {}", "{}")
 _END_TOKEN_FIX = "If replies stop too early, remove that token from eos_token_id in the model's config files."
 
 
@@ -100,7 +99,7 @@ class IdealCheck(RowCheck):
         tries = (
             scores([shape.format(self._marked(answer)) for answer in answers])
             for answers in possible_answers([row.example for row in rows])
-            for shape in _REPLY_SHAPES
+            for shape in REPLY_SHAPES
         )
         return any(a > b for right in tries for a, b in zip(right, wrong, strict=True))
 

@@ -5,7 +5,9 @@ from itertools import islice
 from typing import Any
 
 from vlm_grpo.data.example import Example
+from vlm_grpo.rewards.catalog import BOXED, TAGGED
 
+REPLY_SHAPES = (TAGGED, BOXED, "Answer: {}", "#### {}", "{}")
 _MOST_PARTS = 8
 
 

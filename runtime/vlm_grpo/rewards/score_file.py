@@ -13,6 +13,7 @@ from vlm_grpo.data.containers import open_file
 from vlm_grpo.data.example import Example, Origin
 from vlm_grpo.data.row_parts import answer_text
 from vlm_grpo.findings import InputError, did_you_mean, excerpt
+from vlm_grpo.preflight.label_form import choose_label_forms
 from vlm_grpo.preflight.scan import Problems
 from vlm_grpo.rewards.catalog import GRADERS, REWARD_NAMES
 from vlm_grpo.rewards.scorer import Attempt, Score, Scorer
@@ -49,6 +50,7 @@ def score_file(path: Path, resolved: Resolved, console: Console) -> list[tuple[O
         with closing(Scorer(settings)) as scorer:
             scorer.load_plugins()
             attempts = [_attempt(*rows[index], scorer, settings, problems) for index in indices]
+            choose_label_forms(scorer, (attempt.example for attempt in attempts), console.report)
             scores |= zip(indices, scorer.score(attempts), strict=True)
     for index, (origin, _) in enumerate(rows):
         if scores[index].timeouts or scores[index].errors:

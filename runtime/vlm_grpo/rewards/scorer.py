@@ -76,6 +76,9 @@ class Scorer:
             name: function_plugin(metric_name(name), one, settings.reward_type, settings.reward_function_kwargs)
             for name, one in (functions or {}).items()
         }
+        # The rewards of EasyR1's kind, once loaded, and whether each was found to need its labels as text.
+        self.easyr1_rewards = [name for name, one in self._functions.items() if one.convention != "columns"]
+        self.gets_text_labels: dict[str, bool] = {}
         self.column_names: Collection[str] = ()  # over all rows, so that every batch has every column
         # How the model writes boxes. Known once its config is.
         self.family_frame: Frame = "pixels"
@@ -98,8 +101,8 @@ class Scorer:
     def load_plugins(self) -> None:
         try:
             for reward in filter(plugin_name, self._settings.reward_funcs):
-                if reward not in self._functions:
-                    self._ask_plugin(reward, job="load")
+                if reward not in self._functions and self._ask_plugin(reward, job="load") != "columns":
+                    self.easyr1_rewards.append(reward)
         except RunError as error:
             raise_errors(error.findings)
 
@@ -265,7 +268,7 @@ class Scorer:
         rows = [_plugin_row(attempt) for attempt in attempts]
         names = {*self.column_names, *(name for row in rows for name in row)}
         columns = {name: [row.get(name) for row in rows] for name in names}
-        as_text = self._settings.labels_as_text
+        as_text = self._settings.labels_as_text or self.gets_text_labels.get(reward)
         truths = [attempt.example.answer if as_text else attempt.example.ground_truth for attempt in attempts]
         if reward in self._functions:
             return list(self._functions[reward].call(columns, truths, self._settings.reward_function_kwargs))

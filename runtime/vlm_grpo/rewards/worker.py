@@ -32,8 +32,9 @@ def handle(request: dict[str, Any]) -> Iterator[Any]:
                 importlib.import_module("pycocotools.cocoeval")
             yield None
         case {"job": "load", "reward": reward, "keywords": keywords}:
-            load_plugin(reward, request["reward_type"], frozenset(keywords)).require_keywords(keywords)
-            yield None
+            plugin = load_plugin(reward, request["reward_type"], frozenset(keywords))
+            plugin.require_keywords(keywords)
+            yield plugin.convention
         case {"job": "call", "reward": reward, "columns": columns, "truths": truths, "keywords": keywords}:
             plugin = load_plugin(reward, request["reward_type"], frozenset(keywords))
             seed_libraries(request["seed"])
