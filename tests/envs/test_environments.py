@@ -22,6 +22,7 @@ from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.tracking.console import Console
 
 from tests.support.episodes import GAMES, images_of
+from tests.support.rewards import ENDLESS
 from tests.support.rows import picture, write_jsonl
 from tests.support.running import ROOT, command, flags, settings_of, succeed
 
@@ -137,7 +138,7 @@ def test_geometry3k(replies, reward, first_attempt):
 def test_an_answer_that_sympy_cannot_finish_is_wrong(monkeypatch):
     Geometry3k.prepare()
     monkeypatch.setattr("vlm_grpo.envs.geometry3k._GRADING_SECONDS", 0.2)
-    assert Geometry3k({}, {"ground_truth": "2", "max_turns": 3}).step(r"\boxed{9^{9^{9^{9}}}}")["reward"] == 0
+    assert Geometry3k({}, {"ground_truth": "2", "max_turns": 3}).step(rf"\boxed{{{ENDLESS}}}")["reward"] == 0
 
 
 def test_the_hub_data_set_is_prepared_and_plays_as_it_does_unprepared(tmp_path):

@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.support.rewards import ENDLESS
 from tests.support.rows import read_jsonl, row, write_jsonl
 from tests.support.running import ROOT, command, succeed
 
@@ -60,7 +61,7 @@ def test_a_row_names_only_built_in_methods(scored, method):
 
 def test_row_15_a_hung_verifier_is_killed_off_the_main_thread_too(scored):
     results = []
-    rows = [("math", "9^{9^{9^{9^9}}}", "4"), ("math", r"\frac{8}{2}", "4"), ("math", "5", "4")]
+    rows = [("math", ENDLESS, "4"), ("math", r"\frac{8}{2}", "4"), ("math", "5", "4")]
     thread = threading.Thread(target=lambda: results.append(scored(*rows, reward_timeout=1)))
     thread.start()
     thread.join()

@@ -5,6 +5,7 @@ import pytest
 from vlm_grpo.data.example import Example, Origin
 from vlm_grpo.rewards.scorer import Attempt, Scorer
 
+from tests.support.rewards import ENDLESS
 from tests.support.rows import read_jsonl, row, write_jsonl
 from tests.support.running import command, settings_of, succeed
 
@@ -29,7 +30,7 @@ def test_rewards_are_weighted_and_summed():
 
 
 def test_a_reply_that_hangs_the_verifier_is_counted_apart_and_the_next_is_scored():
-    hung, fine = scores([attempt("9^{9^{9^{9^9}}}", "4"), attempt(r"\frac{8}{2}", "4")], reward_timeout=1)
+    hung, fine = scores([attempt(ENDLESS, "4"), attempt(r"\frac{8}{2}", "4")], reward_timeout=1)
     assert (hung.total, hung.timeouts, fine.total, fine.timeouts) == (0, 1, 1, 0)
 
 

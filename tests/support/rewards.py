@@ -2,6 +2,9 @@
 
 import random
 
+# SymPy takes hours over it.
+ENDLESS = r"\sum_{k=1}^{10^{9}} \frac{1}{k^2+\sin k}"
+
 
 def spread(completion_ids, **_):
     return [sum(ids) % 7 / 7 for ids in completion_ids]

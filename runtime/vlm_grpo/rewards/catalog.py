@@ -7,8 +7,9 @@ from typing import Literal
 
 from vlm_grpo.findings import Finding, did_you_mean, excerpt
 from vlm_grpo.rewards import grounding, reasoning, shaping, text
-from vlm_grpo.rewards.extraction import choice_letter, clean
+from vlm_grpo.rewards.extraction import clean
 from vlm_grpo.rewards.markers import with_marked_answer, without_markers
+from vlm_grpo.rewards.maths import NUMBER
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
 
 # Stands for the file of a reward that was given as a Python function.
@@ -58,9 +59,16 @@ _DAPO = Grader(
 METHODS: dict[str, Grader] = {
     "default": Grader(text.best_fitting, symbolic=True),
     "all_match": Grader(text.exact_match),
-    "mcq": Grader(text.multiple_choice, choice_letter, "one choice letter"),
+    "mcq": Grader(text.multiple_choice, text.is_choice, "one choice letter, or several such as A,C"),
     "yes_no": Grader(text.yes_or_no, text.stated_yes_or_no, "yes or no"),
     "math": Grader(text.mathematics, symbolic=True),
+    "numeric": Grader(
+        text.numeric,
+        lambda truth: NUMBER.fullmatch(clean(truth)),
+        "a number",
+        options=("tolerance",),
+        symbolic=True,
+    ),
     "llm": Grader(None),
     "iou": Grader(
         grounding.box_iou,

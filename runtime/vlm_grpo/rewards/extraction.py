@@ -3,21 +3,30 @@
 import re
 
 from vlm_grpo.rewards.markers import without_markers
+from vlm_grpo.rewards.unicode import HAN, comparable, normalise_unicode
 
-_DECORATION = " \t\n*_`'\"$.:()[]{}（）。"
+_DECORATION = " \t\n*_`'\"$.:()[]{}【】「」"
 _LETTER = r"(?<![A-Za-z0-9'’\\-])[A-Z](?![A-Za-z0-9'’-])"
-_LABELLED_OPTION = re.compile(r"(?:^|[\s(（*])([A-Z])[.):：）](?=[\s*]|$)")
-_CUE = re.compile(r"(?i:\b(?:answer|choose|select|pick|correct (?:option|choice))\b)|答案|选择|应选")
+_LABELLED_OPTION = re.compile(rf"(?:^|[\s(*])([A-Z])(?:[.):](?=[\s*{HAN}]|$)|、(?=[{HAN}]))")
+_CUE = re.compile(r"(?i:\b(?:answer|choose|select|pick|correct (?:option|choice))\b)|答案|正确选项|选择|选(?!项)")
 _AFTER_CUE = re.compile(
-    r"(?i:[\s:：*(（\[]|is\b|would be\b|should be\b|option\b|choice\b|是|为){0,12}([A-Za-z])(?![A-Za-z0-9'’])"
+    r"(?i:[\s:*(【\[]|is\b|would be\b|should be\b|option\b|choice\b|是|为|应该?|选项){0,12}"
+    r"([A-Za-z])(?![A-Za-z0-9'’])"
 )
-_ALTERNATIVE = re.compile(r"(?i:[\s,/&()（）*、或和]|or\b|and\b|maybe\b|possibly\b|perhaps\b){1,12}" + _LETTER)
+_ALTERNATIVE = re.compile(
+    r"(?i:[\s,/&()*、或者和与及也是]|还是|可能|or\b|and\b|maybe\b|possibly\b|perhaps\b){1,12}" + _LETTER
+)
 # "A dog ..." and "I think ..." are words, not choices.
 _WORD = re.compile(r"(?:(?:^|(?<=[.!?] ))A|\bI) (?!is\b|or\b|and\b)(?=[a-z])")
-_OR = re.compile(r"(?i)\bor\b")
-_OR_LETTER = re.compile(r"\bor (?:maybe |perhaps |possibly )?\(?" + _LETTER)
-_REJECTED = re.compile(rf"(?:\bnot|n't) \(?{_LETTER}\)?|{_LETTER}\)? is (?:wrong|incorrect|not\b)")
-_WITH_REASON = re.compile(r"\s*([A-Z]),? (?:since|because)\b")
+_OR = re.compile(r"(?ai)\bor\b|或|还是")
+_OR_LETTER = re.compile(r"(?:\bor (?:maybe |perhaps |possibly )?|(?:或者?|还是|也可能)[是选]? ?)\(?" + _LETTER)
+_REJECTED = re.compile(
+    rf"(?:(?:\b[Nn]ot|n't|\bexcept)(?: be| choose| pick)?(?: option)? |"
+    rf"(?:不(?:应该?|可能|能|会|要)?(?:是|为|选择?)|[并而]?非|排除|除了) ?(?:选项)? ?)\(?{_LETTER}\)?|"
+    rf"{_LETTER}\)?(?: is (?:wrong|incorrect|not\b)| isn't| ?(?:选?项)?是?(?:错|不对|不正确|不是|不符合))"
+)
+_WITH_REASON = re.compile(r"\s*([A-Z]),?(?: (?:since|because)\b| ?因为)")
+_BETWEEN_LETTERS = re.compile(r"(?:[\s,;&、和与及]|\band\b)+")
 
 
 def answer_blocks(text: str) -> list[str]:
@@ -40,7 +49,7 @@ def after_reasoning(text: str) -> str:
 def given_answers(text: str) -> list[str]:
     """The answer blocks after the reasoning, which often quotes the tags. Blocks joined by `or` are no answer."""
     text = after_reasoning(text)
-    return [""] if re.search(r"</answer>\W{0,9}or\W{0,9}<answer>", text) else answer_blocks(text)
+    return [""] if re.search(r"</answer>\W{0,9}(?:or|或者?|还是)\W{0,9}<answer>", text) else answer_blocks(text)
 
 
 def last_answer(text: str) -> str:
@@ -58,9 +67,7 @@ def offers_alternatives(answer: str, truth: str = "") -> bool:
 
 
 def clean(text: str) -> str:
-    return (
-        last_answer(text).replace("\r\n", " ").replace("\n", " ").replace("\xa0", " ").strip().rstrip(".").lower()
-    )
+    return comparable(last_answer(text)).rstrip(".")
 
 
 def boxed_contents(text: str) -> list[str]:
@@ -80,6 +87,7 @@ def boxed_contents(text: str) -> list[str]:
 
 def labelled_choice(text: str) -> str | None:
     """The letter of a text that is a choice and no more: `B`, `(b)`, `B. a dog`."""
+    text = normalise_unicode(text)
     bare = text.strip(_DECORATION)
     if len(bare) == 1 and bare.isascii() and bare.isalpha():
         return bare.upper()
@@ -96,6 +104,7 @@ def labelled_choice(text: str) -> str | None:
 
 def choice_letter(text: str) -> str | None:
     """The one letter that a reply chooses. A reply that names alternatives chooses none."""
+    text = normalise_unicode(text)
     if boxes := boxed_contents(text):
         letters = {labelled_choice(re.sub(r"\\[a-z]+", "", box)) for box in boxes}
         return letters.pop() if len(letters) == 1 else None
@@ -112,3 +121,30 @@ def choice_letter(text: str) -> str | None:
             return None if _ALTERNATIVE.match(_WORD.sub("", text[match.end() :])) else match[1].upper()
     candidates = set(re.findall(_LETTER, _WORD.sub("", text)))
     return candidates.pop() if len(candidates) == 1 else None
+
+
+def listed_letters(text: str, joined: bool = False) -> str | None:
+    """The letters of a text that is several choices and no more: `A, C and D`, or with `joined` also `ACD`."""
+    parts = _BETWEEN_LETTERS.split(normalise_unicode(text).strip(_DECORATION))
+    parts = [part.strip(_DECORATION) for part in parts]
+    letters = "".join(parts)
+    is_list = len(letters) == len(parts) or (joined and letters.isupper())
+    return (
+        letters
+        if is_list and re.fullmatch("[A-Ja-j]{2,}", letters) and len(set(letters)) == len(letters)
+        else None
+    )
+
+
+def chosen_letters(text: str) -> str | None:
+    """The letters that a reply chooses, in its order. A reply that names alternatives chooses none."""
+    text = normalise_unicode(text)
+    if boxes := boxed_contents(text):
+        text = re.sub(r"\\[a-z]+", "", ", ".join(boxes))
+    text = _REJECTED.sub("", text)
+    if _OR_LETTER.search(text):
+        return None
+    text = _CUE.split(text)[-1]
+    if listed := listed_letters(re.sub(r"^(?:[\s:是为]|is\b)+", "", text), joined=True):
+        return listed.upper()
+    return "".join(dict.fromkeys(re.findall(_LETTER, _WORD.sub("", text)))) or None

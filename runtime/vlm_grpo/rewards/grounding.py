@@ -19,6 +19,7 @@ from vlm_grpo.data.boxes import (
 )
 from vlm_grpo.rewards.extraction import after_reasoning, given_answers, last_answer, offers_alternatives
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
+from vlm_grpo.rewards.unicode import comparable, normalise_unicode
 
 _MATCH_IOU = 0.5
 
@@ -38,7 +39,7 @@ def box_iou(reply: Reply) -> Grade:
     # Qwen2-VL writes its corner pairs without tags, whatever it is asked.
     may_skip_tags = not reply.tags_asked or (reply.box_syntax == "corners" and CORNER_BOX.search(outside))
     answer = blocks[0] if blocks else outside if may_skip_tags else ""
-    boxes = boxes_in(answer)
+    boxes = boxes_in(normalise_unicode(answer))
     if not boxes or (len(set(boxes)) > 1 and offers_alternatives(answer)):
         return UNPARSED
     view = reply.view
@@ -104,7 +105,7 @@ def weighted_sum(reply: Reply) -> Grade:
     for overlap, i, j in sorted(overlaps, key=lambda entry: -entry[0]):
         if overlap >= _MATCH_IOU and i not in matches and j not in matches.values():
             matches[i] = j
-            total += overlap if str(predicted[i].label).lower() == str(truths[j].label).lower() else 0.0
+            total += overlap if comparable(str(predicted[i].label)) == comparable(str(truths[j].label)) else 0.0
     completeness = (len(matches) / len(truths) + len(matches) / len(predicted)) / 2
     return Grade(0.7 * total / len(truths) + 0.3 * completeness)
 
@@ -120,7 +121,13 @@ def _truths(reply: Reply) -> list[Detection]:
 
 
 def _in_pixels(detections: list[Detection], view: View, frame: Frame) -> list[Detection]:
-    return [replace(one, box=view.convert(one.box, frame)) if one.box else one for one in detections]
+    """Their labels are normalised too."""
+    return [
+        replace(
+            one, box=one.box and view.convert(one.box, frame), label=one.label and normalise_unicode(one.label)
+        )
+        for one in detections
+    ]
 
 
 def _ap_grade(reply: Reply, predicted: list[Detection] | None, at_50: bool = False) -> Grade:

@@ -2,59 +2,89 @@
 
 import logging
 import re
-from functools import lru_cache
-from typing import Any
+from decimal import Decimal
 
 from vlm_grpo.rewards.extraction import boxed_contents
-from vlm_grpo.rewards.units import is_code, same_code, units_differ, with_magnitudes_written_out
+from vlm_grpo.rewards.notation import as_latex, formulas_and_words
+from vlm_grpo.rewards.symbolic import as_float, same_formula
+from vlm_grpo.rewards.units import is_code, is_unit, same_code, split_unit
 
-_FINAL = re.compile(r"(?i)\banswer\b\s*(?:is\b|:)[\s:*]*")
-_PROSE = re.compile(r"(?<![\\A-Za-z])(?!(?:sqrt|pi|sin|cos|tan|log|ln|exp)\b)[A-Za-z]{2,}|[\u3400-\u9fff]+|[;\n]")
-_NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3})?")
-_SUM = re.compile(r"\s*\d+(?:\s*(?:[-+*×x]|\\times|\\cdot)\s*\d+)+\s*")
-_DENIAL = re.compile(r"(?i)(?:\bnot|n't|\bthan|\bat least|\bat most|!=|[<>]=?|[≠≤≥]|\\[lgn]eq?)\s{0,3}\$?-?\d")
-_UNITS = re.compile(
-    r"(?<=[\d}])\s{0,3}(?:square )?(?:degrees?|dollars?|cents?|units?|ways|points?|feet|ft|inch(?:es)?|"
-    r"miles?|mph|km|cm|mm|meters?|hours?|minutes?|seconds?|days?|pounds?|grams?|students?|digits?|edges?)$"
+NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3})?")
+
+_FINAL = re.compile(r"(?i)(?:\banswer\b ?(?:is\b|:)|答案 ?[是为:])[ :*;]*")
+_SUM = re.compile(r"\s*\d+(?:\s*(?:[-+*x]|\\times|\\cdot)\s*\d+)+\s*")
+# Words and signs that deny the number beside them, or make another value of it.
+_QUALIFIED = re.compile(
+    r"(?i)(?:\bnot|n't|\bthan|\bat least|\bat most|!=|[<>]=?|\\[lgn]eq?|"
+    r"\b(?:twice|minus|plus|over|under|(?:half|third|quarter|root|square|cube|reciprocal) of)|"
+    r"不是|不为|不等于|不到|并非|而非|[大小多少高低]于|超过|[至最][少多])\s{0,3}-?[\d\\]|"
+    r"\d ?(?:squared|cubed|factorial|dozen|plus|minus|and a (?:half|third|quarter)|or (?:more|less|fewer)|"
+    r"halves|thirds|quarters|fifths|tenths|hundredths|is (?:wrong|incorrect)|below zero)\b|"
+    r"\d ?\\[lc]?dots|\d (?:times|over|divided by) \w\b|"
+    r"\d\D?(?:以[上下]|的(?:平方|立方|一半|倒数|相反数)|[半多]$|不对|是错)"
 )
+_LIST_WORDS = {"and", "or", ";", "和", "或", "或者", "与", "且"}
+_COUNTED = re.compile(r"(?<=[\d}]) ?(?:square )?(?:units?|ways|points?|students?|digits?|edges?|个)$")
+# Words that belong to the value. A reply may leave them out, but not give others.
+_DIRECTION = re.compile(
+    r"(?ai)\b(north|south|east|west|left|right(?= ?$)|up|down|above|below|increas|decreas|gain|loss|profit|"
+    r"(?:counter|anti)?-?clockwise|bc|ad)(?:e|ed|es|wards?)?\b|([东南西北左右]|[顺逆]时针|增加|减少|上升|下降)"
+)
+_VARIABLES = re.compile(r"(?<=\d)([A-Za-z]{4,}?)s?\b|\b([A-Z]{2,3})\|? ?=")
+_DELIMITED = re.compile(r"\$([^$]{1,200})\$|\\\((.{1,200}?)\\\)")
+_HEDGE = re.compile(r"(?i)\b(?:not|or|never|neither)\b|n't|[不非或]|还是")
+_FLOAT_DIGITS = 15
 
 
 def same_quantity(answer: str, truth: str) -> bool:
     claim = single_claim(answer, truth)
-    if claim is None or units_differ(claim, truth):
+    if claim is None:
         return False
-    truth = _plain((boxed_contents(truth) or [truth])[-1])
-    if claim.replace(" ", "") == truth.replace(" ", ""):
+    truth = _label(truth)
+    if _spelling(claim) == _spelling(truth):
         return bool(claim)
     if is_code(truth):
         return same_code(claim, truth)
-    if _NUMBER.fullmatch(claim) and _NUMBER.fullmatch(truth) and float(claim) == float(truth):
-        return float(claim) < 2**53  # past that, equal floats can be different integers
-    if _NUMBER.fullmatch(truth) and any(_SUM.fullmatch(part.rpartition("=")[2]) for part in _expressions(claim)):
-        return False  # repeating "2 + 3" does not answer it
-    from math_verify import verify
-
-    return bool(verify(_parse(truth), _parse(claim), timeout_seconds=None))
+    if words_disagree(claim, truth):
+        return False
+    (given, given_unit), (true, true_unit) = split_unit(claim), split_unit(truth)
+    if given_unit and true_unit and given_unit != true_unit:
+        return False
+    # A missing unit is forgiven. A percentage is also its hundredth part.
+    return _same_value(given, true) or ("%" in (given_unit, true_unit) and _same_value(claim, truth))
 
 
 def same_answer(answer: str, truth: str) -> bool:
     """For labels that are mathematics, a letter or a word."""
-    if single_claim(answer, truth) is None or units_differ(answer, truth):
+    return same_spelling(answer, truth) or same_quantity(answer, truth)
+
+
+def same_spelling(answer: str, truth: str) -> bool:
+    """The usual spellings of a MATH answer, with no algebra: what follows the last `=`, without a unit."""
+    claim, truth = single_claim(answer, truth), _label(truth)
+    if claim is None:
         return False
-    if normalised(answer).lower() == normalised(truth).lower() and "=" not in truth:
-        return bool(normalised(truth))
-    return same_quantity(answer, truth)
+    if "=" not in truth or ("=" not in claim and re.fullmatch(r"[A-Za-z] ?=[^=]+", truth)):
+        claim, truth = claim.rpartition("=")[2], truth.rpartition("=")[2]
+    (given, given_unit), (true, true_unit) = split_unit(claim.strip()), split_unit(truth.strip())
+    given, true = (_spelling(_COUNTED.sub("", re.sub(r"^(?:an?|the) (?=\w)", "", one))) for one in (given, true))
+    if not case_matters(true):
+        given, true = given.casefold(), true.casefold()
+    return given == true != "" and (given_unit == true_unit or not (given_unit and true_unit))
 
 
-def normalised(text: str) -> str:
-    """The usual spellings of a MATH answer as one string: what follows the last `=`, without dressing or units."""
-    text = (boxed_contents(text) or [text])[-1].rpartition("=")[2].strip().rstrip(".")
-    text = re.sub(r"\\(?:text|textbf|mathrm|overline)\{([^{}]*)\}", r" \1 ", text)
-    text = re.sub(r"\^\{?\\circ\}?|°|\\left|\\right|\\[$!,; ]|\$", "", text).strip()
-    text = _UNITS.sub("", re.sub(r"^(?:an?|the) (?=\w)", "", text))
-    text = re.sub(r"\s", "", re.sub(r"\\[dt]frac", r"\\frac", text))
-    text = re.sub(r"\\sqrt(\w)", r"\\sqrt{\1}", re.sub(r"\\frac(\w)(\w)", r"\\frac{\1}{\2}", text))
-    return text.replace(",", "") if re.fullmatch(r"-?\d{1,3}(?:,\d{3})+", text) else text
+def case_matters(text: str) -> bool:
+    """In a formula R and r are different variables, and mW and MW are different units."""
+    return bool(re.search(r"[+^=\\]|(?i:\d ?m(?:[NJWVAΩB]|Hz|Pa)$)", text))
+
+
+def stated_number(answer: str) -> float | None:
+    """The one real number that an answer states."""
+    claim = single_claim(answer, "0")
+    formula = _formula(split_unit(claim)[0]).rpartition("=")[2].strip() if claim else ""
+    if NUMBER.fullmatch(formula):
+        return float(formula) if abs(float(formula)) < float("inf") else None
+    return as_float(formula) if formula else None
 
 
 def warm_up() -> None:
@@ -65,38 +95,65 @@ def warm_up() -> None:
 
 
 def single_claim(answer: str, truth: str) -> str | None:
-    """The part of the answer to grade, or None when it offers more values than the truth has."""
-    if boxes := boxed_contents(answer):
-        if len(set(boxes)) > 1:
-            return None
-        answer = boxes[0]
-    claim = _plain(_FINAL.split(answer)[-1].strip().rstrip(".").strip("* "))
-    if _DENIAL.search(claim) and not _DENIAL.search(truth):
+    """The part of the answer to grade, as LaTeX, or None when it offers more values than the truth has."""
+    truth = _label(truth)
+    marked = boxed_contents(answer)
+    if not marked and not re.search(r"\d", truth) and not _HEDGE.search(answer):
+        # Without a digit, only its delimiters tell a formula from the words around it.
+        spans = ["".join(span) for span in _DELIMITED.findall(answer)]
+        marked = spans if len(spans) == 1 else []
+    boxes = list(dict.fromkeys(map(as_latex, marked)))
+    if len(boxes) > truth.count(",") + 1:
         return None
-    return claim if len(_expressions(claim)) <= max(1, len(_expressions(truth)), truth.count(", ") + 1) else None
+    claim = _FINAL.split(", ".join(boxes) or as_latex(answer))[-1].strip("* ").rstrip(". ")
+    if _QUALIFIED.search(claim) and not _QUALIFIED.search(truth):
+        return None
+    most = max(1, len(formulas_and_words(truth)[0]), truth.count(",") + 1)
+    return claim if len(set(formulas_and_words(claim)[0])) <= most else None
 
 
-def _plain(text: str) -> str:
-    text = re.sub(r"(?<=\d) (?:is|equals) (?=-?\d)", " = ", with_magnitudes_written_out(text))
-    text = re.sub(r"\bthe \d{1,9}(?:st|nd|rd|th) (?=\w)", "the ", text)
-    text = re.sub(r"(?<=\bor )(?:zero|one|two|three|four|five|six|seven|eight|nine|ten)\b", "0.0", text)
-    return re.sub(r"√(\d+)", r"\\sqrt{\1}", text)
+def _label(truth: str) -> str:
+    return as_latex((boxed_contents(truth) or [truth])[-1])
 
 
-def _expressions(text: str) -> set[str]:
-    """The runs of mathematics between words."""
-    text = re.sub(r"\\(?:begin|end)\{\w+\}|(?<=[A-Za-z}])\^\{?[23]\}?(?!\d)", "", text)
-    text = re.sub(r",(?=\s?[A-Za-z]\s?=)", ";", text)
-    pieces = _PROSE.split(re.sub(r"(?<=[\d$]) +(?=\$|\d+(?![\d/]))", ";", text))
-    return {piece.strip(" ,.$") for piece in pieces if re.search(r"\d", piece)}
+def words_disagree(claim: str, truth: str) -> bool:
+    """As in `3 km east` and `3 km west`, or `AB = 5` and `CD = 5`."""
+
+    def directions(text: str) -> set[str]:
+        return {"".join(found).lower().replace("anti", "counter") for found in _DIRECTION.findall(text)}
+
+    def variables(text: str) -> set[str]:
+        return {"".join(sorted("".join(found))) for found in _VARIABLES.findall(text) if not is_unit(found[0])}
+
+    pairs = [(read(claim), read(truth)) for read in (directions, variables)]
+    return any(given and not true <= given for given, true in pairs)
 
 
-@lru_cache(maxsize=4096)
-def _parse(text: str) -> list[Any]:
-    from math_verify import parse
+def _spelling(text: str) -> str:
+    """Without spaces, except between digits."""
+    text = re.sub(r"(?<!\d) | (?!\d)", "", text)
+    return re.sub(r"\\sqrt(\w)", r"\\sqrt{\1}", re.sub(r"\\frac(\w)(\w)", r"\\frac{\1}{\2}", text))
 
-    # Without delimiters math_verify would read `2\sqrt{3}` and `2x+1` as 2 and 1.
-    is_bare_formula = (
-        "$" not in text and "\\(" not in text and not _PROSE.search(re.sub(r"\\\w+\{.*?\}", "", text))
-    )
-    return parse(f"${text}$" if is_bare_formula else text, parsing_timeout=None)
+
+def _formula(text: str) -> str:
+    """Values joined by `and` or `or` are a set. With other words between them, their order counts."""
+    formulas, words = formulas_and_words(text)
+    if len(set(formulas)) < 2:
+        return "".join(formulas[:1])
+    return ", ".join(formulas) if _LIST_WORDS.issuperset(words) else f"({', '.join(formulas)})"
+
+
+def _same_value(claim: str, truth: str) -> bool:
+    given, true = (_formula(text).replace("°", r"^{\circ}") for text in (claim, truth))
+    if not given or not true:
+        return False
+    if NUMBER.fullmatch(true):
+        if NUMBER.fullmatch(given):
+            return Decimal(given) == Decimal(true)
+        if _SUM.fullmatch(given.rpartition("=")[2]):
+            return False  # repeating "2 + 3" does not answer it
+        # A label that a program printed, such as 0.3333333333333333, is as exact as a float can be.
+        is_float = "." in true and len(Decimal(true).normalize().as_tuple().digits) >= _FLOAT_DIGITS
+        if is_float and "." not in given and as_float(given) == float(true):
+            return True
+    return same_formula(given, true)

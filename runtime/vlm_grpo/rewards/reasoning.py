@@ -4,19 +4,25 @@ import re
 from decimal import Decimal
 
 from vlm_grpo.rewards.extraction import after_reasoning, boxed_contents, first_answer
-from vlm_grpo.rewards.maths import normalised, same_answer, single_claim
+from vlm_grpo.rewards.maths import same_answer, same_spelling
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
 from vlm_grpo.rewards.shaping import overlong_penalty
 from vlm_grpo.rewards.text import think_answer_format
+from vlm_grpo.rewards.unicode import normalise_unicode
 
 _TAIL = 300  # characters in which DAPO and GSM8K look for the answer
-_GSM8K_NUMBER = r"-?[0-9][0-9,]*(?:\.[0-9]+)?"
+_GSM8K_NUMBER = r"-?[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?"
+# What follows a number and makes it part of another value, or one of several.
+_CONTINUED = r" or | ?或|[.,]?[0-9]| ?[-+*/^×] ?[0-9{(]| [0-9]|[eE]-?[0-9]| ?(?:thousand|[mb]illion|万|亿)"
 
 
 def geo3k(reply: Reply) -> Grade:
     boxes = boxed_contents(reply.text)
     well_formed = reply.text.startswith("<think>") and bool(boxed_contents(reply.text.partition("</think>")[2]))
-    hedged = re.search(r"\}\W{0,9}or\W{0,9}boxed", after_reasoning(reply.text)) and len(set(boxes[-2:])) > 1
+    hedged = (
+        re.search(r"\}\W{0,9}(?:or|或者?|还是)\W{0,9}boxed", after_reasoning(reply.text))
+        and len(set(boxes[-2:])) > 1
+    )
     right = bool(boxes) and not hedged and same_answer(boxes[-1], reply.truth)
     return _blend(right, well_formed, reply.options.get("format_weight", 0.1), parsed=bool(boxes))
 
@@ -36,15 +42,15 @@ def r1v(reply: Reply) -> Grade:
 
 
 def android_gui(reply: Reply) -> Grade:
-    choice = re.search(r"([012])(\W{0,3}or\W{0,3}[012])?", after_reasoning(reply.text))
+    answer = normalise_unicode(after_reasoning(reply.text))
+    choice = re.search(r"(?<![\d.])([012])(\.?\d|\W{0,3}(?:or|或者?|还是)\W{0,3}[012])?", answer)
     return Grade(float(choice[1] == reply.truth)) if choice and not choice[2] else UNPARSED
 
 
 def dapo(reply: Reply) -> Grade:
-    tail = reply.text[-_TAIL:].replace("</answer>", "")
-    lines = re.findall(r"(?i)answer\**\s*:\**\s*([^\n]+)", tail) or boxed_contents(tail)
-    claim = single_claim(lines[-1], reply.truth) if lines else None
-    right = claim is not None and normalised(claim) == normalised(reply.truth) != ""
+    tail = normalise_unicode(reply.text[-_TAIL:]).replace("</answer>", "")
+    lines = re.findall(r"(?i)(?:answer|答案)\**\s*:\**\s*([^\n]+)", tail) or boxed_contents(tail)
+    right = bool(lines) and same_spelling(lines[-1], reply.truth)
     options = reply.options
     overlong = overlong_penalty(
         reply.num_tokens, options["max_response_length"], options.get("overlong_buffer_length", 0)
@@ -58,12 +64,12 @@ def dapo(reply: Reply) -> Grade:
 
 def gsm8k_number(truth: str) -> Decimal | None:
     """A label is the number, or the data set's worked solution that ends in `#### number`."""
-    number = truth.rpartition("####")[2].strip()
+    number = normalise_unicode(truth).rpartition("####")[2].strip()
     return Decimal(number.replace(",", "")) if re.fullmatch(_GSM8K_NUMBER, number) else None
 
 
 def gsm8k(reply: Reply) -> Grade:
-    numbers = re.findall(f"#### ({_GSM8K_NUMBER})( or )?", reply.text[-_TAIL:])
+    numbers = re.findall(f"#### ({_GSM8K_NUMBER})({_CONTINUED})?", normalise_unicode(reply.text[-_TAIL:]))
     if not numbers or numbers[-1][1]:
         return Grade(0.0, False, {"accuracy": 0.0})
     right = gsm8k_number(numbers[-1][0]) == gsm8k_number(reply.truth)

@@ -1,10 +1,12 @@
 """Rewards for a reply's length and for not repeating itself."""
 
 import math
+import re
 from typing import Any
 
 from vlm_grpo.data.boxes import fenced_blocks
 from vlm_grpo.rewards.reply import Grade, Reply
+from vlm_grpo.rewards.unicode import HAN
 
 _COSINE_TOKENS = 1024
 _RIGHT_ENOUGH = 0.7
@@ -25,7 +27,7 @@ def overlong_penalty(num_tokens: int, limit: int, buffer: int) -> float:
 def repetition(reply: Reply) -> Grade:
     items: list[Any] = _listed_boxes(reply.text)
     if not items:
-        words = reply.text.lower().split()
+        words = re.findall(rf"[{HAN}]{{1,2}}|[^\s{HAN}]+", reply.text.lower())  # Chinese has no spaces
         items = [tuple(words[start : start + _NGRAM]) for start in range(len(words) - _NGRAM + 1)]
     return Grade(len(set(items)) / len(items) - 1 if items else 0.0)
 
