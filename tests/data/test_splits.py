@@ -93,3 +93,11 @@ def test_a_data_set_without_a_held_out_split():
     assert "train, testmini" in check(data_file_paths="other", val_file_paths="other").error["fix"]
     result = succeed("check", "--data_only", data_file_paths="other/train@test", reward_funcs="accuracy")
     assert result.codes("warning") == ["setting-no-effect"]
+
+
+def test_a_separate_data_set_may_hold_out_its_train_split():
+    splits(train=slice(3)).save_to_disk("trained")
+    splits(train=slice(3, 5), extra=slice(5, 6)).save_to_disk("separate")
+    result = check(data_file_paths="trained", val_file_paths="separate")
+    assert result.codes("warning") == ["settings-inferred"] and "'train'" in result.stderr
+    assert result.json["held_out_rows"] == 2

@@ -12,7 +12,7 @@ from vlm_grpo.data.json_values import as_json_lines
 from vlm_grpo.data.jsonl import JsonLines, open_as_utf8
 from vlm_grpo.data.splits import SplitPart, parse_split
 from vlm_grpo.data.tables import DatasetRows, ParquetRows, is_saved_dataset
-from vlm_grpo.findings import Finding, InputError, excerpt
+from vlm_grpo.findings import Finding, InputError, Level, excerpt
 
 _DATA_SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json")
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json")
@@ -60,20 +60,25 @@ def split_name(name: str) -> tuple[Path, str | None]:
     return Path(source).expanduser(), split
 
 
-def open_containers(name: str, findings: list[Finding], held_out: bool = False) -> list[Container]:
+def open_containers(
+    name: str, findings: list[Finding], held_out: bool = False, is_trained_on: bool = False
+) -> list[Container]:
+    """`is_trained_on`: the training rows come from the same data set, so its split `train` is not held out."""
     path, text = split_name(name)
     if GeneratedRows.is_named(name):
         return [GeneratedRows(name, held_out)]
     containers = []
     for part in parse_split(text, name):
-        whole = _open_split(path, part.split, held_out, findings)
+        whole: list[Container]
+        if is_saved_dataset(path) or is_hub_name(path):
+            whole = [_open_dataset(path, part.split, held_out, is_trained_on, findings)]
+        else:
+            whole = _open_files(path, part.split, held_out, findings)
         containers += _sliced(whole, part, name) if part.is_slice else whole
     return containers
 
 
-def _open_split(path: Path, split: str | None, held_out: bool, findings: list[Finding]) -> list[Container]:
-    if is_saved_dataset(path) or is_hub_name(path):
-        return [_open_dataset(path, split, held_out, findings)]
+def _open_files(path: Path, split: str | None, held_out: bool, findings: list[Finding]) -> list[Container]:
     if path.is_dir():
         return [open_file(file) for file in _files_of_split(path, split, held_out, findings)]
     if split not in (None, "train") and path.exists():
@@ -82,11 +87,16 @@ def _open_split(path: Path, split: str | None, held_out: bool, findings: list[Fi
     return [open_file(path)]
 
 
-def _open_dataset(path: Path, split: str | None, held_out: bool, findings: list[Finding]) -> DatasetRows:
-    rows = DatasetRows(str(path), split or (_HELD_OUT_SPLITS if held_out else "train"))
+def _open_dataset(
+    path: Path, split: str | None, held_out: bool, is_trained_on: bool, findings: list[Finding]
+) -> DatasetRows:
+    held_out_splits = _HELD_OUT_SPLITS if is_trained_on else [*_HELD_OUT_SPLITS, "train"]
+    rows = DatasetRows(str(path), split or (held_out_splits if held_out else "train"))
     if held_out and not split and rows.has_splits:
-        message = f"The held-out rows are the split {rows.split!r}."
-        findings.append(Finding("note", "settings-inferred", message, "NAME@SPLIT names another.", str(path)))
+        message, fix = f"The held-out rows are the split {rows.split!r}.", "NAME@SPLIT names another."
+        is_doubtful = rows.split == "train" and not is_trained_on  # otherwise the overlap gets the warning
+        level: Level = "warning" if is_doubtful else "note"
+        findings.append(Finding(level, "settings-inferred", message, fix, str(path)))
     elif split not in (None, "train") and not rows.has_splits:
         message = f"@{split} has no effect: the folder holds one data set without splits, and all of it is read."
         fix = "Remove it. For a part of the rows, write a slice such as @train[:90%]."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -115,6 +116,7 @@ def _open(
     settings: Settings, names: list[str], folders: list[str], methods: list[str], held_out: bool = False
 ) -> Dataset:
     shared = _shared_options(settings)
+    trained = {os.path.realpath(split_name(name)[0]) for name in settings.data_file_paths}
     sources: list[Source] = []
     findings: list[Finding] = []
     for number, name in enumerate(names):
@@ -129,7 +131,7 @@ def _open(
                 raise _has_no_splits(name)
             sources += _listed_sources(path, options, folder, settings.order_seed, findings)
             continue
-        for container in open_containers(name, findings, held_out):
+        for container in open_containers(name, findings, held_out, os.path.realpath(path) in trained):
             if not is_meta(container):
                 sources.append(Source(container, options))
                 continue
