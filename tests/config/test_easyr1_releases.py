@@ -192,3 +192,9 @@ def test_a_reward_file_gets_text_if_only_text_works(tmp_path, expression, label,
     rows = [{"response": reply, "ground_truth": label} for reply in ("48", "12")]
     result = score(tmp_path, source, rows)
     assert (result.json["scores"], result.codes()) == (scores, codes)
+
+
+def test_a_section_that_yaml_reads_as_text_is_not_called_unknown(tmp_path):
+    (tmp_path / "config.yaml").write_text("data:\n  train_files:rows.jsonl\nworker:\n  rollout:\n    n: 5\n")
+    error = command("config", f"config={tmp_path / 'config.yaml'}").error
+    assert error["line"] == 1 and "a section of keys" in error["message"] and "space after" in error["fix"]

@@ -54,7 +54,11 @@ def read_given(config: ConfigFile | None, overrides: Sequence[str]) -> Given:
             for part in reversed(key.removeprefix(f"{mapping}.").split(".")):
                 value = {part: value}
             key = mapping
-        if key not in ALL_KEYS:
+        if _is_section(key):
+            message = f"{key} is a section of keys, and cannot be {excerpt(value)}."
+            fix = "Under it, write `name: value` lines, with a plain space after each colon."
+            unknown.append(place.finding(Finding("error", "setting-unknown", message, fix)))
+        elif key not in ALL_KEYS:
             fix = f"{did_you_mean(key, [*ALL_KEYS, *RENAMED])}Our own settings go beside EasyR1's as --flags."
             unknown.append(place.finding(Finding("error", "setting-unknown", f"Unknown key {excerpt(key)}.", fix)))
         if place.file and (earlier := given.places.get(key)) and RENAMED.keys() & {written, earlier.spelling}:
@@ -73,9 +77,12 @@ def _current_name(key: str) -> str:
     return key
 
 
+def _is_section(key: str) -> bool:
+    return any(known.startswith(f"{key}.") for known in ALL_KEYS)
+
+
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    is_section = any(known.startswith(f"{key}.") for known in ALL_KEYS)
-    if is_section and (value is None or isinstance(value, dict)):
+    if _is_section(key) and (value is None or isinstance(value, dict)):
         for name, inner in (value or {}).items():
             yield from _leaves(f"{key}.{name}", inner)
     else:
