@@ -160,6 +160,7 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
         console,
         stop,
         exact,
+        inputs.scorer.workers_peak_gb,
     )
     if checkpoint:
         console.say(f"Resuming from {checkpoint.path}")

@@ -63,6 +63,7 @@ class Trainer:
     console: Console
     stop: StopRequest
     exact: bool  # whether sampler and learner both compute in fp32
+    workers_peak_gb: Callable[[], float]
     groups: list[Group] = field(default_factory=list)
     _is_sampler_checked: bool = False
 
@@ -159,7 +160,7 @@ class Trainer:
         self.stop.release()
         if not self._is_mid_rollout():
             learner.end_rollout()
-        peaks = self.world.gather(peak_memory(learner.policy.device))
+        peaks = self.world.gather(peak_memory(learner.policy.device, self.workers_peak_gb()))
         return metrics | clock.metrics() | {name: max(one[name] for one in peaks) for name in peaks[0]}, updates
 
     def _check_sampler(self) -> None:

@@ -3,11 +3,12 @@
 import importlib.util
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 from vlm_grpo.findings import InputError, describe
 
@@ -40,9 +41,43 @@ def user_code(path: Path, subject: str, code: str) -> Iterator[None]:
 @cache
 def _import(path: Path) -> ModuleType:
     name = f"vlm_grpo_user_{len(sys.modules)}"
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path, loader=_UncachedLoader(name, str(path)))
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # for the modules beside it
+    _allow_imports_from(path.parent)
     spec.loader.exec_module(module)
     return module
+
+
+@cache
+def _allow_imports_from(folder: Path) -> None:
+    sys.path.append(str(folder))
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _NeighbourFinder(folder))
+
+
+class _UncachedLoader(SourceFileLoader):
+    """Python's bytecode cache goes by size and whole seconds, and so misses a quick edit of equal length."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+class _NeighbourFinder:
+    """Gives that loader to the modules and packages beside a user's file. Libraries keep their cache."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        package = self._folder / name.partition(".")[0]
+        module = package.with_name(f"{package.name}.py")
+        spec = PathFinder.find_spec(name, path, target) if package.is_dir() or module.is_file() else None
+        if not spec or type(spec.loader) is not SourceFileLoader:
+            return None
+        source = Path(spec.loader.path)
+        if source.resolve() != module.resolve() and not source.resolve().is_relative_to(package.resolve()):
+            return None
+        spec.loader = _UncachedLoader(name, str(source))
+        return spec

@@ -71,6 +71,7 @@ def check(settings: Settings) -> Iterator[Finding]:
 def unused(settings: Settings) -> list[tuple[object, str, str]]:
     """When which settings cannot matter, and why."""
     rewards = "reward_weights reward_method reward_by_source reward_function_kwargs reward_timeout"
+    rewards += " reward_workers"
     only_env = settings.env_of_all_rows and not adds_reward_funcs(settings)
     return [
         (settings.env == NO_ENVIRONMENT, FOR_EPISODES_ONLY, "env is none"),

@@ -163,6 +163,12 @@ class RewardSettings(Section):
     reward_plugin_timeout: float = setting(
         600.0, "Seconds that a reward file gets to load, and for each batch.", gt=0, free=True
     )
+    reward_workers: int | None = setting(
+        None, "Most processes a rank for built-in rewards. Default: its share of the cores.", ge=1, free=True
+    )
+    reward_plugin_workers: int = setting(
+        1, "Processes a rank for reward files. Each loads the files and scores some groups.", ge=1, free=True
+    )
 
 
 class SamplingSettings(Section):

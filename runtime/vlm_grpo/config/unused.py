@@ -7,6 +7,7 @@ from vlm_grpo.rewards.catalog import plugin_name
 
 _FILTER = "filter_key filter_low filter_high prompts_per_round max_try_make_batch"
 _WEIGHTS = "rollout_is_level rollout_is_mode rollout_is_mask_threshold rollout_is_veto_threshold"
+_FILES = "reward_type labels_as_text reward_plugin_workers"
 _HELD_OUT = (
     "eval_steps eval_on_start keep_best_checkpoint val_num_generations val_temperature val_top_p val_top_k "
     "val_max_rows val_generations_to_log"
@@ -59,7 +60,8 @@ def unused_settings(settings: Settings) -> dict[str, str]:
             "reward_method reward_by_source",
             "accuracy is not a reward",
         ),
-        (not any(map(plugin_name, s.reward_funcs)), "reward_type labels_as_text", "no reward is a file"),
+        (not any(map(plugin_name, s.reward_funcs)), _FILES, "no reward is a file"),
+        (all(map(plugin_name, s.reward_funcs)), "reward_workers", "no reward is built in"),
         (not held_out, _HELD_OUT, "there are no held-out rows"),
         (not held_out and s.eval_strategy != "no", "eval_strategy", "there are no held-out rows"),
         (not s.val_temperature, "val_top_p val_top_k", "val_temperature 0 is greedy"),

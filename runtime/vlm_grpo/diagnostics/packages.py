@@ -46,6 +46,7 @@ PACKAGES = (
     Package("pycocotools", "2.0.8", "import pycocotools.cocoeval"),
     Package("json-repair", "0.40", "import json_repair"),
     Package("httpx", "0.27", "import httpx"),
+    Package("psutil", "5.9", "import psutil"),
     Package("tensordict", "0.10", "import tensordict"),
     Package("num2words", "0.5", "import num2words"),
     Package(

@@ -80,6 +80,10 @@ class Environments:
         self._hopeless = 0
         self.report: Callable[[Finding], None] = lambda finding: print(finding, file=sys.stderr)
 
+    @property
+    def processes(self) -> list[RewardProcess]:
+        return [self._process] if self._process else []
+
     def source_of(self, name: str | None) -> str:
         return self._settings.env_classes.get(str(name), str(name))
 

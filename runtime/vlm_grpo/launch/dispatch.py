@@ -7,9 +7,10 @@ from contextlib import closing
 from vlm_grpo.cli.command import Outcome
 from vlm_grpo.config.resolve import Resolved, is_under_torchrun
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.cores import usable_cores
 from vlm_grpo.findings import Finding
 from vlm_grpo.interrupts import StopRequest
-from vlm_grpo.launch.job import Job, Seat, usable_cores
+from vlm_grpo.launch.job import Job, Seat
 from vlm_grpo.launch.node import Node
 from vlm_grpo.launch.ray_launcher import run_on_ray
 from vlm_grpo.launch.supervision import supervise

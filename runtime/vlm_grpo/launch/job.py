@@ -1,6 +1,5 @@
 """What ranks are asked to do, and what a launcher hears back. No torch."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -72,10 +71,6 @@ class NodeState:
     @property
     def has_failed(self) -> bool:
         return bool(self.failure) or any(r.has_failed or not (r.is_alive or r.result) for r in self.ranks)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def through_torchrun(word: str) -> str:

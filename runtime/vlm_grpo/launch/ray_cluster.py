@@ -12,9 +12,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.cores import usable_cores
 from vlm_grpo.findings import InputError, MissingDependency, describe, excerpt
 from vlm_grpo.interrupts import StopRequest
-from vlm_grpo.launch.job import usable_cores
 
 _CONNECT_SECONDS = 10
 _RESOURCES = {"cpu": "CPU", "cuda": "GPU", "xpu": "GPU", "npu": "NPU"}

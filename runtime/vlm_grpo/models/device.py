@@ -92,9 +92,9 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize()
 
 
-def peak_memory(device: torch.device) -> dict[str, float]:
+def peak_memory(device: torch.device, workers_gb: float = 0.0) -> dict[str, float]:
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peaks = {"memory/host_peak_gb": host / 1e9}
+    peaks = {"memory/host_peak_gb": host / 1e9 + workers_gb, "memory/workers_peak_gb": workers_gb}
     if device.type != "cpu":
         peaks["memory/device_peak_gb"] = torch.get_device_module(device).max_memory_allocated() / 1e9
     return peaks

@@ -67,7 +67,7 @@ class Rehearsal:
             "image_effect": self._image_effect(groups, measured),
             **self._step(groups),
         }
-        peaks = world.gather(peak_memory(self._learner.policy.device))
+        peaks = world.gather(peak_memory(self._learner.policy.device, self._scorer.workers_peak_gb()))
         return found | {name: max(one[name] for one in peaks) for name in peaks[0]}
 
     def _answer(self, examples: list[Example]) -> list[Group]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from vlm_grpo.config.episode_settings import adds_reward_funcs
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.cores import cores_of_rank
 from vlm_grpo.data.boxes import Frame, Syntax, View
 from vlm_grpo.data.example import Example
 from vlm_grpo.envs.pool import Environments
@@ -16,9 +17,9 @@ from vlm_grpo.rewards.builtin import BuiltinGraders, Unscored
 from vlm_grpo.rewards.catalog import GRADERS, METHODS, check_method, metric_name, plugin_name
 from vlm_grpo.rewards.debug_log import append_gradings, debug_log_path
 from vlm_grpo.rewards.extraction import last_answer
+from vlm_grpo.rewards.file_workers import FileWorkers
 from vlm_grpo.rewards.judge import JudgeFailed, judge_all, judge_url
 from vlm_grpo.rewards.plugins import function_plugin
-from vlm_grpo.rewards.process import RewardProcess, WorkerDied
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
 from vlm_grpo.rewards.shaping import cosine_length, overlong_penalty
 from vlm_grpo.rewards.task_reward import TaskRule
@@ -69,9 +70,11 @@ class Scorer:
         self._options = {"max_response_length": settings.max_completion_length, **settings.reward_function_kwargs}
         self._log = debug_log_path()
         self.builtin_rewards = [reward for reward in settings.reward_funcs if not plugin_name(reward)]
-        # Built-ins have a process of their own: killing it must not reset the state of a user's file.
-        self._builtins = BuiltinGraders(settings.reward_timeout, self._stop)
-        self._plugins: RewardProcess | None = None
+        # Built-ins have processes of their own: killing one must not reset the state of a user's file.
+        workers = settings.reward_workers or cores_of_rank()
+        self._builtins = BuiltinGraders(settings.reward_timeout, self._stop, workers)
+        self._files = FileWorkers(settings, self._stop)
+        self._peak_bytes = 0
         self._functions = {
             name: function_plugin(metric_name(name), one, settings.reward_type, settings.reward_function_kwargs)
             for name, one in (functions or {}).items()
@@ -101,7 +104,7 @@ class Scorer:
     def load_plugins(self) -> None:
         try:
             for reward in filter(plugin_name, self._settings.reward_funcs):
-                if reward not in self._functions and self._ask_plugin(reward, job="load") != "columns":
+                if reward not in self._functions and self._files.load(reward) != "columns":
                     self.easyr1_rewards.append(reward)
         except RunError as error:
             raise_errors(error.findings)
@@ -201,9 +204,13 @@ class Scorer:
     def close(self) -> None:
         self.environments.close()
         self._builtins.close()
-        if self._plugins:
-            self._plugins.close()
-        self._plugins = None
+        self._files.close()
+
+    def workers_peak_gb(self) -> float:
+        """The most memory that the workers of rewards and environments have held at any call of this."""
+        processes = [*self._builtins.processes, *self._files.processes, *self.environments.processes]
+        self._peak_bytes = max(self._peak_bytes, sum(process.memory_bytes() for process in processes))
+        return self._peak_bytes / 1e9
 
     def _values(
         self, reward: str, attempts: Sequence[Attempt], results: list[Result], scores: list[Score]
@@ -273,34 +280,12 @@ class Scorer:
         if reward in self._functions:
             return list(self._functions[reward].call(columns, truths, self._settings.reward_function_kwargs))
         try:
-            grades = self._ask_plugin(reward, job="call", columns=columns, truths=truths, seed=seed)
+            return list(self._files.call(reward, columns, truths, [id(one.example) for one in attempts], seed))
         except RunError as error:
             origins = list(dict.fromkeys(str(attempt.example.origin) for attempt in attempts))
             batch = ", ".join(origins[:8]) + (", ..." if len(origins) > 8 else "")
             error.findings = [replace(f, message=f"{f.message} (rows: {batch})") for f in error.findings]
             raise
-        return [grade and Grade(**grade) for grade in grades]
-
-    def _ask_plugin(self, reward: str, **request: Any) -> Any:
-        self._plugins = self._plugins or RewardProcess(self._stop)
-        limit, file = self._settings.reward_plugin_timeout, reward.removesuffix(f":{metric_name(reward)}")
-        request["reward_type"] = self._settings.reward_type
-        try:
-            return self._plugins.ask(
-                limit, reward=reward, keywords=self._settings.reward_function_kwargs, **request
-            )
-        except TimeoutError as error:
-            self.close()
-            message = f"The reward {metric_name(reward)} did not return within {limit:g} s."
-            raise RunError(
-                "reward-timeout", message, "Mend it, or raise --reward_plugin_timeout.", file
-            ) from error
-        except WorkerDied as error:
-            self.close()
-            message = f"The process of the reward {metric_name(reward)} ended with {error}."
-            raise RunError(
-                "reward-raised", message, "Look for a crash or a lack of memory in it.", file
-            ) from error
 
 
 def _is_right(grader: str, result: Grade | Unscored, part: str) -> bool:

@@ -4,7 +4,6 @@ import faulthandler
 import importlib
 import json
 import os
-import signal
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -14,6 +13,7 @@ from vlm_grpo.data.boxes import View
 from vlm_grpo.findings import Failure
 from vlm_grpo.rewards import maths
 from vlm_grpo.rewards.catalog import GRADERS
+from vlm_grpo.rewards.lifetime import end_with_trainer, kill_own_group, survive_stop_signals
 from vlm_grpo.rewards.plugins import load_plugin
 from vlm_grpo.rewards.reply import Reply
 from vlm_grpo.rewards.seeding import seed_libraries
@@ -44,10 +44,9 @@ def handle(request: dict[str, Any]) -> Iterator[Any]:
 
 
 def main() -> None:
-    # The trainer decides when to stop; a signal sent to the whole job must not fail its last step.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     requests, responses = os.fdopen(int(sys.argv[1])), os.fdopen(int(sys.argv[2]), "w")
+    survive_stop_signals()
+    end_with_trainer(requests.fileno())
     for line in requests:
         request = json.loads(line)
         # Ends a hung reward even when the trainer was killed and cannot.
@@ -58,3 +57,4 @@ def main() -> None:
         except Failure as failure:
             print(json.dumps({"failure": asdict(failure.findings[0])}), file=responses, flush=True)
         faulthandler.cancel_dump_traceback_later()
+    kill_own_group()
