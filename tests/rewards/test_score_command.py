@@ -166,6 +166,7 @@ def test_a_reply_that_the_judge_missed_gets_its_groups_mean(judge):
     with closing(Scorer(settings_of(reward_funcs="llm"))) as scorer:
         scores = scorer.score([Attempt(example, text) for text in ("kitten", "dog", "denied")])
     assert [score.total for score in scores] == [1, 0, 0.5]
+    assert [score.unscored for score in scores] == [False, False, True]
 
 
 def test_a_judge_that_always_fails_stops_everything_without_showing_the_key(scored, judge):

@@ -26,13 +26,18 @@ def run(arguments: list[str], console: Console) -> Outcome:
         raise InputError("bad-argument", "The file to score comes first.", "See `vlm-grpo score --help`.")
     resolved = resolve_and_report(arguments[1:], console)
     scored = score_file(Path(arguments[0]).expanduser(), resolved, console)
-    lines = [f"{score.total:.6g}\t{origin}" for origin, score in scored]
-    if len(scored) > 1:
-        console.say(f"Mean of {len(scored):,} rows: {fmean(score.total for _, score in scored):.6g}")
+    totals = [score.total if score.parts else None for _, score in scored]
+    lines = [
+        f"{'None' if total is None else format(total, '.6g')}\t{origin}"
+        for (origin, _), total in zip(scored, totals, strict=True)
+    ]
+    if len(numbers := [total for total in totals if total is not None]) > 1:
+        console.say(f"Mean of {len(numbers):,} rows: {fmean(numbers):.6g}")
     fields = {
-        "scores": [score.total for _, score in scored],
+        "scores": totals,
         "parts": [score.parts for _, score in scored],
         "timeouts": sum(score.timeouts for _, score in scored),
         "errors": sum(score.errors for _, score in scored),
+        "unscored": sum(score.unscored for _, score in scored),
     }
     return Outcome("\n".join(lines), fields)

@@ -116,6 +116,9 @@ class Results:
         if failed := sum(bool(sample.score.timeouts or sample.score.errors) for sample in self._samples):
             message = f"A reward timed out or failed on {failed:,} {of}, and did not count them as right."
             yield Finding("warning", "reward-unscored", message, "Raise --reward_timeout or --judge_timeout.")
+        if unscored := sum(sample.score.unscored and not sample.score.parts for sample in self._samples):
+            message = f"Every reward returned None for {unscored:,} {of}. The mean reward leaves them out."
+            yield Finding("warning", "reward-unscored", message, "Return a number from one reward.")
         if lost := [s.episode.problem for s in self._samples if s.episode and s.episode.problem]:
             message = (
                 f"The environment failed on {len(lost):,} {of}, which count as wrong: {excerpt(lost[0], 150)}."
@@ -152,7 +155,7 @@ class Results:
 
     def _reward_means(self) -> dict[str, float]:
         scores = [sample.score for sample in self._samples]
-        means = {"reward": fmean(score.total for score in scores)}
+        means = {"reward": fmean([score.total for score in scores if not score.unscored] or [0.0])}
         for name in dict.fromkeys(name for score in scores for name in score.parts):
             means[f"rewards/{name}"] = fmean(score.parts[name] for score in scores if name in score.parts)
         known: dict[str, list[float]] = {

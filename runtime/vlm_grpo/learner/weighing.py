@@ -32,13 +32,13 @@ def assign_advantages(groups: Sequence[Group], settings: Settings, beta: float) 
         rewards -= beta * kl
         metrics["kl"] = float(masked_mean(kl, mask, dim=1).mean())
     if settings.adv_estimator == "reinforce_plus_plus":
-        sound = mask * padded([[not c.failed] for c in completions])
+        scored = mask * padded([[c.has_reward] for c in completions])
         paid = rewards + padded([_paid_earlier(c) for c in completions])
-        by_token = _by_token(paid, sound, settings.gamma) * sound if sound.sum() > 1 else torch.zeros_like(mask)
+        by_token = _by_token(paid, scored, settings.gamma) * scored if scored.sum() > 1 else torch.zeros_like(mask)
         _store(completions, "token_advantages", by_token)
         advantages = masked_mean(by_token, mask, dim=1)
     else:
-        advantages = _among_the_sound(rewards.sum(dim=1).view(len(groups), -1), groups, settings).flatten()
+        advantages = _among_the_scored(rewards.sum(dim=1).view(len(groups), -1), groups, settings).flatten()
     for completion, advantage in zip(completions, advantages.tolist(), strict=True):
         completion.advantage = advantage
     return metrics | {"advantage_abs": float(advantages.abs().mean())}
@@ -72,8 +72,8 @@ def assign_loss_weights(groups: Sequence[Group], settings: Settings) -> dict[str
         }
     if settings.mask_truncated_completions:
         weights = weights * padded([[c.finished] for c in completions])
-    if any(c.failed for c in completions):
-        weights = weights * padded([[not c.failed] for c in completions])
+    if not all(c.has_reward for c in completions):
+        weights = weights * padded([[c.has_reward] for c in completions])
     if weights is not mask:
         _store(completions, "loss_weights", weights)
     return metrics
@@ -108,15 +108,15 @@ def _by_token(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
     return torch.zeros_like(advantages).scatter(1, order, advantages)
 
 
-def _among_the_sound(rewards: Tensor, groups: Sequence[Group], settings: Settings) -> Tensor:
-    """An episode whose environment failed is compared with nothing, and nothing with it."""
+def _among_the_scored(rewards: Tensor, groups: Sequence[Group], settings: Settings) -> Tensor:
+    """Failed episodes and unscored replies get no advantage and are left out of their group's baseline."""
     advantages = _by_group(rewards, groups, settings)
     for index, group in enumerate(groups):
-        sound = [number for number, completion in enumerate(group.completions) if not completion.failed]
-        if len(sound) < len(group.completions):
+        scored = [number for number, completion in enumerate(group.completions) if completion.has_reward]
+        if len(scored) < len(group.completions):
             advantages[index] = 0
-            if len(sound) >= (1 if settings.adv_estimator == "remax" else 2):
-                advantages[index, sound] = _by_group(rewards[None, index, sound], [group], settings)[0]
+            if len(scored) >= (1 if settings.adv_estimator == "remax" else 2):
+                advantages[index, scored] = _by_group(rewards[None, index, scored], [group], settings)[0]
     return advantages
 
 

@@ -57,6 +57,9 @@ def score_file(path: Path, resolved: Resolved, console: Console) -> list[tuple[O
             problems.add(
                 origin.warning("reward-unscored", "The reward timed out or failed.", "Raise --reward_timeout.")
             )
+        elif scores[index].unscored:
+            message = "Every reward returned None, so training would leave this reply out."
+            problems.add(origin.warning("reward-unscored", message, "To count it as wrong, return 0."))
     for finding in problems.findings():
         console.report(finding)
     return [(origin, scores[index]) for index, (origin, _) in enumerate(rows)]

@@ -1,8 +1,9 @@
 """Scoring a batch of replies with the rewards that the settings name."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean
+from statistics import fmean, mean
 from typing import Any
 
 from vlm_grpo.config.episode_settings import adds_reward_funcs
@@ -54,6 +55,7 @@ class Score:
     parsed: bool = True  # whether the built-in accuracy rewards found an answer
     correct: bool = False  # whether the task's reward found it right, which is more than scoring above 0
     judged: bool | None = None  # False: the task's reward is unknown or does not apply, so `correct` says nothing
+    unscored: bool = False  # no reward could score it, so `total` is only the mean of its group's other replies
 
 
 class Scorer:
@@ -150,14 +152,19 @@ class Scorer:
                 append_gradings(
                     self._log, name, ((a.example, a.text, v) for a, v in zip(attempts, values, strict=True))
                 )
-        for attempt, score in zip(attempts, scores, strict=True):
-            if not score.parts and not attempt.turns:
-                origin = attempt.example.origin
-                message = "Every reward returned None for a reply to this row."
-                raise RunError("reward-bad-result", message, "Return a number from one.", origin.file, origin.line)
-            self.penalise_overlong(attempt, score)
+        for place, (attempt, score) in enumerate(zip(attempts, scores, strict=True)):
+            own = ((reward, results[reward][place]) for reward in self._settings.reward_funcs)
+            score.unscored = not attempt.turns and all(self._says_nothing(*pair, attempt) for pair in own)
+            if not score.unscored:
+                self.penalise_overlong(attempt, score)
+        _give_group_means(attempts, scores)
         self._mark_correct(attempts, results, scores)
         return scores
+
+    def _says_nothing(self, reward: str, result: Result, attempt: Attempt) -> bool:
+        """A judge's outage says nothing about a reply. Hanging a built-in grader is the reply's own fault."""
+        grader = self.grader_name("accuracy" if reward == "length" else reward, attempt.example)
+        return result is None or (isinstance(result, str) and grader == "llm")
 
     def _mark_correct(
         self, attempts: Sequence[Attempt], results: Mapping[str, list[Result]], scores: list[Score]
@@ -286,6 +293,16 @@ class Scorer:
             batch = ", ".join(origins[:8]) + (", ..." if len(origins) > 8 else "")
             error.findings = [replace(f, message=f"{f.message} (rows: {batch})") for f in error.findings]
             raise
+
+
+def _give_group_means(attempts: Sequence[Attempt], scores: Sequence[Score]) -> None:
+    totals: defaultdict[int, list[float]] = defaultdict(list)
+    for attempt, score in zip(attempts, scores, strict=True):
+        if not score.unscored:
+            totals[id(attempt.example)].append(score.total)
+    for attempt, score in zip(attempts, scores, strict=True):
+        if score.unscored:
+            score.total = mean(totals[id(attempt.example)] or [0.0])  # exact when they are all equal
 
 
 def _is_right(grader: str, result: Grade | Unscored, part: str) -> bool:

@@ -118,8 +118,8 @@ def _labelled(groups: list[Group], pairs: _Pairs) -> list[Group]:
     for group, (_, task) in zip(groups, pairs, strict=False):
         group.row = task.row
     for index, greedy in zip(_baselined(pairs), groups[len(pairs) :], strict=True):
-        # When its environment failed, the group's own mean is the better baseline.
-        baseline = groups[index] if greedy.completions[0].failed else greedy
+        # When it has no reward, the group's own mean is the better baseline.
+        baseline = greedy if greedy.completions[0].has_reward else groups[index]
         groups[index].greedy_reward = fmean(completion.score.total for completion in baseline.completions)
     return groups[: len(pairs)]
 

@@ -60,6 +60,11 @@ class Completion:
         return self.episode is not None and self.episode.problem is not None
 
     @property
+    def has_reward(self) -> bool:
+        """Without one it gets no advantage, and is left out of its group's baseline and of the loss."""
+        return not (self.failed or self.score.unscored)
+
+    @property
     def turn_spans(self) -> list[range]:
         """Where each reply lies among the tokens."""
         if not self.observations:

@@ -75,7 +75,7 @@ class SampledRollouts:
     def _is_informative(self, group: Group) -> bool:
         low, high = self.settings.filter_low, self.settings.filter_high
         values = [
-            self._filter_value(completion.score) for completion in group.completions if not completion.failed
+            self._filter_value(completion.score) for completion in group.completions if completion.has_reward
         ]
         if not values:
             return False

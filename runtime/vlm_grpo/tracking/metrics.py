@@ -19,17 +19,22 @@ Metrics = dict[str, float]
 
 def reward_metrics(groups: Sequence[Group]) -> Metrics:
     completions = [completion for group in groups for completion in group.completions]
-    metrics = {"reward": fmean(c.score.total for c in completions)}
+    metrics = {"reward": fmean(_totals(completions) or [0.0])}
     for name in dict.fromkeys(name for c in completions for name in c.score.parts):
         metrics[f"rewards/{name}"] = fmean(c.score.parts[name] for c in completions if name in c.score.parts)
     return metrics | {
         "parse_rate": fmean(c.score.parsed for c in completions),
         "reward_timeouts": sum(c.score.timeouts for c in completions),
         "reward_errors": sum(c.score.errors for c in completions),
+        "reward_unscored": sum(c.score.unscored for c in completions),
         "completion_length": fmean(sum(c.loss_mask) for c in completions),
         "truncated_share": fmean(not c.finished for c in completions),
         **_episode_metrics(completions),
     }
+
+
+def _totals(completions: Sequence[Completion]) -> list[float]:
+    return [c.score.total for c in completions if not c.score.unscored]
 
 
 def _episode_metrics(completions: Sequence[Completion]) -> Metrics:
@@ -45,7 +50,7 @@ def _episode_metrics(completions: Sequence[Completion]) -> Metrics:
 
 def spread_metrics(groups: Sequence[Group]) -> Metrics:
     """Whether the groups hold anything to learn from."""
-    deviations = [stdev(c.score.total for c in g.completions) if len(g.completions) > 1 else 0.0 for g in groups]
+    deviations = [stdev(totals) if len(totals := _totals(g.completions)) > 1 else 0.0 for g in groups]
     return {
         "reward_std": fmean(deviations),
         "frac_reward_zero_std": fmean(deviation == 0 for deviation in deviations),
@@ -90,6 +95,8 @@ def rewards_summary(metrics: Metrics) -> str:
     parts = [f"{name[8:]} {value:.3f}" for name, value in metrics.items() if re.fullmatch("rewards/[^/]+", name)]
     if "episode/turns" in metrics:
         parts.append(f"turns {metrics['episode/turns']:.1f}")
+    if unscored := metrics.get("reward_unscored"):
+        parts.append(f"{unscored:.0f} unscored")
     return f"reward {metrics['reward']:.3f} ({', '.join(parts)})"
 
 
