@@ -36,3 +36,13 @@ def drop_unrelated_held_out_rows(layers: Layers) -> None:
         message = f"The recipe's training data is replaced, so its held-out rows, {held_out}, are not used."
         fix = "To validate, add --val_split_ratio 0.05 or --val_file_paths."
         layers.findings.append(Finding("warning", "settings-inferred", message, fix))
+
+
+def use_shipped_template(layers: Layers) -> None:
+    """`math.jinja` means `math`, unless the working directory has such a file."""
+    name = str(layers.values.get("format_prompt"))
+    if (stem := name.removesuffix(".jinja")) != name and stem in TEMPLATES and not Path(name).exists():
+        layers.values["format_prompt"] = stem
+        message = f"There is no {name} in {Path.cwd()}, so the shipped template {stem} is used."
+        fix = f"To use a file of your own, give its path. --format_prompt {stem} names the shipped one."
+        layers.findings.append(Finding("note", "settings-inferred", message, fix))

@@ -17,7 +17,7 @@ from vlm_grpo.config.flags import parse_flags
 from vlm_grpo.config.foreign import FOREIGN, OTHER_NAMES, judge_foreign
 from vlm_grpo.config.grpo_rec import translate_grpo_rec
 from vlm_grpo.config.layers import Layers, Place
-from vlm_grpo.config.recipes import drop_unrelated_held_out_rows, recipe_files
+from vlm_grpo.config.recipes import drop_unrelated_held_out_rows, recipe_files, use_shipped_template
 from vlm_grpo.config.rules import check_settings
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.config.unused import OUTRANKED_BY, unused_settings
@@ -80,6 +80,7 @@ def resolve_values(given: Mapping[str, Any], overrides: Sequence[str] = ()) -> R
     layers.add(kept | flags, {name: layers.place(name) for name in kept.keys() - flags.keys()})
     translate_grpo_rec(layers)
     drop_unrelated_held_out_rows(layers)
+    use_shipped_template(layers)
     return _validated(layers)
 
 
