@@ -18,6 +18,7 @@ from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.models.names import require_model_folder
 from vlm_grpo.preflight.label_form import choose_label_forms, sampled_rows
 from vlm_grpo.preflight.labels import LabelCheck
+from vlm_grpo.preflight.ranking import RankingCheck
 from vlm_grpo.preflight.rows import RunRows
 from vlm_grpo.ranks.world import World, joined_world
 from vlm_grpo.rewards.scorer import Scorer
@@ -83,7 +84,8 @@ def checked_inputs(resolved: Resolved, console: Console, world: World | None = N
         else:
             require_model_folder(str(settings.model_name_or_path))
         with opened_rows(resolved, stop, console) as (rows, scorer):
-            rows = rows.passing([LabelCheck(scorer, settings)], "Checking rows", settings, console)
+            checks = [LabelCheck(scorer, settings), RankingCheck(scorer)]
+            rows = rows.passing(checks, "Checking rows", settings, console)
             rows.for_training(settings, console)  # only to say early when there are too few
             raise_errors(console.errors)
             scorer.column_names = rows.columns

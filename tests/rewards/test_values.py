@@ -73,6 +73,7 @@ SAME = [
     (r"125\textnormal{ miles}", "125"),
     ("3 km", "3 km east"),
     ("X + 1", "1+x"),
+    ("b + a", "a+b"),
     (r"\begin{pmatrix}1\\2\end{pmatrix}+\begin{pmatrix}1\\2\end{pmatrix}", r"\begin{pmatrix}2\\4\end{pmatrix}"),
 ]
 DIFFERENT = [
@@ -94,6 +95,8 @@ DIFFERENT = [
     *[(text, "2") for text in ("不是2", "大于2", "2或3", "2或三", "2个以上", "负2", "2的平方")],
     ("x^2+3xy+y^2", "x^2+2xy+y^2"),
     ("x+2m", "x+2"),
+    ("a-b", "a+b"),
+    ("q - p", "p - q"),
     *[(text, "5") for text in ("2(3)", "5M", "5 bn", "5 millions", "5多", "5 below zero", "零下5度", "four")],
     ("2(0.5)", "2.5"),
     ("(2)(3)", "5"),
@@ -244,6 +247,27 @@ def test_only_the_value_counts(data, value, change, method):
 def test_integers_of_any_size(value, change, method):
     assert accuracy(method, f"{value:,}".translate(FULL_WIDTH), str(value)) == 1
     assert accuracy(method, f"{value + change:,}", str(value)) == 0
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 30), st.integers(1, 30), st.integers(1, 40), st.sampled_from(["", " "]))
+def test_only_the_polynomial_counts(a, b, power, space):
+    truth = f"x^2+{a + b}x+{a * b}"
+    factored = f"(x{space}+{space}{a}){space}({b}+x)"
+    assert accuracy("default", factored, truth) == 1
+    assert accuracy("default", f"{factored}+10^{{-{power}}}", truth) == 0
+
+
+@given(
+    st.lists(st.integers(1, 400), min_size=4, max_size=4),
+    st.integers(0, 3),
+    st.sampled_from([",", ", ", " , ", "，"]),
+    st.sampled_from(["", ".0"]),
+)
+def test_only_the_box_counts(sides, moved, comma, decimals):
+    box = [*sides[:2], sides[0] + sides[2], sides[1] + sides[3]]
+    assert accuracy("iou", f"[{comma.join(f'{value}{decimals}' for value in box)}]", str(box)) == 1
+    assert accuracy("iou", str([value + (place == moved) for place, value in enumerate(box)]), str(box)) < 1
 
 
 LETTERS = st.lists(st.sampled_from("ABCDEF"), min_size=2, unique=True)

@@ -44,6 +44,9 @@ def run(arguments: list[str], console: Console) -> Outcome:
 def _summary(report: dict[str, Any], console: Console) -> str:
     held_out, bad = report.get("held_out_rows", 0), report.get("bad_rows", 0)
     lines = [f"Rows: {report['rows']:,} usable, {held_out:,} held out, {bad:,} bad"]
+    for labels in report.get("labels", ()):
+        suited = labels["method"] or "a reward file"
+        lines.append(f"Labels: {labels['kind']} ({labels['rows']:,}), best graded by {suited}")
     if tokens := report.get("prompt_tokens"):
         lines.append(f"Prompt tokens: {tokens['min']} to {tokens['max']}, median {tokens['median']}")
     if memory := report.get("memory"):

@@ -18,6 +18,7 @@ from vlm_grpo.launch.dispatch import ranks_that_start, run_on_ranks
 from vlm_grpo.preflight.contact_sheet import draw_contact_sheet
 from vlm_grpo.preflight.ideal import IdealCheck
 from vlm_grpo.preflight.labels import LabelCheck
+from vlm_grpo.preflight.ranking import RankingCheck
 from vlm_grpo.preflight.rows import RunRows
 from vlm_grpo.ranks.world import World, joined_world
 from vlm_grpo.session import opened_rows
@@ -64,17 +65,22 @@ def _check_here(
         if (sheet := options.contact_sheet) and world.is_main:
             drawn = draw_contact_sheet(rows.training, settings.box_frame or "pixels", sheet)
             console.say(f"Drew {drawn} rows in {sheet}" if drawn else "No row has an image to draw.")
-        ideal = IdealCheck(scorer, settings, None)
-        checks = [LabelCheck(scorer, settings), *([ideal] if options.data_only else [])]
+        ideal, ranking = IdealCheck(scorer, settings, None), RankingCheck(scorer)
+        checks = [LabelCheck(scorer, settings), *([ideal] if options.data_only else []), ranking]
         rows = rows.passing(checks, "Checking rows", settings, console)
         scorer.column_names = rows.columns
-        report |= _counts(rows)
+        report |= {**_counts(rows), "labels": ranking.label_kinds()}
         if options.data_only:
             report |= _counts(rows.for_training(settings, console))
-            for finding in ideal.probe_outside_rewards():
-                console.report(finding)
+            _probe_outside_rewards(ideal, ranking, console)
             return False
-        return _check_with_model(settings, options, rows, scorer, world, console, report)
+        return _check_with_model(settings, options, rows, scorer, ranking, world, console, report)
+
+
+def _probe_outside_rewards(ideal: IdealCheck, ranking: RankingCheck, console: Console) -> None:
+    """Near misses say nothing new of a reward that fails on the ideal reply."""
+    for finding in ideal.probe_outside_rewards() or ranking.probe_reward_files(ideal.attempt):
+        console.report(finding)
 
 
 def _check_with_model(
@@ -82,6 +88,7 @@ def _check_with_model(
     options: CheckOptions,
     rows: RunRows,
     scorer: Scorer,
+    ranking: RankingCheck,
     world: World,
     console: Console,
     report: dict[str, Any],
@@ -99,8 +106,7 @@ def _check_with_model(
     source, encoder = open_model(settings)
     measured = measure_rows(rows, encoder, scorer, settings, console)
     report |= {**_counts(measured.rows), "prompt_tokens": measured.prompts.statistics()}
-    for finding in measured.ideal.probe_outside_rewards():
-        console.report(finding)
+    _probe_outside_rewards(measured.ideal, ranking, console)
     if not measured.prompts.worst:
         return False
     report["steps"] = count_steps(settings, len(measured.rows.training))

@@ -39,7 +39,7 @@ class IdealCheck(RowCheck):
     def check_chunk(self, rows: Sequence[Row]) -> None:
         rows = [row for row in rows if not row.example.env]  # nobody knows an episode's ideal replies
         self._probed += rows[: _PROBED_ROWS - len(self._probed)]
-        attempts = [self._attempt(row, self._ideal_text(row)) for row in rows]
+        attempts = [self.attempt(row, self._ideal_text(row)) for row in rows]
         for row, attempt in zip(rows, attempts, strict=True):
             if len(attempt.token_ids) > self._settings.max_completion_length and self._scorer.builtin_rewards:
                 self._too_long = self._too_long or [row]
@@ -90,9 +90,7 @@ class IdealCheck(RowCheck):
 
     def _tells_apart(self, reward: str, rows: list[Row]) -> bool:
         def scores(texts: list[str]) -> list[float]:
-            results = self._scorer.results(
-                reward, [self._attempt(*pair) for pair in zip(rows, texts, strict=True)]
-            )
+            results = self._scorer.results(reward, [self.attempt(*pair) for pair in zip(rows, texts, strict=True)])
             return [result.score if isinstance(result, Grade) else 0.0 for result in results]
 
         wrong = scores(["I cannot tell."] * len(rows))
@@ -149,7 +147,8 @@ class IdealCheck(RowCheck):
             row.sizes[0], self._encoder.image_cost(row.sizes[0]).resized if self._encoder else None
         )
 
-    def _attempt(self, row: Row, text: str) -> Attempt:
+    def attempt(self, row: Row, text: str) -> Attempt:
+        """The reply as the rewards would get it from the sampler."""
         attempt = Attempt(row.example, text, view=self._view(row))
         if not self._encoder:
             # Without the model, reward files get the grid that Qwen's 14-pixel patches would give.

@@ -8,7 +8,7 @@ from vlm_grpo.data.example import Example, Origin
 from vlm_grpo.findings import Finding
 from vlm_grpo.preflight.environments import EnvironmentCheck
 from vlm_grpo.preflight.scan import Row, RowCheck
-from vlm_grpo.rewards.catalog import GRADERS
+from vlm_grpo.rewards.catalog import GRADERS, METHODS
 from vlm_grpo.rewards.scorer import Scorer
 
 _LABEL_FRAMES: tuple[Frame, ...] = ("unit", "pixels", "norm1000")
@@ -58,7 +58,7 @@ class LabelCheck(RowCheck):
                 self._count(f"unasked {name}", example)
         if any(GRADERS[name].boxes for name in names):
             self._check_boxes(row)
-        elif row.sizes and {"default", "all_match"} & set(names) and _looks_like_boxes(example.answer):
+        elif row.sizes and (METHODS.keys() - {"llm"}) & set(names) and _looks_like_boxes(example.answer):
             self._count("boxes as text", example)
 
     def conclusions(self) -> list[Finding]:

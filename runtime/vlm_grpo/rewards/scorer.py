@@ -20,6 +20,7 @@ from vlm_grpo.rewards.debug_log import append_gradings, debug_log_path
 from vlm_grpo.rewards.extraction import last_answer
 from vlm_grpo.rewards.file_workers import FileWorkers
 from vlm_grpo.rewards.judge import JudgeFailed, judge_all, judge_url
+from vlm_grpo.rewards.label_kinds import kind_of
 from vlm_grpo.rewards.plugins import function_plugin
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
 from vlm_grpo.rewards.shaping import cosine_length, overlong_penalty
@@ -136,7 +137,11 @@ class Scorer:
                 judge_url()
             if not GRADERS[name].can_grade(example.answer):
                 message = f"The answer {excerpt(example.answer)} cannot be graded by {name}."
-                raise example.origin.error("label-unusable", message, f"{name} needs {GRADERS[name].label_shape}.")
+                fix = f"{name} needs {GRADERS[name].label_shape}."
+                suited = kind_of(example.answer, example.question).method
+                if suited and suited != name and GRADERS[suited].can_grade(example.answer):
+                    fix += f" The method {suited} suits a label like this one."
+                raise example.origin.error("label-unusable", message, fix)
 
     def score(self, attempts: Sequence[Attempt], seed: int = 0) -> list[Score]:
         scores = [Score() for _ in attempts]

@@ -29,6 +29,8 @@ _YES, _NO = "是的?|对的?|有的?|正确", "否|不|不是的?|不对|没有|
 _CHINESE_VERDICT = re.compile(f"(?<![{HAN}])(?:答案[是为]?)?(?:({_YES})|{_NO})(?![{HAN}])")
 _BARE_VERDICT = re.compile(f"yes|no|true|false|{_YES}|{_NO}")
 _NEGATION = re.compile(r"\b(?:not|no|never)\b|n't|不是|并非|没有")
+# A digit, a command, or an operator between variables. Not a slash, because of n/a.
+_MATHS = re.compile(r"[\d\\π]|\b[a-z]\)? ?[-+*^=] ?\(?[a-z]\b")
 _SHORT_ANSWER_WORDS = 6
 TOLERANCE = 0.05  # that of ChartQA's relaxed accuracy
 
@@ -118,12 +120,11 @@ def best_fitting(reply: Reply) -> Grade:
     if letter := labelled_choice(reply.truth):
         chosen = choice_letter(answer)
         return Grade(float(chosen == letter and not _names_another(answer, reply.truth))) if chosen else UNPARSED
-    if re.search(r"[\d\\π]", truth):
-        if _is_quantity(truth):
-            right = same_quantity(answer, reply.truth)
-            return Grade(float(right), parsed=right or bool(re.search(r"[\d\\π]", cleaned)))
-        if _numbers(cleaned) != _numbers(truth) or words_disagree(cleaned, truth):
-            return Grade(0.0)  # "gate 12" is no nearer to "gate 13" than to any other gate
+    if is_formula(truth):
+        right = same_quantity(answer, reply.truth)
+        return Grade(float(right), parsed=right or bool(_MATHS.search(cleaned)))
+    if _MATHS.search(truth) and (_numbers(cleaned) != _numbers(truth) or words_disagree(cleaned, truth)):
+        return Grade(0.0)  # "gate 12" is no nearer to "gate 13" than to any other gate
     if (number := spelled_number(truth)) and (cleaned.isdigit() or spelled_number(cleaned)):
         return Grade(float(same_quantity(answer, number)))
     is_denial = bool(_NEGATION.search(cleaned)) and not _NEGATION.search(truth)
@@ -152,6 +153,11 @@ def _names_another(answer: str, truth: str) -> bool:
     """`E. faecalis` shares its letter with `E. coli`, and is not that choice."""
     given, true = (re.fullmatch(r"[A-Z]\. (.+)", normalise_unicode(text)) for text in (answer, truth))
     return bool(given and true and fuzz.partial_ratio(given[1].lower(), true[1].lower()) < 80)
+
+
+def is_formula(truth: str) -> bool:
+    """Whether `default` compares this cleaned label by value."""
+    return bool(_MATHS.search(truth)) and _is_quantity(truth)
 
 
 def _is_quantity(truth: str) -> bool:
