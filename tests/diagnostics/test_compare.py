@@ -5,6 +5,7 @@ import yaml
 
 from tests.support import logs
 from tests.support.logs import run_folder, steps_of
+from tests.support.rows import write_jsonl
 from tests.support.running import command, succeed
 
 BASE = steps_of([0.3] * 10, [0.0] * 10, **{"time/step": 10.0})
@@ -86,3 +87,18 @@ def test_xtuners_checks_hold_our_run_against_its_tracker(tmp_path):
 def test_a_wrong_check_is_bad_input(tmp_path, check):
     result = compared(tmp_path, {}, check)
     assert result.status == 2 and "METRIC:METHOD" in result.error["fix"]
+
+
+def test_a_held_out_reward_is_checked_where_there_is_no_accuracy(tmp_path):
+    for name, reward in (("run", 0.0), ("base", 0.167)):
+        write_jsonl(run_folder(tmp_path / name, BASE) / "validation.jsonl", [{"step": 10, "reward": reward}])
+    result = command("compare", tmp_path / "run", tmp_path / "base")
+    assert result.status == 1 and result.error["message"].startswith("val/reward is beyond 0.1")
+    result = succeed("compare", tmp_path / "run", tmp_path / "base/metrics.jsonl")
+    assert result.codes("warning") == ["metric-missing"]
+
+
+def test_rows_that_were_logged_at_other_steps_are_pointed_out(tmp_path):
+    for every in (1, 10):
+        (tmp_path / f"{every}.log").write_text(logs.vlm_r1(BASE, every))
+    assert succeed("compare", tmp_path / "1.log", tmp_path / "10.log").codes("warning") == ["steps-differ"]

@@ -1,6 +1,8 @@
 """Each trainer's logs, in the states in which people keep them."""
 
 import gzip
+import json
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -21,6 +23,9 @@ FORMS = {
     logs.easyr1: "EasyR1",
     logs.easyr1_file: "EasyR1",
     logs.verl: "EasyR1",
+    logs.swift: "ms-swift",
+    logs.swift_file: "ms-swift",
+    logs.megatron_swift: "ms-swift",
     logs.xtuner: "XTuner",
     logs.xtuner_file: "XTuner",
 }
@@ -48,7 +53,7 @@ def test_each_form_gets_the_verdict_of_its_numbers(tmp_path, form, verdict):
 
 
 @pytest.mark.parametrize("keep", KEEPING)
-@pytest.mark.parametrize("form", [logs.vlm_r1, logs.easyr1, logs.xtuner])
+@pytest.mark.parametrize("form", [logs.vlm_r1, logs.easyr1, logs.xtuner, logs.plain_verl, logs.megatron_swift])
 def test_a_log_as_it_is_really_kept_reads_like_a_clean_one(tmp_path, form, keep):
     text = form(RUNS["learning"]) + logs.traceback("ZeroDivisionError: division by zero")
     clean, kept = diagnosed(tmp_path, text).json, diagnosed(tmp_path, KEEPING[keep](text)).json
@@ -67,6 +72,61 @@ def test_the_values_arrive_under_our_names(tmp_path):
     diagnosed(tmp_path, logs.xtuner(RUNS["learning"]))
     history = read_history(tmp_path / "train.log")
     assert history.steps[-1]["time/step"] == 61.2 and history.held_out[-1] == {"step": 30, "accuracy": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("key", "name"),
+    [
+        ("val/test_score/{}", "reward"),
+        ("val-core/{}/reward/mean@1", "reward"),
+        ("val-core/{}/acc/mean@4", "rewards/acc"),
+    ],
+)
+def test_verls_held_out_scores_are_the_mean_over_its_data_sources(tmp_path, key, name):
+    def scores(step, sums, shapes):
+        return f"step:{step} - {key.format('my/sums')}:{sums} - {key.format('shapes')}:np.float64({shapes})\n"
+
+    text = scores(0, 0.2, 0.4) + logs.plain_verl(RUNS["learning"]) + scores(30, 0.5, 0.8)
+    result = diagnosed(tmp_path, text)
+    assert (result.json["verdict"], result.json["trainer"], result.codes()) == ("learning", "verl", [])
+    assert f"Held-out {name} went from 0.3 to 0.65" in result.json["evidence"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{n},0.{n}1,0.01",
+        "Global step {n}: {{'policy_loss': 0.0{n}, 'reward': 0.{n}1}}",
+        "it {n} | mean_reward=0.{n}1",
+        "{{'loss': 0.{n}1, 'grad_norm': 1.5, 'epoch': 0.1}}",
+        "{{'loss': 0.{n}1, 'rewards/chosen': {n}.5, 'rewards/rejected': -0.{n}, 'rewards/margins': {n}.6}}",
+    ],
+    ids=["csv", "other keys", "other form", "supervised", "dpo"],
+)
+def test_a_format_that_is_not_known_is_called_that(tmp_path, line):
+    result = diagnosed(tmp_path, "".join(f"{line.format(n=n)}\n" for n in range(1, 31)))
+    assert (result.json["verdict"], result.codes()) == ("unclear", ["log-format-unknown"])
+    log = tmp_path / "train.log"
+    assert "log-format-unknown" in set(command("compare", log, log).codes()) & set(succeed("report", log).codes())
+
+
+def test_a_log_that_has_only_printed_its_settings_is_not_of_an_unknown_format(tmp_path):
+    result = diagnosed(tmp_path, "reward_weight: 1.0\nkl_loss_coef: 0.01\nloss_scale: 1.0\nLoading the model\n")
+    assert (result.json["verdict"], result.codes()) == ("too_early", [])
+
+
+def test_quoted_numbers_and_no_break_spaces_read_like_plain_ones(tmp_path):
+    text = logs.swift_file(RUNS["learning"])
+    assert diagnosed(tmp_path, re.sub(r": ([-\d.e]+)", r': "\1"', text)).json == diagnosed(tmp_path, text).json
+    text = logs.megatron_swift(RUNS["learning"])
+    assert diagnosed(tmp_path, text.replace(" ", "\xa0")).json == diagnosed(tmp_path, text).json
+
+
+def test_verls_file_logger_is_read(tmp_path):
+    scores = enumerate(logs.curve(0.3, 0.6), start=1)
+    lines = ({"step": 5 * n, "data": {"critic/score/mean": score}} for n, score in scores)
+    result = diagnosed(tmp_path, "".join(f"{json.dumps(line)}\n" for line in lines)).json
+    assert (result["verdict"], result["evidence"][0]) == ("learning", "Steps logged by verl: 30, up to step 150")
 
 
 def test_steps_come_from_the_bar_and_a_restart_replaces_what_it_repeats(tmp_path):
@@ -108,6 +168,7 @@ def test_a_long_log_is_streamed_and_its_lines_are_counted(tmp_path):
     ("name", "form"),
     [
         ("checkpoint-30/trainer_state.json", logs.trainer_state),
+        ("v0-20260105-100000/logging.jsonl", logs.swift_file),
         ("experiment_log.jsonl", logs.easyr1_file),
         ("20260105/logs/exp_tracking/tracker.jsonl", logs.xtuner_file),
     ],

@@ -41,7 +41,7 @@ def course(run, tmp_path):
         ({"reward_funcs": ["{tmp}/mine.py:guess", "{tmp}/mine.py:tidy_format"]}, "format_only", "format-only"),
         ({"learning_rate": 1, "max_steps": 8}, "diverged", "kl-exploding"),
         ({"learning_rate": 1e30}, "diverged", "non-finite"),
-        ({"reward_funcs": "{tmp}/mine.py:guess", "max_steps": 16}, "no_signal", None),
+        ({"reward_funcs": "{tmp}/mine.py:guess", "max_steps": 16}, "too_early", None),
     ],
     ids=["healthy", "dead", "format only", "runaway", "overflow", "random reward"],
 )

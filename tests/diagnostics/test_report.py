@@ -187,3 +187,16 @@ def test_a_long_log_gives_a_small_page_that_keeps_its_spikes(tmp_path):
 def test_wrong_options_are_bad_input_and_write_nothing(tmp_path, values):
     folder = folder_with(tmp_path, [group([reply("cat")])])
     assert command("report", folder, **values).status == 2 and not list(folder.glob("*.html"))
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "figure"),
+    [
+        ([0.1, 0.5, 0.3, 0.9], "Reward: accuracy, mean of all steps0.45"),
+        ([0.1, *[0.3, 0.5] * 7, 0.9], "Reward: accuracy0.34 → 0.50 (within noise)"),
+        ([0.2] * 20 + [0.8] * 20 + [0.4] * 20, "Reward: accuracy0.20 → peak 0.80 → 0.40"),
+    ],
+)
+def test_the_headline_is_never_two_single_steps(tmp_path, accuracy, figure):
+    folder = run_folder(tmp_path, logs.steps_of(accuracy), finished=True)
+    assert figure in page_of(folder).text

@@ -49,6 +49,7 @@ ERRORS = {
     "version-conflict": "ImportError: cannot import name 'is_flash_attn_greater_or_equal_2_10'",
     "dependency-missing": "ModuleNotFoundError: No module named 'qwen_vl_utils'",
     "process-killed": "run.sh: line 9: 41233 Killed                  python train.py",
+    "process-aborted": "[C 77 77] core_worker.cc:50: Check failed: is_alive",
     "worker-died": "ray.exceptions.ActorDiedError: The actor died unexpectedly before finishing this task.",
 }
 TORCHRUN = (

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
-from vlm_grpo.diagnostics.history import History, reward_names
+from vlm_grpo.diagnostics.history import History
+from vlm_grpo.diagnostics.reward_roles import roles_in
 from vlm_grpo.diagnostics.verdict import diagnose
+from vlm_grpo.rewards.task_reward import TaskRule
 
 from tests.support.logs import RUNS, curve, run_folder, steps_of, traceback, vlm_r1
 from tests.support.rows import write_jsonl
@@ -26,7 +28,26 @@ def verdicts(rewards_of, steps):
 @pytest.mark.parametrize("steps", [20, 120])
 @pytest.mark.parametrize("noise", NOISES)
 def test_noise_is_neither_learning_nor_divergence(noise, steps):
-    assert verdicts(NOISES[noise], steps).count("too_early" if steps < 100 else "no_signal") >= 196
+    """Noise this large can hide a slow gain for 120 steps, so a plateau is named only in the runs that show it."""
+    found = verdicts(NOISES[noise], steps)
+    assert found.count("too_early") + found.count("no_signal") * (steps > 100) >= 196
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_a_slow_gain_under_that_noise_is_not_called_a_plateau(noise):
+    found = verdicts(lambda draw, steps: NOISES[noise](draw, steps) + np.linspace(0, 0.1, steps), 120)
+    assert found.count("too_early") + found.count("learning") >= 196
+
+
+@pytest.mark.parametrize(("deviation", "steps"), [(0.02, 120), (0.1, 600)])
+def test_a_plateau_is_named_once_a_gain_is_ruled_out(deviation, steps):
+    found = verdicts(lambda draw, steps: draw.normal(0.5, deviation, steps), steps)
+    assert found.count("no_signal") >= 180 and found.count("no_signal") + found.count("too_early") >= 196
+
+
+def test_a_slight_drift_of_the_task_does_not_hide_that_only_the_format_is_learned(tmp_path):
+    rows = steps_of(curve(0.31, 0.31, 150, seed=2), curve(0.1, 0.95, 150, seed=1))
+    assert succeed("diagnose", run_folder(tmp_path, rows)).json["verdict"] == "format_only"
 
 
 def test_a_gain_of_four_deviations_is_seen_in_24_steps():
@@ -45,11 +66,16 @@ def test_a_gain_that_readable_replies_account_for_is_format(tmp_path, right, ver
     assert succeed("diagnose", run_folder(tmp_path, rows)).json["verdict"] == verdict
 
 
+def sorted_rewards(names):
+    roles = roles_in([{f"rewards/{name}": 1 for name in names}], TaskRule())
+    return [[name[8:] for name in names] for names in (roles.task, roles.shape)]
+
+
 def test_rewards_are_sorted_into_task_and_shape():
     names = "odLength iou_reward rec_format length geo3k geo3k/accuracy geo3k/format mine mine/words FormatReward"
-    task, shape = reward_names([{f"rewards/{name}": 1 for name in names.split()}])
-    assert [name[8:] for name in task] == ["odLength", "iou_reward", "geo3k/accuracy", "mine"]
-    assert [name[8:] for name in shape] == ["rec_format", "length", "geo3k/format", "FormatReward"]
+    task, shape = sorted_rewards(names.split())
+    assert task == ["odLength", "iou_reward", "geo3k/accuracy", "mine"]
+    assert shape == ["rec_format", "length", "geo3k/format", "FormatReward"]
 
 
 @pytest.mark.parametrize(
@@ -57,14 +83,25 @@ def test_rewards_are_sorted_into_task_and_shape():
     [
         (steps_of(curve(0.4, 0.4), learning_rate=0), "no_signal", ["no-learning"]),
         (steps_of(curve(0.4, 0.4), grad_norm=0), "no_signal", ["no-gradient"]),
-        (steps_of(curve(0.4, 0.4)), "no_signal", []),
+        (steps_of(curve(0.4, 0.4, 120)), "no_signal", []),
+        (steps_of(curve(0.4, 0.4)), "too_early", []),
         (steps_of(curve(0.6, 0.45)), "no_signal", []),
         (steps_of(curve(0.4, 0.4), kl=curve(0, 9)), "diverged", ["kl-exploding"]),
         (steps_of(curve(0.2, 0.9), kl=curve(0, 4)), "learning", ["kl-exploding"]),
         (steps_of(curve(0.2, 0.9), truncated_share=0.8), "learning", ["replies-truncated"]),
         (steps_of(curve(0.2, 1, 20) + [1] * 10, reward_std=[0.2] * 20 + [0] * 10), "learning", ["no-signal"]),
     ],
-    ids=["no rate", "no gradient", "plateau", "falling", "runaway", "far but better", "cut", "solved"],
+    ids=[
+        "no rate",
+        "no gradient",
+        "plateau",
+        "short",
+        "falling",
+        "runaway",
+        "far but better",
+        "cut",
+        "solved",
+    ],
 )
 def test_other_courses_of_a_run(tmp_path, rows, verdict, codes):
     result = succeed("diagnose", run_folder(tmp_path, rows, finished=True))
@@ -76,8 +113,8 @@ def test_other_courses_of_a_run(tmp_path, rows, verdict, codes):
     [(0.7, "learning", []), (0.55, "no_signal", []), (0.3, "no_signal", ["held-out-falls"])],
 )
 def test_held_out_accuracy_counts_when_it_is_beyond_chance(tmp_path, after, verdict, codes):
-    folder = run_folder(tmp_path, steps_of(curve(0.4, 0.4)), finished=True)
-    scores = [{"step": 0, "rows": 200, "accuracy": 0.5}, {"step": 30, "rows": 200, "accuracy": after}]
+    folder = run_folder(tmp_path, steps_of(curve(0.4, 0.4, 120)), finished=True)
+    scores = [{"step": 0, "rows": 200, "accuracy": 0.5}, {"step": 120, "rows": 200, "accuracy": after}]
     write_jsonl(folder / "validation.jsonl", scores)
     result = succeed("diagnose", folder)
     assert (result.json["verdict"], result.codes()) == (verdict, codes)
@@ -142,8 +179,7 @@ def test_a_damaged_line_is_named_and_one_being_written_is_not(tmp_path):
 def test_a_word_for_the_task_wins_over_one_for_shape():
     task = ["length_estimate_accuracy", "correct_length", "giou_with_penalty"]
     shape = ["repetitious_length", "incorrect_format", "correct_format", "format_accuracy"]
-    found = reward_names([{f"rewards/{name}": 1 for name in task + shape}])
-    assert [[name[8:] for name in names] for names in found] == [task, shape]
+    assert sorted_rewards(task + shape) == [task, shape]
 
 
 @pytest.mark.parametrize(("end", "verdict"), [(0.34, "no_signal"), (0.95, "learning")])

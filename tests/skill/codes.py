@@ -14,7 +14,7 @@ _FAILURES = ("Failure", "InputError", "RunError", "MissingDependency")
 # Every other hyphenated word of the source counts as a code, however it reaches a finding.
 _NOT_CODES = {
     *("all-linear", "hf-step", "demo-data", "log-prob", "sub-skills", "text-generation", "image-text-to-text"),
-    *("math-verify", "json-repair", "flash-attn", "vllm-ascend", "torch-npu", "vlm-grpo"),
+    *("math-verify", "json-repair", "flash-attn", "vllm-ascend", "torch-npu", "vlm-grpo", "ms-swift"),
     *("flash-linear-attention", "causal-conv1d", "auto-fit"),
     *("cpus-per-task", "ntasks-per-node", "job-name"),  # sbatch's options
     *("served-model-name", "generation-config", "tensor-parallel-size", "gpu-memory-utilization"),  # vLLM's

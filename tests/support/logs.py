@@ -100,6 +100,38 @@ def verl(rows):
     return "".join(line(n, row) for n, row in enumerate(rows, start=1))
 
 
+def plain_verl(rows):
+    """verl logs the total alone, and rounds the learning rate to 0."""
+    text = ""
+    for n, row in enumerate(rows, start=1):
+        values = {"actor/grad_norm": row["grad_norm"], "actor/lr": 1e-6, "critic/score/mean": row["reward"]}
+        values |= {"critic/advantages/max": row["reward_std"], "timing_s/gen": 20}
+        text += f"{RAY}step:{n} - " + " - ".join(f"{name}:{value:.3f}" for name, value in values.items()) + "\n"
+    return text
+
+
+def swift_file(rows, every=1):
+    numbered = ({"global_step/max_steps": f"{n * every}/4000"} for n in range(1, len(rows) + 1))
+    return "".join(json.dumps(_trl_row(row) | step) + "\n" for row, step in zip(rows, numbered, strict=True))
+
+
+def swift(rows):
+    """Its bar has a caption, and its rows carry their own step."""
+    return "".join(
+        f"Train:   1%|▏ | {n}/4000 [00:10<9:00:00]\r{_trl_row(row) | {'global_step/max_steps': f'{n}/4000'}}\n"
+        for n, row in enumerate(rows, start=1)
+    )
+
+
+def megatron_swift(rows):
+    def line(n, row):
+        spaced = {"grad_norm": "grad norm", "learning_rate": "learning rate"}
+        fields = "".join(f" {spaced.get(name, name)}: {value:.6E} |" for name, value in _trl_row(row).items())
+        return f" [2026-01-05 10:00:00] iteration {n:8d}/{4000:8d} | consumed samples: {64 * n:12d} |{fields}\n"
+
+    return "".join(line(n, row) for n, row in enumerate(rows, start=1))
+
+
 def xtuner(rows):
     return "".join(
         f"[XTuner][RLTrainer][2026-01-05 10:00:00][INFO] Train step {n}/45\n"

@@ -15,7 +15,14 @@ _PARSER.add_argument(
     "run",
     type=Path,
     metavar="RUN_OR_LOG",
-    help="a run folder, console log or metrics file of vlm-grpo, VLM-R1, TRL, EasyR1 or XTuner",
+    help="a run folder, console log or metrics file of vlm-grpo, VLM-R1, TRL, EasyR1, verl, ms-swift or XTuner",
+)
+_PARSER.flag(
+    "task_reward",
+    nargs="+",
+    default=(),
+    metavar="NAME",
+    help="the reward that is the task's, if the names do not say",
 )
 _PARSER.flag(
     "expect",
@@ -32,7 +39,7 @@ def help_text() -> str:
 
 def run(arguments: list[str], console: Console) -> Outcome:
     options = _PARSER.parse_args(arguments)
-    history = read_history(options.run)
+    history = read_history(options.run, options.task_reward)
     diagnosis = diagnose(history)
     for finding in diagnosis.findings:
         console.report(finding)

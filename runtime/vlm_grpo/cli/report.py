@@ -3,6 +3,7 @@ from typing import get_args
 
 from vlm_grpo.cli.command import Outcome, Parser
 from vlm_grpo.data.boxes import Frame
+from vlm_grpo.diagnostics.reward_roles import unknown_task
 from vlm_grpo.diagnostics.sources import read_history
 from vlm_grpo.diagnostics.verdict import diagnose
 from vlm_grpo.report.page import ReportOptions, write_report
@@ -18,6 +19,7 @@ _PARSER.flag("steps", type=int, nargs="+", default=(), metavar="N", help="defaul
 _PARSER.flag("groups", type=int, default=ReportOptions.groups, help="groups of each step; default: %(default)s")
 _PARSER.flag("base_dir", type=Path, metavar="DIR", help="where the run's relative paths start, if it has moved")
 _PARSER.flag("reply_box_frame", choices=get_args(Frame), help="default: the run's, or its model family's")
+_PARSER.flag("task_reward", nargs="+", default=(), metavar="NAME", help="as for diagnose")
 
 
 def help_text() -> str:
@@ -36,10 +38,11 @@ def run(arguments: list[str], console: Console) -> Outcome:
         _PARSER.error(f"--groups must be from 0 to {_MOST_GROUPS}")
     if base and not base.is_dir():
         _PARSER.error(f"--base_dir takes a folder, and {base} is none")
-    history = read_history(source)
+    history = read_history(source, options.task_reward)
     diagnosis = diagnose(history)
     choices = ReportOptions(options.steps, options.groups, base, options.reply_box_frame)
-    for problem in write_report(history, diagnosis, path, choices):
+    problems = write_report(history, diagnosis, path, choices)
+    for problem in [*history.reading_problems, *filter(None, [unknown_task(history)]), *problems]:
         console.report(problem)
     text = f"Verdict: {diagnosis.verdict}. The report is {path}"
     return Outcome(text, {"report": str(path), "verdict": diagnosis.verdict})

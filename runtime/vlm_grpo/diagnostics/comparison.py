@@ -1,7 +1,7 @@
 """Holding a run against a baseline, metric by metric, by XTuner's methods."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +10,10 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from vlm_grpo.config.yaml_file import read_config
-from vlm_grpo.diagnostics.history import HELD_OUT, History, names_in, our_name
+from vlm_grpo.diagnostics.held_out import task_score_name
+from vlm_grpo.diagnostics.history import HELD_OUT, History, column, names_in, our_name, steps_covered
+from vlm_grpo.diagnostics.non_finite import non_finite_finding
+from vlm_grpo.diagnostics.reward_roles import roles_in, unknown_task
 from vlm_grpo.findings import Finding, InputError, did_you_mean, excerpt
 
 Series = list[tuple[int, float]]
@@ -78,25 +81,52 @@ def read_checks(path: Path) -> list[Check]:
     return [_validated(fields, _FILE_FORM, str(path)) for fields in listed]
 
 
-def default_checks(baseline: History) -> list[Check]:
+def default_checks(run: History, baseline: History) -> list[Check]:
     """The reward, and whichever of the others the baseline logged. Time depends on the machine, so not that."""
+    held_out = dict.fromkeys([task_score_name(baseline) or "reward", "reward"])
     optional = [
         Check(metric="completion_length", method="relative", threshold=0.25),
-        Check(metric="val/accuracy", method="absolute", threshold=0.1),
+        *(Check(metric=HELD_OUT + name, method="absolute", threshold=0.1) for name in held_out),
+        *(Check(metric=name, method="absolute", threshold=0.1, aggregate=80) for name in _blended(run, baseline)),
     ]
     return [Check(metric="reward", method="absolute", threshold=0.1)] + [
         check for check in optional if _series(baseline, check.metric)
     ]
 
 
+def _blended(run: History, baseline: History) -> list[str]:
+    """The task's rewards, if others vary and so could make up for them in the total."""
+    roles, rows = roles_in(baseline.steps, baseline.rule), run.steps + baseline.steps
+    others_vary = any(len(set(column(rows, name))) > 1 for name in roles.shape + roles.penalties)
+    task = roles.task if roles.is_settled and (others_vary or len(roles.task) > 1) else []
+    return [name for name in task if name != "reward" and column(run.steps, name)]
+
+
 def compare(run: History, baseline: History, checks: Sequence[Check]) -> tuple[list[CheckResult], list[Finding]]:
     """The result of each check, and all that speaks against the run."""
     results = [_apply(check, run, baseline) for check in checks]
-    problems = [event for event in run.events if event.level == "error"]
+    is_reported = any(result.problem and result.problem.code == "non-finite" for result in results)
+    events = [*run.events, None if is_reported else non_finite_finding(run)]
+    problems = [event for event in events if event and event.level == "error"]
     if len(run.steps) != len(baseline.steps):
         message = f"The run logged {len(run.steps)} steps, and the baseline {len(baseline.steps)}."
         problems.append(Finding("error", "steps-differ", message, "Run both for the same steps.", str(run.path)))
     return results, problems + [result.problem for result in results if result.problem]
+
+
+def comparison_warnings(run: History, baseline: History, checks: Sequence[Check]) -> Iterator[Finding]:
+    """What the result does not cover. `checks` are those that the user gave."""
+    if not checks and run.held_out and not baseline.held_out:
+        message = "The run's held-out scores are not compared: the baseline has none."
+        yield Finding("warning", "metric-missing", message, "Give the baseline's folder.", str(baseline.path))
+    if not checks or any(our_name(check.metric) == f"{HELD_OUT}accuracy" for check in checks):
+        yield from filter(None, [unknown_task(baseline) or unknown_task(run)])
+    yield from dict.fromkeys(run.reading_problems + baseline.reading_problems)
+    spans = [steps_covered(one.steps) for one in (run, baseline)]
+    is_numbered = run.is_numbered and baseline.is_numbered
+    if is_numbered and len(run.steps) == len(baseline.steps) and spans[0] != spans[1]:
+        message = f"Rows are paired by position, but cover {spans[0]} steps here and {spans[1]} in the baseline."
+        yield Finding("warning", "steps-differ", message, "Log both at the same steps.", str(run.path))
 
 
 def _apply(check: Check, run: History, baseline: History) -> CheckResult:

@@ -35,6 +35,14 @@ _PHASES = {  # by a function in the traceback
 _A_FEW_TOKENS = 15  # the smallest image is larger than this
 _LONGEST_TRACEBACK = 2000
 _CRASH = Signature("crash", "", "An exception ended the run:", "Read the traceback that ends at this line.")
+_BARE_ERROR = Signature(
+    "error-logged",
+    "",
+    "An error without a traceback follows the last step. It ended the run, or a reward printed it.",
+    "Read the log from that line on, and see whether the process is still alive.",
+    "warning",
+)
+_ONLY_AFTER_LAST_STEP = ("interrupted", _BARE_ERROR.code)
 
 
 @dataclass(frozen=True)
@@ -72,13 +80,16 @@ class ErrorReader:
             self._is_muted = 0 <= line - self._caught_line <= 1
         elif self._traceback_line is None:
             # The tail of a log may lack its traceback's head. Amid steps, such a line is a reward's own print.
-            is_tail = not last_step_line and _EXCEPTION.match(text)
-            self._note(self._signature_of(text) or (_CRASH if is_tail else None), text, line)
+            unknown = None if not _EXCEPTION.match(text) else _BARE_ERROR if last_step_line else _CRASH
+            self._note(self._signature_of(text) or unknown, text, line)
         else:
             self._read_traceback(text, line, self._traceback_line)
 
     def findings(self, last_step_line: int = 0) -> list[Finding]:
         """An error after which the run took another step did not end it."""
+        is_cut = self._traceback_line is not None and not self._is_muted
+        if is_cut and all(hit.line <= last_step_line for hit in self._hits.values() if hit.signature is _CRASH):
+            self._hits[_CRASH.code] = _Hit(_CRASH, "the log ends inside its traceback.", self._traceback_line or 0)
         hits = sorted(self._hits.values(), key=lambda hit: hit.line)
         recent = [hit for hit in hits if hit.line > last_step_line]
         causes = [hit for hit in recent if hit.signature.kind == "cause"]
@@ -92,7 +103,9 @@ class ErrorReader:
         warnings = [
             hit
             for hit in hits
-            if hit.signature.kind == "warning" and (hit.signature.code != "interrupted" or hit in recent)
+            if hit.signature.kind == "warning"
+            and (hit.signature.code not in _ONLY_AFTER_LAST_STEP or hit in recent)
+            and not (hit.signature is _BARE_ERROR and (errors or stopped))
         ]
         return [self._finding(hit) for hit in errors + warnings]
 

@@ -8,25 +8,35 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from vlm_grpo.findings import Finding
+from vlm_grpo.rewards.task_reward import TaskRule
 
 Row = dict[str, float]
 
 OURS = "vlm-grpo"
 HELD_OUT = "val/"
+WINDOW = 10  # the steps that count as recent
 _OUR_NAMES = {
     # TRL
     "completions/mean_length": "completion_length",
     "completions/clipped_ratio": "truncated_share",
     "sampling/sampling_logp_difference/mean": "sampler_gap",
     "step_time": "time/step",
-    # EasyR1
+    # ms-swift, and Megatron under it
+    "response_clip_ratio": "truncated_share",
+    "grad norm": "grad_norm",
+    "learning rate": "learning_rate",
+    # EasyR1 and verl
     "reward/overall": "reward",
     "reward_score": "reward",
     "actor/pg_loss": "loss",
     "actor/grad_norm": "grad_norm",
     "actor/kl_loss": "kl",
     "actor/kl_penalty": "kl",
+    "actor/reward_kl_penalty": "kl",
     "actor/lr": "learning_rate",
     "critic/advantages/max": "advantage_max",
     "response_length/mean": "completion_length",
@@ -45,16 +55,16 @@ _RENAMINGS = (
     (re.compile(r"rewards/(.+)/mean"), r"rewards/\1"),
     (re.compile(r"rewards/(.+)/std"), r"spread/\1"),
     (re.compile(r"reward/(.+)"), r"rewards/\1"),
-    (re.compile(r"timing_s/(.+)"), r"time/\1"),
+    (re.compile(r"timing(?:_s)?/(.+)"), r"time/\1"),
 )
 _HELD_OUT_NAME = re.compile(r"(?:val|eval)[/_](.+)")
 _EASYR1_HELD_OUT_REWARD = re.compile(r"val/(\w+)_reward")
-_SHAPE = re.compile(
-    r"(?i)(?<![a-z])(?:format|length|len_|repetition|overlong|penalty|tag_count|xmlcount|reasoning_steps"
-    r"|cosine_(?:scaled|reward))"
+# verl's scores for one data source. Its `acc` is the whole score where a reward returns only a number.
+_VERL_HELD_OUT = re.compile(r"(?:val/)?test_score/.+|val-core/.+/(?:reward|(acc))/mean@\d+")
+_HUGE = 1e100
+UNUSED_TASK_REWARD = Finding(
+    "warning", "setting-no-effect", "task_reward has no effect: the log has no rewards by name.", "Leave it out."
 )
-_TASK = re.compile(r"(?i:accuracy|(?<!in)correct|(?<![a-z])[cdgm]?iou(?![a-z]))|IoU")
-_RIGHT_FORMAT = re.compile(r"(?i)correct_?format|format_?(?:correct|accuracy)")
 
 
 @dataclass
@@ -66,7 +76,10 @@ class History:
     # What ended the run, the likeliest root cause first, and then the warnings that it gave.
     events: list[Finding] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)  # of our own runs
+    rule: TaskRule = field(default_factory=TaskRule)
     finished: bool = False
+    is_running: bool | None = None  # None: a log does not show it
+    is_numbered: bool = True  # False: its rows are counted, and each may stand for many steps
 
     def add(self, step: int, logged: Mapping[str, float]) -> bool:
         """Takes one logged row under its trainer's names. Returns whether it was a training step."""
@@ -74,13 +87,20 @@ class History:
         if "critic/score/mean" in row:
             row.setdefault("reward", row["critic/score/mean"])
         scores = {name.removeprefix(HELD_OUT): row.pop(name) for name in list(row) if name.startswith(HELD_OUT)}
-        if scores:
+        if scores := _verl_scores(logged) | scores:
             _place(self.held_out, scores | {"step": step})
-        if "reward" not in row and (parts := [v for name, v in row.items() if name.startswith("rewards/")]):
+        parts = [value for name, value in row.items() if name.startswith("rewards/")]
+        if "reward" not in row and parts and "rewards/chosen" not in row:  # DPO's are log-probability ratios
             row["reward"] = sum(parts)
-        if "reward" in row:
+        # ms-swift logs no reward at a step that reuses a rollout. Such a step matters only if it broke.
+        is_broken = bool(self.steps) and not math.isfinite(row.get("loss", 0) + row.get("grad_norm", 0))
+        if is_step := "reward" in row or is_broken:
             _place(self.steps, row | {"step": step})
-        return "reward" in row
+        return is_step
+
+    @property
+    def reading_problems(self) -> list[Finding]:
+        return [one for one in self.events if one.code == "log-format-unknown" or one == UNUSED_TASK_REWARD]
 
     @property
     def last_step(self) -> int:
@@ -107,18 +127,36 @@ def names_in(rows: Sequence[Row], prefix: str) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row if name.startswith(prefix)))
 
 
-def reward_names(rows: Sequence[Row]) -> tuple[list[str], list[str]]:
-    """The rewards for doing the task, and those for a reply's shape. A blend of both counts by its parts."""
-    names = names_in(rows, "rewards/")
-    blends = {name.rpartition("/")[0] for name in names if name.count("/") > 1 and _is_shape(name)}
-    kept = [name for name in names if name not in blends and name.rpartition("/")[0] not in set(names) - blends]
-    shapes = [name for name in kept if _is_shape(name)]
-    return [name for name in kept if name not in shapes] if names else ["reward"], shapes
+def table(rows: Sequence[Row], names: Sequence[str]) -> NDArray[np.float64]:
+    """A column for each name, of the rows in which all are finite."""
+    values = np.array([[row.get(name, math.nan) for name in names] for row in rows], dtype=np.float64)
+    values = values.reshape(len(rows), len(names))
+    return values[np.isfinite(values).all(axis=1)].clip(-_HUGE, _HUGE)
 
 
-def _is_shape(name: str) -> bool:
-    own = name.rpartition("/")[2]
-    return bool(_SHAPE.search(own)) and not _TASK.search(_RIGHT_FORMAT.sub("", own))
+def steps_covered(rows: Sequence[Row]) -> int:
+    """By the log's own numbers. The first row stands for as many steps as lie between two rows."""
+    if len(rows) < 2:
+        return len(rows)
+    interval = min(later["step"] - earlier["step"] for earlier, later in (rows[:2], rows[-2:]))
+    return max(len(rows), int(rows[-1]["step"] - rows[0]["step"] + interval))
+
+
+def latest(rows: Sequence[Row], steps: int, fewest_rows: int = 1) -> Sequence[Row]:
+    """The last rows that cover that many steps, or none if the run is shorter."""
+    if fewest_rows == 1 and len(rows) > 1 and rows[-1]["step"] - rows[-2]["step"] >= steps:
+        return rows[-1:]
+    counts = range(fewest_rows, min(max(steps, fewest_rows), len(rows)) + 1)
+    return next((rows[-count:] for count in counts if steps_covered(rows[-count:]) >= steps), [])
+
+
+def _verl_scores(logged: Mapping[str, float]) -> Row:
+    """The mean over the data sources."""
+    found = [(match, value) for name, value in logged.items() if (match := _VERL_HELD_OUT.fullmatch(name))]
+    if not found:
+        return {}
+    name = "rewards/acc" if all(match[1] for match, _ in found) else "reward"
+    return {name: sum(value for _, value in found) / len(found)}
 
 
 def _place(rows: list[Row], row: Row) -> None:

@@ -6,6 +6,7 @@ import json
 import re
 import zlib
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +16,7 @@ from vlm_grpo.diagnostics.error_lines import ErrorReader
 from vlm_grpo.diagnostics.history import History
 from vlm_grpo.diagnostics.metric_lines import HUGGING_FACE, StepReader, flattened
 from vlm_grpo.files import text_encoding, unreadable
-from vlm_grpo.findings import InputError, describe
+from vlm_grpo.findings import Finding, InputError, describe
 
 MAX_STATE_BYTES = 256 * 2**20
 _CHUNK = 2**20
@@ -32,6 +33,11 @@ _REPEATED = re.compile(r" ?\[repeated \d+x across cluster\].*")
 # Searched for one by one, which is many times quicker than one pattern of alternatives.
 _CUES = (*metric_lines.CUES, *signatures.CUES)
 _TRAINING_BAR = re.compile(r"(?<![a-z]: )(?<![a-z]:  )(?<![a-z]:   )(?<!\d)\d{1,3}%\|[^|]{0,400}\| *\d+/\d+ \[")
+_ANY_METRIC = re.compile(
+    r"""(?i)((?:reward|loss|score|return|acc)[\w/@]{0,40})['"]?[ \t:=|│]{1,30}(-?\d{1,9}\.\d{1,30})"""
+)
+_TABLE_ROW = re.compile(r"""(?m)^"?\d{1,12}"?[,;\t] ?"?-?\d[-+.\deE",;\t ]{0,2000}\r?$""")
+_CHUNKS_SEARCHED = 8  # for metrics of an unknown format
 
 
 def read_log(path: Path) -> History:
@@ -39,7 +45,7 @@ def read_log(path: Path) -> History:
     try:
         with path.open("rb", buffering=_CHUNK) as file, _as_text(file, path) as stream:
             head = stream.read(_CHUNK)
-            if re.match(r'\s*\{\s*"', head) and '"log_history"' in head:
+            if _is_trainer_state(head):
                 _read_trainer_state(head + stream.read(MAX_STATE_BYTES), history)
             else:
                 _scan(_chunks(head, stream), history)
@@ -49,6 +55,12 @@ def read_log(path: Path) -> History:
     except OSError as error:
         raise unreadable(path, "log", error) from error
     return history
+
+
+def _is_trainer_state(head: str) -> bool:
+    """ms-swift's JSONL file holds `log_history` too, in its last line."""
+    is_jsonl = re.match(r"\s*\{[^\n]*\}\s*\n\s*\{", head)
+    return bool(re.match(r'\s*\{\s*"', head)) and '"log_history"' in head and not is_jsonl
 
 
 def _as_text(file: Any, path: Path) -> IO[str]:
@@ -75,8 +87,8 @@ def _chunks(head: str, stream: IO[str]) -> Iterator[str]:
 
 def _scan(chunks: Iterator[str], history: History) -> None:
     steps, errors = StepReader(history), ErrorReader(str(history.path))
-    number = 1
-    for chunk in chunks:
+    number, has_metrics = 1, False
+    for index, chunk in enumerate(chunks):
         seen = 0
         for start, raw in _lines_to_read(chunk, lambda: bool(steps.block) or errors.wants_every_line):
             steps.bar = _last_bar(chunk, seen, start + len(raw)) or steps.bar
@@ -88,8 +100,23 @@ def _scan(chunks: Iterator[str], history: History) -> None:
                 )
         steps.bar = _last_bar(chunk, seen, len(chunk)) or steps.bar
         number += chunk.count("\n", seen)
+        if not (history.steps or has_metrics) and index < _CHUNKS_SEARCHED:
+            has_metrics = _holds_metrics(chunk)
     steps.close()
     history.events += errors.findings(steps.last_step_line)
+    if has_metrics and not history.steps:
+        message = "The log holds metrics, but its format is not known or it has no reward, so no step was read."
+        fix = (
+            "Give a GRPO log of vlm-grpo, VLM-R1, TRL, EasyR1, verl, ms-swift or XTuner. Or write a JSONL "
+            'file with "step", "reward" and "rewards/NAME" on each line.'
+        )
+        history.events.append(Finding("warning", "log-format-unknown", message, fix, str(history.path)))
+
+
+def _holds_metrics(text: str) -> bool:
+    """A table of numbers, or one metric with several values. Printed settings have one value each."""
+    names = Counter(name.lower() for name, _ in set(_ANY_METRIC.findall(text)))
+    return max(names.values(), default=0) >= 3 or len(_TABLE_ROW.findall(text)) >= 3
 
 
 def _lines_to_read(chunk: str, wants_all: Callable[[], bool]) -> Iterator[tuple[int, str]]:
@@ -116,7 +143,7 @@ def _last_bar(chunk: str, start: int, end: int) -> str:
 
 def _bare(raw: str) -> tuple[str, str]:
     """The Ray actor that printed a line, and the line as it printed it."""
-    text, speaker = _ANSI.sub("", raw), ""
+    text, speaker = _ANSI.sub("", raw).replace("\xa0", " "), ""
     if actor := _RAY_ACTOR.search(text):
         speaker, text = actor[0].strip(), _REPEATED.sub("", text[actor.end() :])
     prefix = _PREFIX.match(text)
@@ -128,7 +155,7 @@ def _read_trainer_state(text: str, history: History) -> None:
         state = json.loads(text)
         for record in state["log_history"]:
             history.add(int(record["step"]), dict(flattened(record)))
-        history.trainer, history.finished = HUGGING_FACE, 0 < state.get("max_steps", 0) <= history.last_step
+        history.trainer, history.finished = HUGGING_FACE, 0 < int(state.get("max_steps", 0)) <= history.last_step
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         message = f"This is not a whole trainer_state.json of at most {MAX_STATE_BYTES >> 20} MiB: "
         fix = "Give the console log, or an earlier checkpoint's file."

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from statistics import median
 
 from vlm_grpo.checkpoints.run_folder import RunFolder
-from vlm_grpo.diagnostics.history import OURS, History, Row, column
+from vlm_grpo.diagnostics.history import OURS, History, Row, column, steps_covered
 from vlm_grpo.findings import Finding
 
 _WATCHED = ("reward", "reward_std", "advantage_max", "sampler_gap", "kl", "loss", "grad_norm")
+_MEASURES = ("sampler_gap", "kl")  # a trainer may log these without training on them
 _LASTING = 3  # steps in a row
 _LATELY = 10  # steps
 _SPIKE = 20  # times the usual value
@@ -18,7 +19,7 @@ _GO_BACK = "Resume from a checkpoint before step {step} with a lower learning ra
 def non_finite_finding(history: History) -> Finding | None:
     """An error if the run has not recovered, and a warning if it has."""
     rows = history.steps
-    bad = [index for index, row in enumerate(rows) if _broken(row)]
+    bad = [index for index, row in enumerate(rows) if broken_metrics(row)]
     if not bad:
         return None
     # The start of the last stretch of them: an odd skipped step long before it is another matter.
@@ -30,11 +31,20 @@ def non_finite_finding(history: History) -> Finding | None:
     ended_badly = any(event.level == "error" for event in history.events)
     lately = sum(index >= len(rows) - _LATELY for index in bad)
     is_mostly_bad = lately >= _LASTING and lately > min(len(rows), _LATELY) / 2
-    is_lasting = is_mostly_bad or (bad[-1] == len(rows) - 1 and (count >= _LASTING or ended_badly))
-    step = int(rows[first]["step"])
+    is_long = count >= _LASTING or (count == len(rows) - first and steps_covered(rows[first:]) >= _LATELY)
+    is_lasting = is_mostly_bad or (bad[-1] == len(rows) - 1 and (is_long or ended_badly))
+    step, names = int(rows[first]["step"]), " and ".join(broken_metrics(rows[first]))
+    if all(_has_finite_update(rows[index]) for index in bad if index >= first) and not any(
+        _spike(rows[: first + 1], name) for name in _MEASURES
+    ):
+        message = (
+            f"{names} is not finite at step {step}, and at {len(bad)} of {len(rows)} logged steps in all. "
+            "The loss and the gradient are finite, so the update itself may be sound."
+        )
+        fix = "Look for a batch whose replies were all masked, as cut ones can be: a mean over no tokens is NaN."
+        return Finding("warning", "metric-not-finite", message, fix)
     cause, fix = _likely_cause(rows[:first], rows[first])
     fix = fix.format(step=step)
-    names = " and ".join(_broken(rows[first]))
     batch = RunFolder(history.path).rollout_file(step)
     file = str(batch) if history.trainer == OURS and batch.exists() else None
     if is_lasting:
@@ -44,12 +54,16 @@ def non_finite_finding(history: History) -> Finding | None:
     return Finding("warning", "update-skipped", message, f"Only if it repeats: {fix[0].lower()}{fix[1:]}", file)
 
 
-def _broken(row: Row) -> list[str]:
+def broken_metrics(row: Row) -> list[str]:
     return [name for name in _WATCHED if not math.isfinite(row.get(name, 0))]
 
 
+def _has_finite_update(row: Row) -> bool:
+    return {"loss", "grad_norm"} <= row.keys() and set(broken_metrics(row)) <= set(_MEASURES)
+
+
 def _likely_cause(before: Sequence[Row], row: Row) -> tuple[str, str]:
-    broken = _broken(row)
+    broken = broken_metrics(row)
     if "reward" in broken:
         return "A reward function returned it.", "Make the reward return a number for every reply."
     if {"reward_std", "advantage_max"} & set(broken):
@@ -57,6 +71,8 @@ def _likely_cause(before: Sequence[Row], row: Row) -> tuple[str, str]:
     if row.get("truncated_share") == 1 and all(other.get("truncated_share") != 1 for other in before[-3:]):
         cause = "Every reply was cut at the length limit, so masking them may have left nothing to average."
         return cause, "Raise max_completion_length, or do not mask truncated replies."
+    if not before and row["step"] > 1:
+        return "No earlier step is logged, so what led to it is not known.", f"{_GO_BACK}, logging every step."
     if not before:
         cause = "Nothing had been learned yet, so the cause is the precision, the attention kernel or the weights."
         return cause, "Compute in a wider type (bf16 for fp16, fp32 for bf16), and try --attn_implementation sdpa."

@@ -267,9 +267,18 @@ SIGNATURES = (
         "echo",
     ),
     Signature(
+        "process-aborted",
+        r"\bCheck failed: |Fatal Python error: |terminate called (?:after|without)|\(core dumped\)|\bBus error\b"
+        r"|\*\*\* SIG(?:ABRT|SEGV|BUS|ILL|FPE) received|double free or corruption|free\(\): invalid ",
+        "Native code aborted the process, so there is no Python exception.",
+        "Read the lines around this one, and try other versions of the library that they name. Then resume.",
+        "echo",
+    ),
+    Signature(
         "worker-died",
         r"ChildFailedError|ActorDiedError|RayActorError|WorkerCrashedError|EngineDeadError|exits with return code"
-        r"|Engine core initialization failed|Connection closed by peer|Segmentation fault",
+        r"|Engine core initialization failed|Connection closed by peer|Segmentation fault"
+        r"|srun: error: .{0,200}Exited with exit code|A worker died or was killed|failed \(exitcode: -?\d+\)",
         "A worker died, and this log does not say why.",
         "Read the log of the first rank or actor that ended; Ray keeps them in /tmp/ray/session_latest/logs.",
         "echo",
@@ -287,6 +296,7 @@ CUES = (
     *("rror", "xception", "emory", "ailed", "illed", "Traceback", "imeout", "imed out", "gnored", "oom", "wandb"),
     *("Interrupt", "CANCELLED", "exitcode", "SIGKILL", "return code", "fault", "Invalid:", "No available", "LoRA"),
     *("ssert", "Duplicate GPU", "already in use", "No space", "do not match", "flash_attn", "warning ["),
+    *("terminate called", "core dumped", "*** SIG", "double free", "free(): "),
 )
 # The traceback that follows one of these was caught.
 CAUGHT = re.compile(r"Exception ignored|Timeout during (?:parsing|comparison)|Error (?:during comparison|parsing)")

@@ -4,7 +4,7 @@ import fcntl
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -13,22 +13,57 @@ from typing import Any
 from vlm_grpo.checkpoints.run_folder import RunFolder
 from vlm_grpo.config.yaml_file import read_config
 from vlm_grpo.diagnostics.error_lines import explain_crash, without_keys
-from vlm_grpo.diagnostics.history import OURS, History, Row, column
+from vlm_grpo.diagnostics.held_out import has_doubtful_accuracy, without_accuracy
+from vlm_grpo.diagnostics.history import OURS, UNUSED_TASK_REWARD, History, Row, column
 from vlm_grpo.diagnostics.log_file import read_log
 from vlm_grpo.diagnostics.metric_lines import flattened
+from vlm_grpo.diagnostics.reward_roles import reward_names, roles_in, with_fitted_penalties
 from vlm_grpo.export.stored_json import run_status
 from vlm_grpo.files import unreadable
-from vlm_grpo.findings import Finding, InputError
+from vlm_grpo.findings import Finding, InputError, did_you_mean, excerpt
+from vlm_grpo.rewards.catalog import metric_name
+from vlm_grpo.rewards.task_reward import TaskRule
 
 _OTHERS_LOGS = (
-    *("trainer_state.json", "experiment_log.jsonl", "tracker.jsonl", "checkpoint-*/trainer_state.json"),
+    *("trainer_state.json", "experiment_log.jsonl", "tracker.jsonl", "logging.jsonl", "v*/logging.jsonl"),
+    "checkpoint-*/trainer_state.json",
     *("logs/exp_tracking/tracker.jsonl", "*/logs/exp_tracking/tracker.jsonl", "metrics.jsonl", "*.log"),
 )
+_REWARD_SETTINGS = ("reward_funcs", "reward_weights", "task_reward")
 _STALLED_STEPS, _STALLED_SECONDS = 10, 600
 
 
-def read_history(path: Path) -> History:
-    path = path.expanduser()
+def read_history(path: Path, task_reward: Sequence[str] = ()) -> History:
+    """`task_reward` takes the place of the run's own setting."""
+    history = _read(path.expanduser())
+    rule = with_fitted_penalties(history.rule, history.steps)
+    history.rule = _with_chosen(rule, task_reward, history) if task_reward else rule
+    if history.settings:
+        is_other_task = roles_in(history.steps, rule).task != roles_in(history.steps, history.rule).task
+        history.held_out = [
+            without_accuracy(row) if is_other_task or has_doubtful_accuracy(row, rule) else row
+            for row in history.held_out
+        ]
+    return history
+
+
+def _with_chosen(rule: TaskRule, task_reward: Sequence[str], history: History) -> TaskRule:
+    names, file = reward_names(history.steps), str(history.path)
+    if not names:
+        history.events.append(UNUSED_TASK_REWARD)
+        return rule
+    chosen = [name if name in names else metric_name(name) for name in task_reward]
+    for name in chosen:
+        if name not in names:
+            fix = f"{did_you_mean(name, names)}Name one of {', '.join(names)}."
+            raise InputError("reward-unknown", f"The run logged no reward {excerpt(name)}.", fix, file)
+        if rule.weights.get(name.partition("/")[0], 1) < 0:
+            message = f"task_reward {excerpt(name)} has a negative weight, so it is a penalty."
+            raise InputError("settings-conflict", message, "Name the reward that a right answer earns.", file)
+    return replace(rule, chosen=chosen)
+
+
+def _read(path: Path) -> History:
     if not path.is_dir():
         return read_log(path)
     if (path / "run.json").exists() or (path / "findings.jsonl").exists():
@@ -36,7 +71,7 @@ def read_history(path: Path) -> History:
     for pattern in _OTHERS_LOGS:
         if found := list(path.glob(pattern)):
             return read_log(max(found, key=lambda file: (file.stat().st_mtime, len(str(file)), file)))
-    message = "The folder holds no run: no run.json, trainer_state.json, experiment_log.jsonl or tracker.jsonl."
+    message = "The folder holds no run: no run.json, no other trainer's metrics file, and no .log file."
     raise InputError("not-a-log", message, "Give the run's output folder, or its console log.", str(path))
 
 
@@ -64,10 +99,11 @@ def _read_our_folder(folder: RunFolder) -> History:
     config = folder.path / "config.yaml"
     history = History(folder.path, OURS, finished=bool(run_status(folder.path).get("finished")))
     history.settings = read_config(config).values if config.exists() else {}
+    history.rule = TaskRule.of(*(history.settings.get(name) or [] for name in _REWARD_SETTINGS))
     problems: list[Finding] = []
     history.steps = [row for row in _rows(folder.metrics, problems) if "reward" in row]
     history.held_out = list(_rows(folder.validation, problems))
-    is_running = _is_locked(folder.path / ".lock")
+    history.is_running = is_running = _is_locked(folder.path / ".lock")
     history.events = _recorded(history, is_running, problems) + problems
     has_ended = any(event.level == "error" or event.code == "interrupted" for event in history.events)
     if is_running:

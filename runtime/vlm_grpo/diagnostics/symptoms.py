@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, median
 
-from vlm_grpo.diagnostics.history import Row, column, reward_names
-from vlm_grpo.diagnostics.trends import Trend, collapse_of, fresh_rollouts, rises_in_sum, trend_of
+from vlm_grpo.diagnostics.dead_steps import DEAD_CODES, dead_run_finding
+from vlm_grpo.diagnostics.gains import FEWEST_STEPS, Gains
+from vlm_grpo.diagnostics.history import WINDOW, Row, column, latest, steps_covered
+from vlm_grpo.diagnostics.trends import trend_of
 from vlm_grpo.findings import Finding
+from vlm_grpo.rewards.task_reward import is_named_for_shape
 
-WINDOW = 10
-FEWEST_STEPS = 16
 RUINOUS_KL = 50.0
 CODES = (
-    *("sampler-gap", "reward-unscored", "no-signal", "no-learning", "no-gradient", "weights-unchanged"),
-    *("kl-exploding", "replies-truncated", "format-only", "reward-collapsed", "host-memory-grows"),
-    "rewards-disagree",
+    *("sampler-gap", "reward-unscored", *DEAD_CODES, "kl-exploding", "replies-truncated", "format-only"),
+    *("reward-collapsed", "host-memory-grows", "rewards-disagree", "task-reward-constant"),
 )
 # Mean gaps between the sampler's and the learner's log-probs that rounding does not explain.
 _GAP_LIMIT_FP32 = 1e-3
@@ -45,32 +45,6 @@ class Setup:
         return cls(sampler, exact, num_generations > 1)
 
 
-@dataclass(frozen=True)
-class Gains:
-    task: list[Trend]
-    shape: list[Trend]  # with the share of replies that parse
-    # Whether the task's rewards rose, and by more than readable replies alone would bring.
-    is_learning: bool
-
-    @classmethod
-    def of(cls, rows: Sequence[Row]) -> "Gains":
-        rows = fresh_rollouts(rows)
-        task_names, shape_names = reward_names(rows)
-        task = [trend for name in task_names if (trend := trend_of(rows, name))]
-        shape = [trend for name in shape_names if (trend := trend_of(rows, name))]
-        parsing = trend_of(rows, "parse_rate")
-        risen = [trend for trend in task if trend.direction > 0]
-        if parsing and parsing.direction > 0:
-            shape.append(parsing)
-            risen = [trend for trend in risen if not _is_from_parsing(rows, trend, parsing)]
-        fallen = [trend for trend in task if trend.direction < 0]
-        return cls(task, shape, bool(risen) and (not fallen or rises_in_sum(risen + fallen)))
-
-    @property
-    def format_rose(self) -> bool:
-        return any(trend.direction > 0 for trend in self.shape)
-
-
 def in_step(row: Row, setup: Setup) -> Iterator[Finding]:
     """What one step can show."""
     # After its first step, a run on saved rollouts has left the weights that sampled them.
@@ -86,19 +60,15 @@ def in_step(row: Row, setup: Setup) -> Iterator[Finding]:
         yield Finding("warning", "sampler-gap", message, "Widen the bounds, or use --rollout_is_level token.")
 
 
-def in_last_steps(rows: Sequence[Row], setup: Setup) -> Iterator[Finding]:
-    recent = rows[-WINDOW:]
-    if len(kl := column(recent[-5:], "kl")) == 5 and median(kl) > _KL_LIMIT and not _explains_kl(rows, median(kl)):
-        message = f"The KL to the reference is {median(kl):.3g} a token: the model is far from where it began."
+def in_last_steps(rows: Sequence[Row], setup: Setup, dead_from_start: int = WINDOW) -> Iterator[Finding]:
+    if (kl := latest_kl(rows)) > _KL_LIMIT and not _explains_kl(rows, kl):
+        message = f"The KL to the reference is {kl:.3g} a token: the model is far from where it began."
         yield Finding(
             "warning", "kl-exploding", message, "Read the replies. Lower the learning rate, or raise beta."
         )
-    if len(recent) < WINDOW:
-        return
-    if all(is_flat(row, setup) for row in recent):
-        yield _no_signal(rows, setup)
-    elif stuck := _why_weights_stay(recent):
-        yield stuck
+    if dead := dead_run_finding(rows, setup.has_groups, dead_from_start):
+        yield dead
+    recent = latest(rows, WINDOW, fewest_rows=2)
     cut, lengths = column(recent, "truncated_share"), column(recent, "completion_length")
     if cut and lengths and fmean(cut) > 0.5 and fmean(lengths) >= _SHORT_REPLY:
         message = f"{fmean(cut):.0%} of the latest replies were cut at the length limit."
@@ -107,25 +77,20 @@ def in_last_steps(rows: Sequence[Row], setup: Setup) -> Iterator[Finding]:
 
 
 def in_whole_run(rows: Sequence[Row], gains: Gains) -> Iterator[Finding]:
-    if len(rows) < FEWEST_STEPS:
+    if steps_covered(rows) < FEWEST_STEPS:
         return
-    fresh = fresh_rollouts(rows)
-    for name in dict.fromkeys(["reward", *(trend.name for trend in gains.task)]):
-        if collapse := collapse_of(fresh, name):
-            step, peak, end = collapse
-            message = f"{name} was {peak:.3g} around step {step}, and is {end:.3g} now."
-            fix = f"Read the replies, then resume from before step {step} with a lower learning rate or more beta."
-            yield Finding("warning", "reward-collapsed", message, fix)
-            break
+    if fall := gains.collapse:
+        fix = (
+            f"Read the replies, then resume from around step {fall.step} with a lower learning rate or more beta."
+        )
+        yield Finding("warning", "reward-collapsed", f"{fall}.", fix)
     if {1, -1} <= {trend.direction for trend in gains.task}:
         moved = "; ".join(str(trend) for trend in gains.task if trend.direction)
         fix = "Read the replies: one reward may be won at the other's cost. Mend it, or change reward_weights."
         yield Finding("warning", "rewards-disagree", f"The task's rewards move apart: {moved}.", fix)
-    is_hollow = any("format" in trend.name.lower() and trend.end > 0.9 for trend in gains.shape) and all(
-        abs(trend.end) < 0.05 for trend in gains.task
-    )
-    if not gains.is_learning and (gains.format_rose or (is_hollow and gains.task)):
+    if gains.is_format_only:
         yield _format_only(gains)
+    yield from _constant_task_rewards(rows, gains)
     memory = column(rows, "memory/host_peak_gb")
     marks = [memory[len(memory) * fifth // 5 - 1] for fifth in range(1, 6)] if len(memory) >= 5 else []
     if marks and marks[-1] - marks[0] > 4 and all(later > 1.03 * earlier for earlier, later in pairwise(marks)):
@@ -136,13 +101,10 @@ def in_whole_run(rows: Sequence[Row], gains: Gains) -> Iterator[Finding]:
         yield Finding("warning", "host-memory-grows", message, fix)
 
 
-def is_flat(row: Row, setup: Setup) -> bool:
-    """Whether no reply had an advantage. A group of one has no spread to show, so there the advantages tell."""
-    if row.get("advantage_abs", row.get("advantage_max")) == 0:
-        return True
-    if "frac_reward_zero_std" in row:
-        return setup.has_groups and row["frac_reward_zero_std"] == 1
-    return setup.has_groups and row.get("reward_std", math.inf) < 1e-6
+def latest_kl(rows: Sequence[Row]) -> float:
+    """The median of five steps, or 0 if they are not all known."""
+    recent = latest(rows, 5, fewest_rows=3)
+    return median(values) if 0 < len(values := column(recent, "kl")) == len(recent) else 0.0
 
 
 def _explains_kl(rows: Sequence[Row], kl: float) -> bool:
@@ -152,62 +114,32 @@ def _explains_kl(rows: Sequence[Row], kl: float) -> bool:
     return reward is not None and reward.direction > 0
 
 
-def _no_signal(rows: Sequence[Row], setup: Setup) -> Finding:
-    recent = rows[-WINDOW:]
-    message = f"In the last {WINDOW} steps no reply had an advantage over another, so nothing was learned."
-    distinct, rewards = column(recent, "distinct_completions"), column(recent, "reward")
-    if distinct and max(distinct) == 1 and setup.has_groups:
-        message += " The replies of each group are identical."
-        fix = "Raise the temperature, and see that top_k is not 1."
-        if rows[0].get("distinct_completions", 1) > 1:
-            fix = "If they are right, the task is solved: add harder rows. If not, lower the learning rate."
-    elif rewards and not any(rewards):
-        message += " Every reward is 0."
-        fix = "Read the replies: the reward does not fit their form, or the task is too hard to be hit by chance."
-    else:
-        fix = "Read the replies: the task is too hard or too easy, or the reward does not fit them."
-        fix += (
-            "" if distinct else " If a group's replies are identical, the model's generation config has top_k 1."
-        )
-    return Finding("warning", "no-signal", message, fix)
-
-
-def _why_weights_stay(recent: Sequence[Row]) -> Finding | None:
-    def never_above(name: str, limit: float) -> bool:
-        return len(values := column(recent, name)) == len(recent) and max(values) <= limit
-
-    if never_above("learning_rate", 0) and "time/gen" not in recent[-1]:  # EasyR1's console may round it to 0
-        return Finding("warning", "no-learning", "The learning rate is 0.", "Set a learning rate above 0.")
-    if never_above("grad_norm", 0):
-        message = f"The gradient has been 0 for {WINDOW} steps, though the rewards differ."
-        fix = "See that something is trainable (a loaded adapter is frozen), and that not every reply is masked."
-        return Finding("warning", "no-gradient", message, fix)
-    if never_above("weights_changed", 0.01) and never_above("update_skipped", 0):
-        message = f"For {WINDOW} steps the updates changed under 1% of the weights: they are lost in rounding."
-        return Finding("warning", "weights-unchanged", message, "Raise the learning rate.")
-    return None
+def _constant_task_rewards(rows: Sequence[Row], gains: Gains) -> Iterator[Finding]:
+    """Where it is the only reward, the groups' spread says whether there is anything to learn from."""
+    has_others = len(gains.task) + len(gains.shape) + len(gains.penalties) > 1
+    for trend in gains.task if has_others else ():
+        if len(set(column(rows, trend.name))) == 1:
+            causes = {
+                0.0: "no reply has ever earned it",
+                1.0: "all replies are right or its grader passes any",
+            }
+            cause = causes.get(trend.end, "its grader probably returns a constant")
+            message = (
+                f"{trend.name} is exactly {trend.end:.3g} at every step, so {cause}, and only the other rewards "
+                "drive the gradient."
+            )
+            fix = "See that it scores a right reply above a wrong one on your labels: `vlm-grpo check --rehearse`."
+            yield Finding("warning", "task-reward-constant", message, fix)
 
 
 def _format_only(gains: Gains) -> Finding:
-    shape = max(gains.shape, key=lambda trend: (trend.direction, trend.end))
+    shape = max(gains.improved_beside_task or gains.shape, key=lambda trend: trend.end)
     if not gains.task:
         message = f"Every reward is for the shape of a reply, and {shape}."
         return Finding("warning", "format-only", message, "Add a reward for the right answer.")
     task = max(gains.task, key=lambda trend: (trend.direction < 0, trend.direction))
     rest = ", which the readable replies account for" if task.direction > 0 else ""
-    fix = (
-        "Read the replies beside their images, and check the labels and the box frame with `vlm-grpo check "
-        "--rehearse`. If those are sound, train on: the task often follows the format by some hundred steps."
-    )
-    return Finding("warning", "format-only", f"Only the format is being learned: {shape}; {task}{rest}.", fix)
-
-
-def _is_from_parsing(rows: Sequence[Row], task: Trend, parsing: Trend) -> bool:
-    """More replies are read, and those that are read are no more often right."""
-    parsed = [
-        {"share": row[task.name] / row["parse_rate"]} for row in rows if task.name in row and row.get("parse_rate")
-    ]
-    among_parsed = trend_of(parsed, "share")
-    if not among_parsed or among_parsed.direction > 0:
-        return False
-    return among_parsed.start * (parsing.end - parsing.start) > 0.75 * (task.end - task.start)
+    is_format = shape.name == "parse_rate" or is_named_for_shape(shape.name)
+    what = "Only the format is being learned" if is_format else "Only a reward other than the task's is improving"
+    fix = "Read the replies beside their images. Check the labels and box frame: `vlm-grpo check --rehearse`."
+    return Finding("warning", "format-only", f"{what}: {shape}; {task}{rest}.", fix)

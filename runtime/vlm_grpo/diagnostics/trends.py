@@ -7,16 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_grpo.diagnostics.history import Row, column
+from vlm_grpo.diagnostics.history import Row, table
 
 Values = NDArray[np.float64]
 
-_FEWEST_POINTS = 6
+FEWEST_POINTS = 6
 _SIGNIFICANT = 3.0  # standard errors
-_SIGNIFICANT_FROM_PEAK = 5.0  # the peak was picked for being high
+_SIGNIFICANT_FROM_PEAK = 4.5  # the peak was picked for being high
+_SUSPECT_FROM_PEAK = 2.2
 _SMALLEST_CHANGE = 0.01
+_SMALLEST_FALL = 0.05
+_SMALLEST_SHARE_LOST = 0.12
 _MOST_CORRELATION = 0.6  # more than this is the curve's own shape
-_HUGE = 1e100
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,45 @@ class Trend:
 
     def __str__(self) -> str:
         verb = {1: "rose", -1: "fell", 0: "stayed within noise"}[self.direction]
-        if not self.error and self.start == self.end:
+        if self.is_constant:
             return f"{self.name} stayed at {self.end:.3g}"
         return f"{self.name} {verb}: {self.start:.3g} to {self.end:.3g} (standard error {self.error:.2g})"
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.error and math.isclose(self.start, self.end)
+
+    @property
+    def largest_gain(self) -> float:
+        """The most that noise could be hiding."""
+        return self.end - self.start + 2.5 * self.error
+
+    def rules_out(self, gain: float) -> bool:
+        """`gain` is for a reward of up to 1, and grows with a larger one."""
+        hints_at_gain = self.end - self.start > max(2 * self.error, _SMALLEST_CHANGE, gain / 5)
+        return not hints_at_gain and self.largest_gain < gain * max(1.0, abs(self.end))
+
+
+@dataclass(frozen=True)
+class Fall:
+    """From a metric's best stretch to its latest steps."""
+
+    name: str
+    step: int  # in the middle of the best stretch
+    peak: float
+    end: float
+    share_lost: float  # of the peak's height above 0, or above a negative start
+    is_sure: bool
+
+    def __str__(self) -> str:
+        return f"{self.name} was {self.peak:.3g} around step {self.step}, and is {self.end:.3g} now"
 
 
 def fresh_rollouts(rows: Sequence[Row]) -> list[Row]:
     """Steps that reuse a rollout repeat its rewards, and would pass for less noise than there is."""
     marks = [tuple(row.get(name) for name in ("reward", "reward_std", "completion_length")) for row in rows]
     for reuse in range(16, 1, -1):
-        for shift in range(reuse if len(rows) >= _FEWEST_POINTS * reuse else 0):
+        for shift in range(reuse if len(rows) >= FEWEST_POINTS * reuse else 0):
             if all(marks[n] == marks[n - 1] for n in range(1, len(rows)) if (n - shift) % reuse):
                 return list(rows[shift::reuse])
     return list(rows)
@@ -46,17 +77,16 @@ def fresh_rollouts(rows: Sequence[Row]) -> list[Row]:
 
 def trend_of(rows: Sequence[Row], name: str) -> Trend | None:
     """The last third of the steps against the first third, and against the very start, which may be brief."""
-    values = _values(rows, name)
-    if len(values) < _FEWEST_POINTS:
+    values = table(rows, [name])[:, 0]
+    if len(values) < FEWEST_POINTS:
         return None
     third, noise = len(values) // 3, _noise(values)
     late, trends = values[-third:], []
-    needed = _SIGNIFICANT * (1 + 2 / len(values))  # few points tell their own noise poorly
     for size in dict.fromkeys((third, min(third, max(4, len(values) // 20)))):
         early = values[:size]
         error = math.hypot(max(noise, _jitter(early)) / math.sqrt(size), noise / math.sqrt(third))
         change = float(late.mean() - early.mean())
-        is_real = abs(change) > max(needed * error, _SMALLEST_CHANGE)
+        is_real = abs(change) > max(_widened(_SIGNIFICANT, len(values)) * error, _SMALLEST_CHANGE)
         direction = int(math.copysign(is_real, change))
         trends.append(Trend(name, float(early.mean()), float(late.mean()), error, direction))
     return max(trends, key=lambda trend: abs(trend.direction * (trend.end - trend.start)))
@@ -67,23 +97,35 @@ def rises_in_sum(trends: Sequence[Trend]) -> bool:
     return change > max(_SIGNIFICANT * math.hypot(*(trend.error for trend in trends)), _SMALLEST_CHANGE)
 
 
-def collapse_of(rows: Sequence[Row], name: str) -> tuple[int, float, float] | None:
-    """The step and height of the peak, and the level at the end, if over half of the peak is gone."""
-    rows = [row for row in rows if math.isfinite(row.get(name, math.nan))]
-    values = _values(rows, name)
-    if len(values) < 2 * _FEWEST_POINTS:
-        return None
-    size = min(20, max(3, len(values) // 8))
-    means = np.convolve(values, np.ones(size) / size, "valid")
-    top = int(means.argmax())
-    peak, end = float(means[top]), float(means[-1])
-    noise = max(_jitter(values), _jitter(values[top : top + size]))
-    limit = max(_SIGNIFICANT_FROM_PEAK * noise * math.sqrt(2 / size), abs(peak) / 2, 10 * _SMALLEST_CHANGE)
-    return (int(rows[top + size // 2]["step"]), peak, end) if peak - end > limit else None
+def fall_of(rows: Sequence[Row], name: str) -> Fall | None:
+    """The deepest fall that is sure, or else one that is suspected. A fall may be sudden or slow, so the latest
+    steps are taken in several numbers."""
+    steps, values = table(rows, ["step", name]).T
+    count, falls = len(values), []
+    fewest = 1 if count < 2 * FEWEST_POINTS else 2
+    for late in {max(fewest, count // part) for part in (64, 16, 8, 4)} if count >= FEWEST_POINTS else ():
+        before, end = values[:-late], float(values[-late:].mean())
+        noise = _noise(before)
+        # In few points a steep rise passes for jitter. Second differences leave its slope out.
+        jitter = min(_jitter(before), _jitter(np.diff(before)) / math.sqrt(3))
+        for size in {max(2, count // part) for part in (8, 4)}:
+            means = np.convolve(before, np.ones(size) / size, "valid")
+            top = int(means.argmax())
+            peak, spread = float(means[top]), math.sqrt(1 / size + 1 / late)
+            height = max(abs(peak), peak - float(means[: top + 1].min()))
+            if peak - end > max(
+                _SMALLEST_FALL, _SMALLEST_SHARE_LOST * height, _SUSPECT_FROM_PEAK * jitter * spread
+            ):
+                error = max(noise, _jitter(before[top : top + size])) * spread
+                is_sure = peak - end > _widened(_SIGNIFICANT_FROM_PEAK, len(before)) * error
+                share = (peak - end) / max(height, _SMALLEST_FALL)
+                falls.append(Fall(name, int(steps[top + size // 2]), peak, end, share, is_sure))
+    return max(falls, key=lambda fall: (fall.is_sure, fall.share_lost), default=None)
 
 
-def _values(rows: Sequence[Row], name: str) -> Values:
-    return np.clip(np.array(column(rows, name), dtype=np.float64), -_HUGE, _HUGE)
+def _widened(errors: float, count: int) -> float:
+    """Few points tell their own noise poorly."""
+    return errors * (1 + 2 / count)
 
 
 def _jitter(values: Values) -> float:
@@ -94,7 +136,7 @@ def _jitter(values: Values) -> float:
 def _noise(values: Values) -> float:
     """The jitter, widened as far as neighbouring steps err together."""
     positions = np.linspace(-1, 1, len(values))
-    residuals = values - np.polyval(np.polyfit(positions, values, 3), positions)
+    residuals = values - np.polyval(np.polyfit(positions, values, min(3, len(values) - 2)), positions)
     power = float(residuals @ residuals)
     correlation = min(max(float(residuals[1:] @ residuals[:-1]) / power, 0), _MOST_CORRELATION) if power else 0
     return _jitter(values) * math.sqrt(1 + correlation) / (1 - correlation)

@@ -1,23 +1,29 @@
 """One word for a run, with its evidence and the next thing to try."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Literal
 
-from vlm_grpo.diagnostics import symptoms
+from vlm_grpo.diagnostics.advice import advice_or, after_plateau, go_on
+from vlm_grpo.diagnostics.dead_steps import DEAD_CODES
 from vlm_grpo.diagnostics.error_lines import QUOTE
-from vlm_grpo.diagnostics.history import OURS, History, Row, column
-from vlm_grpo.diagnostics.non_finite import non_finite_finding
-from vlm_grpo.diagnostics.symptoms import FEWEST_STEPS, RUINOUS_KL, WINDOW, Gains, Setup
+from vlm_grpo.diagnostics.examination import Examination, examine
+from vlm_grpo.diagnostics.gains import FEWEST_STEPS
+from vlm_grpo.diagnostics.history import WINDOW, History, column, latest, steps_covered
+from vlm_grpo.diagnostics.symptoms import RUINOUS_KL, latest_kl
+from vlm_grpo.diagnostics.trends import FEWEST_POINTS
 from vlm_grpo.findings import Finding
 
-Verdict = Literal["learning", "format_only", "no_signal", "diverged", "failed", "too_early"]
+Verdict = Literal["learning", "format_only", "no_signal", "diverged", "failed", "too_early", "unclear"]
+Judgement = tuple[Verdict, str, str]  # with its summary and advice
 
-# A flat reward under a live gradient is given this many logged steps before it is called a plateau.
+# A flat reward under a live gradient is a plateau only after this many steps, and only if a gain is ruled out:
+# the first of these over that many steps, growing to the second in a longer run.
 PATIENCE = 100
-_DEAD = ("no-signal", "no-learning", "no-gradient", "weights-unchanged")
+_PLATEAU_GAINS = 0.035, 0.07
+_SOLVED = 0.9
+_EVALUATE = "compare it with the base model on held-out rows: `vlm-grpo eval`."
 
 
 @dataclass(frozen=True)
@@ -34,107 +40,118 @@ class Diagnosis:
 
 
 def diagnose(history: History) -> Diagnosis:
-    gains = Gains.of(history.steps)
-    findings = _findings(history, gains)
-    verdict, summary, advice = _judge(history, gains, findings)
-    evidence = list(_evidence(history, gains))
+    run = examine(history)
+    verdict, summary, advice = _broken(run) or _with_gain(run) or _without_gain(run) or _without_trend(run)
+    evidence = list(_evidence(run))
     has_zero_loss = any(abs(loss) < 1e-4 for loss in column(history.steps, "loss"))
-    if (
-        has_zero_loss
-        and any(column(history.steps[-WINDOW:], "grad_norm"))
-        and verdict not in ("failed", "diverged")
-    ):
+    is_alive = any(column(history.steps[-1:], "grad_norm")) and not run.finding(*DEAD_CODES)
+    if has_zero_loss and is_alive and verdict not in ("failed", "diverged"):
         evidence.append("A loss of 0 is normal: advantages cancel in its value, not in its gradient")
-    return Diagnosis(verdict, summary, advice, evidence, findings)
+    return Diagnosis(verdict, summary, advice, evidence, run.findings)
 
 
-def _findings(history: History, gains: Gains) -> list[Finding]:
-    rows, setup = history.steps, _setup_of(history)
-    seen: dict[str, Finding] = {}
-    for finding in (
-        *filter(None, [non_finite_finding(history)]),
-        *(finding for row in rows for finding in symptoms.in_step(row, setup)),
-        *symptoms.in_last_steps(rows, setup),
-        *symptoms.in_whole_run(rows, gains),
-    ):
-        seen.setdefault(finding.code, finding)
-    if not gains.format_rose and seen.keys() & set(_DEAD):  # nothing is being learned, not even the format
-        seen.pop("format-only", None)
-    if (direction := _held_out_direction(history.held_out)) > 0:
-        seen.pop("format-only", None)
-    elif direction < 0:
-        message = f"Held-out {_held_out_change(history.held_out)}, by more than chance."
-        fix = "Use the best checkpoint (--keep_best_checkpoint), and train on more varied rows."
-        seen["held-out-falls"] = Finding("warning", "held-out-falls", message, fix)
-    # What the trainer warned of on the way is judged afresh, on the whole run.
-    stale = {*symptoms.CODES, "update-skipped"}
-    if history.settings.get("rollout") == "vllm_server" and "sampler-gap" not in seen:
-        stale.remove("sampler-gap")  # only the trainer knew the server's precision
-    events = [event for event in history.events if event.level == "error" or event.code not in stale]
-    return sorted(
-        [*seen.values(), *events], key=lambda finding: (finding.level != "error", finding.code != "non-finite")
-    )
-
-
-def _judge(history: History, gains: Gains, findings: list[Finding]) -> tuple[Verdict, str, str]:
-    rows, by_code = history.steps, {finding.code: finding for finding in reversed(findings)}
-    if findings and (error := findings[0]).level == "error":
+def _broken(run: Examination) -> Judgement | None:
+    if run.findings and (error := run.findings[0]).level == "error":
         return "diverged" if error.code == "non-finite" else "failed", _headline(error), error.fix
-    is_learning = len(rows) >= FEWEST_STEPS and (gains.is_learning or _held_out_direction(history.held_out) > 0)
-    if sign := by_code.get("reward-collapsed"):
+    if sign := run.finding("reward-collapsed"):
         return "diverged", f"The reward collapsed: {sign.message}", sign.fix
-    if (sign := by_code.get("kl-exploding")) and (not is_learning or median(column(rows[-5:], "kl")) > RUINOUS_KL):
+    if (sign := run.finding("held-out-falls")) and any(one.fell and one.is_halved for one in run.held_out):
         return "diverged", sign.message, sign.fix
-    if is_learning:
-        return (
-            "learning",
-            "It is getting better at the task, by more than noise.",
-            _after_learning(history, by_code),
-        )
-    dead = next((by_code[code] for code in _DEAD if code in by_code), None)
-    if sign := by_code.get("format-only"):
-        return "format_only", "The replies have the right form, and their answers are no better.", sign.fix
-    if dead:
-        return "no_signal", dead.message, dead.fix
-    return _without_trend(history, gains, by_code)
+    if (sign := run.finding("kl-exploding")) and (
+        not _has_gained(run) or latest_kl(run.history.steps) > RUINOUS_KL
+    ):
+        return "diverged", sign.message, sign.fix
+    return None
 
 
-def _without_trend(history: History, gains: Gains, by_code: dict[str, Finding]) -> tuple[Verdict, str, str]:
-    count, gap = len(history.steps), by_code.get("sampler-gap")
+def _has_gained(run: Examination) -> bool:
+    held_out_rose = any(score.is_task and score.rose for score in run.held_out)
+    is_long_enough = steps_covered(run.history.steps) >= FEWEST_STEPS
+    return is_long_enough and (held_out_rose or (run.gains.rose and not run.gains.is_ambiguous))
+
+
+def _with_gain(run: Examination) -> Judgement | None:
+    """A gain over the whole run is `learning` only if the latest steps bear it out."""
+    if not _has_gained(run):
+        return None
+    history, fall = run.history, run.gains.fall
+    if fall and fall.is_sure:
+        return "no_signal", f"The task's reward rose, and is falling again: {fall}.", advice_or(run, "")
+    if dead := run.finding(*DEAD_CODES):
+        ends = [fmean(column(history.steps[-2:], trend.name) or [0.0]) for trend in run.gains.task]
+        if dead.code != "no-signal" or min(ends, default=0.0) < _SOLVED:
+            return "no_signal", f"It gained earlier, and has stopped. {dead.message}", dead.fix
+        advice = "Its groups no longer differ, so more steps add nothing: evaluate it, or add harder rows."
+        return "learning", "It got better at the task, by more than noise.", advice
+    if (sign := run.finding("held-out-falls")) and not any(score.rose for score in run.held_out[:1]):
+        return "unclear", f"The training reward rose, but it may be overfitting. {sign.message}", sign.fix
+    if fall:
+        advice = f"Compare the checkpoint nearest to step {fall.step} with the latest: `vlm-grpo eval`."
+        return "too_early", f"It gained, but may be falling again: {fall}.", advice_or(run, advice)
+    advice = f"Now {_EVALUATE}" if history.finished else f"{go_on(history)}, then {_EVALUATE}"
+    return "learning", "It is getting better at the task, by more than noise.", advice_or(run, advice)
+
+
+def _without_gain(run: Examination) -> Judgement | None:
+    gains = run.gains
+    if sign := run.finding("format-only"):
+        later = f" {go_on(run.history)} if they are sound: the task often lags the format by 100 steps or more."
+        advice = advice_or(run, sign.fix + later * bool(gains.task))
+        return "format_only", "The replies' form is rewarded, and their answers are no better.", advice
+    if sign := run.finding(*DEAD_CODES):
+        return "no_signal", sign.message, sign.fix
+    if gains.is_ambiguous and (sign := run.finding("accuracy-ambiguous")):
+        summary = "Only some of the rewards rose, and it is not known which one is the task's."
+        return "unclear", summary, sign.fix
+    if (sign := run.finding("task-reward-constant")) and all(trend.is_constant for trend in gains.task):
+        return "no_signal", sign.message, sign.fix
+    if run.finding("rewards-disagree"):
+        summary = "One of the task's rewards is falling, and their sum is no higher."
+        return "no_signal", summary, advice_or(run, "")
+    if gains.is_falling:
+        return "no_signal", "The task's reward is falling.", advice_or(run, "")
+    if sign := run.finding("held-out-falls"):
+        return "no_signal", sign.message, sign.fix
+    return None
+
+
+def _without_trend(run: Examination) -> Judgement:
+    history, task = run.history, run.gains.task
+    count, steps = len(history.steps), steps_covered(history.steps)
     if not count:
-        advice = (
-            "If this is the right file, compare the GPUs' load: idle is stuck, busy is slow. Under ZeRO-3, "
-            "ds3_gather_for_generation false can make one step take hours."
-        )
-        return "too_early", "No step with a reward has been logged, and no error.", advice
-    if count < FEWEST_STEPS:
-        advice = "Train for more steps." if history.finished else "Let it run, and ask again after 20 steps."
-        return (
-            "too_early",
-            f"Telling a trend from noise takes {FEWEST_STEPS} logged steps; this run has {count}.",
-            advice,
-        )
-    advice = "Raise the learning rate or the prompts a step, and try the reward with `vlm-grpo check --rehearse`."
-    advice = gap.fix if gap else advice
-    if sign := by_code.get("rewards-disagree"):
-        return "no_signal", "One of the task's rewards is falling, and their sum is no higher.", (gap or sign).fix
-    if any(trend.direction < 0 for trend in gains.task):
-        advice = gap.fix if gap else "Lower the learning rate, and see that the rows are shuffled."
-        return "no_signal", "The task's reward is falling.", advice
-    if count < PATIENCE and not history.finished:
-        advice = gap.fix if gap else f"Let it run, and ask again after {PATIENCE} logged steps."
-        return "too_early", "Nothing stops it from learning, and no gain stands out from the noise yet.", advice
-    return "no_signal", f"After {count} logged steps, no gain stands out from the noise.", advice
+        return _without_steps(run)
+    if steps < FEWEST_STEPS or count < FEWEST_POINTS:
+        summary = f"Telling a trend from noise takes {FEWEST_STEPS} steps; this log has {count}."
+        if steps > count:
+            summary = (
+                f"Telling a trend from noise takes {FEWEST_POINTS} logged steps or more; this log has {count}."
+            )
+        return "too_early", summary, advice_or(run, f"{go_on(history)}, and ask again after 20 logged steps.")
+    if lost := [score for score in run.held_out if score.is_halved and score.last <= 0 < score.first]:
+        return "unclear", f"{lost[0]}, on too few rows to rule out chance.", advice_or(run, "")
+    limit = min(_PLATEAU_GAINS[0] * steps / PATIENCE, _PLATEAU_GAINS[1])
+    is_flat = bool(task) and all(trend.rules_out(limit) for trend in task) and not run.gains.fall
+    if steps >= PATIENCE and is_flat and not run.gains.may_improve_beside_task:
+        summary = f"After {steps} steps the task's reward has not risen by more than {limit:.2g}."
+        return "no_signal", summary, advice_or(run, after_plateau(history))
+    summary = "No gain on the task stands out from the noise yet, and a slow one is not ruled out."
+    advice = f"{go_on(history)}, and ask again after {PATIENCE} steps."
+    if steps >= PATIENCE:
+        advice = f"Its steps are too noisy to tell, so {_EVALUATE}"
+    return "too_early", summary, advice_or(run, advice)
 
 
-def _after_learning(history: History, by_code: dict[str, Finding]) -> str:
-    if "no-signal" in by_code:
-        return "Its groups no longer differ, so more steps add nothing: evaluate it, or add harder rows."
-    for code in ("held-out-falls", "sampler-gap", "rewards-disagree"):
-        if code in by_code:
-            return by_code[code].fix
-    check = "compare it with the base model on held-out rows: `vlm-grpo eval`."
-    return f"Now {check}" if history.finished else f"Let it run, then {check}"
+def _without_steps(run: Examination) -> Judgement:
+    if sign := run.finding("log-format-unknown"):
+        return "unclear", sign.message, sign.fix
+    advice = (
+        "If this is the right file, compare the GPUs' load: idle is stuck, busy is slow. Under ZeRO-3, "
+        "ds3_gather_for_generation false can make one step take hours."
+    )
+    if run.history.is_running is False or run.history.finished:
+        advice = "It is not running. Its console log says why it took no step."
+    summary = "No step with a reward has been logged in a form that is read here, and no error."
+    return "too_early", summary, advice_or(run, advice)
 
 
 def _headline(error: Finding) -> str:
@@ -143,46 +160,18 @@ def _headline(error: Finding) -> str:
     return lines[-1].partition(QUOTE)[0]
 
 
-def _setup_of(history: History) -> Setup:
-    settings = history.settings
-    if not settings:
-        return Setup("builtin" if history.trainer == OURS else "vllm")
-    on_cpu = not any("memory/device_peak_gb" in row for row in history.steps[:1])
-    exact = (
-        on_cpu and settings.get("optim") != "adamw_bf16" if settings.get("bf16") is None else not settings["bf16"]
-    )
-    rollout = settings.get("rollout")
-    if rollout == "vllm_server" or (rollout == "vllm" and settings.get("vllm_dtype") in ("bfloat16", "float16")):
-        exact = False
-    return Setup.of(rollout, bool(settings.get("debug_train")), settings.get("num_generations", 2), exact)
-
-
-def _held_out_direction(rows: Sequence[Row]) -> int:
-    """Whether held-out accuracy moved by three standard errors, a rise in readable replies aside."""
-    if len(rows) < 2 or not all(math.isfinite(row.get(n, math.nan)) for row in rows for n in ("accuracy", "rows")):
-        return 0
-    first, last = rows[0], rows[-1]
-    mean, change = (first["accuracy"] + last["accuracy"]) / 2, last["accuracy"] - first["accuracy"]
-    if change > 0:
-        change = max(0, change - max(0, last.get("parse_rate", 1) - first.get("parse_rate", 1)))
-    return int(math.copysign(change**2 * last["rows"] > 9 * 2 * mean * (1 - mean), change))
-
-
-def _held_out_change(rows: Sequence[Row]) -> str | None:
-    for name in ("accuracy", "rewards/accuracy", "reward"):
-        if len(values := column(rows, name)) > 1 and (any(values) or name == "reward"):
-            return f"{name} went from {values[0]:.3g} to {values[-1]:.3g}"
-    return None
-
-
-def _evidence(history: History, gains: Gains) -> Iterator[str]:
-    rows, recent = history.steps, history.steps[-WINDOW:]
+def _evidence(run: Examination) -> Iterator[str]:
+    history, gains = run.history, run.gains
+    rows, recent = history.steps, latest(history.steps, WINDOW) or history.steps
     if not rows:
         return
-    yield f"Steps logged by {history.trainer}: {len(rows)}, up to step {history.last_step}"
-    yield from map(str, gains.task + gains.shape if len(rows) >= FEWEST_STEPS else [])
-    if change := _held_out_change(history.held_out):
-        yield f"Held-out {change}"
+    reach = f"up to step {history.last_step}" if history.is_numbered else "which the log does not number"
+    yield f"Steps logged by {history.trainer}: {len(rows)}, {reach}"
+    yield from map(str, gains.task + gains.shape)
+    yield from (f"The penalty {trend}" for trend in gains.penalties)
+    if gains.fall:
+        yield f"{gains.fall}{'' if gains.fall.is_sure else ', which may be noise'}"
+    yield from map(str, run.held_out)
     facts = {
         "reward_std": "the rewards' deviation is {:.2g}",
         "frac_reward_zero_std": "{:.0%} of groups have no spread",

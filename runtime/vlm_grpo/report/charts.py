@@ -79,7 +79,7 @@ class _Axes:
 
 def reward_charts(history: History) -> list[Chart]:
     parts = names_in(history.steps, "rewards/")
-    if len(parts) == 1 and all(row.get(parts[0]) == row["reward"] for row in history.steps):
+    if len(parts) == 1 and all(row.get(parts[0]) == row.get("reward") for row in history.steps):
         return list(_charts(history, {parts[0]: f"Reward: {parts[0].removeprefix('rewards/')}"}))
     return list(_charts(history, {"reward": "Reward", **{name: name.removeprefix("rewards/") for name in parts}}))
 

@@ -13,7 +13,7 @@ from vlm_grpo.findings import InputError
 FAMILY_FRAMES: dict[str, Frame] = {
     "qwen2_5_vl": "resized",
     **dict.fromkeys(("qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "norm1000"),
-    **dict.fromkeys(("glm4v", "internvl"), "norm1000"),
+    **dict.fromkeys(("glm4v", "glm4v_moe", "internvl"), "norm1000"),
 }
 
 

@@ -14,7 +14,10 @@ from markupsafe import Markup
 from vlm_grpo import __version__
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.diagnostics.error_lines import without_keys
-from vlm_grpo.diagnostics.history import History, column
+from vlm_grpo.diagnostics.held_out import task_score_name
+from vlm_grpo.diagnostics.history import History, column, names_in
+from vlm_grpo.diagnostics.reward_roles import PREFIX, roles_in
+from vlm_grpo.diagnostics.trends import fall_of, fresh_rollouts, trend_of
 from vlm_grpo.diagnostics.verdict import Diagnosis
 from vlm_grpo.files import write_atomically
 from vlm_grpo.findings import Finding, InputError, printable
@@ -111,15 +114,24 @@ def _launch_folder(history: History) -> Path:
 
 
 def _figures(history: History) -> dict[str, str]:
-    """The few numbers at the top."""
+    """The few numbers at the top. One step's reward is mostly noise, so each is a mean of several."""
     figures = {"Steps": f"{history.last_step:,}"}
-    if rewards := column(history.steps, "reward"):
-        size = max(1, len(rewards) // 8)
-        figures["Reward"] = f"{sum(rewards[:size]) / size:.2f} → {sum(rewards[-size:]) / size:.2f}"
-    for name, title in (("accuracy", "Held-out accuracy"), ("reward", "Held-out reward")):
-        if any(scores := column(history.held_out, name)):
-            figures[title] = " → ".join(f"{score:.2f}" for score in spaced(scores, 2))
-            break
+    steps, roles = fresh_rollouts(history.steps), roles_in(history.steps, history.rule)
+    task = roles.task if roles.is_settled and len(names_in(steps, PREFIX)) > 1 else []
+    for name in dict.fromkeys([*task, "reward"]):
+        title = "Reward" if name == "reward" else f"Reward: {name.removeprefix(PREFIX)}"
+        if trend := trend_of(steps, name):
+            note = "" if trend.direction or trend.is_constant else " (within noise)"
+            figures[title] = f"{trend.start:.2f} → {trend.end:.2f}{note}"
+            if (fall := fall_of(steps, name)) and fall.is_sure:
+                figures[title] = f"{trend.start:.2f} → peak {fall.peak:.2f} → {fall.end:.2f}"
+        elif values := column(steps, name):
+            figures[f"{title}, mean of all steps"] = f"{sum(values) / len(values):.2f}"
+    name = task_score_name(history) or "reward"
+    if scores := column(history.held_out, name):
+        rows = column(history.held_out[-1:], "accuracy_rows") or column(history.held_out[-1:], "rows")
+        title = f"Held-out {name.replace(PREFIX, 'reward: ')}{f', {rows[0]:,.0f} rows' if rows else ''}"
+        figures[title] = " → ".join(f"{score:.2f}" for score in spaced(scores, 2))
     if seconds := sum(column(history.steps, "time/step")):
         unit, size = ("h", 3600) if seconds > 5400 else ("min", 60) if seconds > 90 else ("s", 1)
         figures["Time in steps"] = f"{seconds / size:.1f} {unit}"

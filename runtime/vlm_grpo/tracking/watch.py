@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.diagnostics import symptoms
+from vlm_grpo.diagnostics.gains import FEWEST_STEPS, Gains
 from vlm_grpo.findings import Finding, RunError
 from vlm_grpo.learner.optimizer import Update
+from vlm_grpo.rewards.task_reward import TaskRule
 from vlm_grpo.tracking.metrics import Metrics
 
 
@@ -14,8 +16,9 @@ class Watch:
         self._report = report
         self._max_skips = settings.max_nonfinite_steps
         self._setup = symptoms.Setup.of(settings.rollout, settings.debug_train, settings.num_generations, exact)
+        self._rule = TaskRule.of(settings.reward_funcs, settings.reward_weights, settings.task_reward)
         self._rows: list[Metrics] = []
-        self._next_review = symptoms.FEWEST_STEPS
+        self._next_review = FEWEST_STEPS
         self._warned: set[str] = set()
 
     def observe(self, metrics: Metrics, updates: list[Update], skips_in_a_row: int) -> int:
@@ -34,7 +37,7 @@ class Watch:
         if len(rows) >= self._next_review:
             # Ever more rarely, since a review reads every step so far.
             self._next_review += max(4, len(rows) // 20)
-            findings += symptoms.in_whole_run(rows, symptoms.Gains.of(rows))
+            findings += symptoms.in_whole_run(rows, Gains.of(rows, self._rule))
         for finding in findings:
             if finding.code not in self._warned:
                 self._warned.add(finding.code)
