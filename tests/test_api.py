@@ -2,10 +2,11 @@ import re
 import textwrap
 
 import pytest
+from PIL import Image
 from vlm_grpo.api import Failure, train
 
 from tests.support.rows import read_jsonl
-from tests.support.running import ROOT
+from tests.support.running import REWARDS, ROOT, succeed
 
 
 def test_the_manuals_example_trains(tiny, tmp_path, monkeypatch):
@@ -28,6 +29,23 @@ def test_closures_and_built_in_names_mix(run):
     rewards = [lambda completions, **_: seen.extend(completions) or [1.0] * len(completions), "format"]
     train(**run | {"reward_funcs": rewards})
     assert len(seen) == 16 and read_jsonl(run["output_dir"] / "metrics.jsonl")[0]["rewards/lambda"] == 1
+
+
+def test_rows_from_python_stay_with_the_run(run, tmp_path, monkeypatch):
+    rows = [
+        {"problem": f"Is it {c}?", "image": Image.new("RGB", (64, 64), c), "answer": c} for c in ("red", "blue")
+    ]
+    run = {name: value for name, value in run.items() if name != "data_file_paths"} | {"rows": rows}
+    run |= {"val_rows": [rows[0] | {"problem": "Which?"}], "reward_funcs": f"{REWARDS}:spread"}
+    with pytest.raises(Failure):
+        train(**run, learning_rat=1)
+    assert not run["output_dir"].exists()
+    train(**run)
+    monkeypatch.chdir(tmp_path)
+    succeed("eval", run["output_dir"], output_dir=tmp_path / "evaluation")
+    succeed("report", run["output_dir"])
+    assert "data:image/" in (run["output_dir"] / "report.html").read_text()
+    assert train(**run | {"max_steps": 3}, resume_from_checkpoint=True).step == 3
 
 
 def test_failures_carry_their_findings(run):

@@ -2,16 +2,18 @@
 
 import base64
 import io
+import itertools
 import json
 import os
-import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from vlm_grpo.checkpoints.checksums import file_checksum
 from vlm_grpo.config.resolve import resolve_values
 from vlm_grpo.cpu_threads import limit_spin_waiting
 from vlm_grpo.data.images import to_rgb
@@ -47,7 +49,7 @@ def train(
     values |= {"reward_funcs": names} if names else {}
     limit_spin_waiting()
     console = Console()
-    with tempfile.TemporaryDirectory() as folder:
+    with ExitStack() as written:
         for given, files, images in (
             (rows, "data_file_paths", "image_folders"),
             (val_rows, "val_file_paths", "val_image_folders"),
@@ -55,7 +57,9 @@ def train(
             if given is not None:
                 if files in values:
                     raise InputError("settings-conflict", f"Both rows and {files} are given.", "Keep one of them.")
-                values = {images: ["."], **values, files: [_written(given, Path(folder, f"{files}.jsonl"))]}
+                run = _run_folder({files: ["rows.jsonl"]} | values)
+                path = written.enter_context(_rows_file(given, run, files.partition("_")[0]))
+                values = {images: [os.getcwd()], **values, files: [str(path)]}
         resolved = resolve_values(values)
         for finding in resolved.findings:
             console.report(finding)
@@ -63,14 +67,35 @@ def train(
         return run_training(replace(resolved, functions=functions), console)
 
 
+def _run_folder(values: dict[str, Any]) -> Path:
+    if not values.get("output_dir"):  # a config may name it
+        resolved = resolve_values(values)
+        resolved.require("output_dir")
+        values = {"output_dir": resolved.settings.output_dir}
+    return Path(values["output_dir"]).expanduser().resolve()
+
+
 def _name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
-def _written(rows: Rows, path: Path) -> str:
-    with path.open("w", encoding="utf-8") as stream:
-        stream.writelines(json.dumps(dict(row), default=_as_json) + "\n" for row in rows)
-    return str(path)
+@contextmanager
+def _rows_file(rows: Rows, run: Path, kind: str) -> Iterator[Path]:
+    """In the run folder, where `eval` and `report` find it. Its name follows its content, so none is replaced."""
+    folder = run / "rows"
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f".{kind}-{os.getpid()}.partial"
+    try:
+        with path.open("w", encoding="utf-8") as stream:
+            stream.writelines(json.dumps(dict(row), default=_as_json) + "\n" for row in rows)
+        path = path.replace(folder / f"{kind}-{file_checksum(path)[:12]}.jsonl")
+        yield path
+    finally:
+        if path.suffix == ".partial" or not (run / "run.json").exists():  # the run was refused before it began
+            path.unlink(missing_ok=True)
+            for empty in itertools.takewhile(lambda one: one.is_dir() and not any(one.iterdir()), made):
+                empty.rmdir()
 
 
 def _as_json(value: Any) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from vlm_grpo.checkpoints.inputs import data_fingerprints
 from vlm_grpo.checkpoints.manifest import Checkpoint, Progress
 from vlm_grpo.checkpoints.resuming import require_same_rows, require_same_start
 from vlm_grpo.checkpoints.run_folder import RunFolder, saved_rollout_files
@@ -103,8 +104,10 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
         f"{rows.fingerprint}{encoder.processor.chat_template}".encode()
     ).hexdigest()
     require_same_on_all_ranks(world, "rows", [prompts_fingerprint, len(rows.held_out)])
-    if checkpoint:
-        require_same_rows(checkpoint, prompts_fingerprint)
+    data = world.broadcast(world.is_main and data_fingerprints(rows.training, settings, world.tick))
+    same_rows = not checkpoint or require_same_rows(
+        checkpoint, prompts_fingerprint, data, settings, console.report
+    )
     total_steps = count_steps(settings, len(rows.training))
     if settings.debug_train:
         total_steps = min(total_steps, _saved_steps(settings))
@@ -153,7 +156,16 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
         Validator(settings, rows.held_out, held_out, policy.features.end_batch, console, world.size),
         samplers,
         Saver(
-            settings, folder, learner, encoder.processor, console, prompts_fingerprint, began_with, progress.step
+            settings,
+            folder,
+            learner,
+            encoder.processor,
+            console,
+            prompts_fingerprint,
+            began_with,
+            data,
+            inputs.code_inputs,
+            progress.step,
         ),
         Journal(settings, folder, total_steps, console, world.is_main),
         Watch(console.report, settings, exact),
@@ -164,7 +176,8 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
     )
     if checkpoint:
         console.say(f"Resuming from {checkpoint.path}")
-        if not samples_only and progress.step % settings.num_iterations:
+        # With other rows, the unfinished rollout is sampled again.
+        if not samples_only and same_rows and progress.step % settings.num_iterations:
             unfinished = checkpoint.path / UNFINISHED_ROLLOUT
             trainer.groups = read_groups(unfinished, rows.training, encoder)
     return trainer

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, deferred to the next point where the weights are whole."""
+"""Ctrl-C, SIGTERM and SIGHUP, deferred to the next point where the weights are whole."""
 
 import signal
 import threading
@@ -53,7 +53,9 @@ class StopRequest:
     @contextmanager
     def listening(self) -> Iterator[None]:
         in_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+        numbers = [signal.SIGINT, signal.SIGTERM] if in_main_thread else []
+        if in_main_thread and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+            numbers.append(signal.SIGHUP)
         previous = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             yield

@@ -6,8 +6,9 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from vlm_grpo.checkpoints.inputs import Fingerprints, code_fingerprints
 from vlm_grpo.checkpoints.manifest import Checkpoint, open_checkpoint
-from vlm_grpo.checkpoints.resuming import as_it_was_run, require_same_settings
+from vlm_grpo.checkpoints.resuming import as_it_was_run, note_changed_code, require_same_settings
 from vlm_grpo.checkpoints.run_folder import RunFolder
 from vlm_grpo.config.earlier_runs import kept_on_resume
 from vlm_grpo.config.resolve import Resolved
@@ -35,6 +36,7 @@ class RunInputs:
     scorer: Scorer
     stop: StopRequest
     world: World
+    code_inputs: Fingerprints
 
 
 @dataclass(frozen=True)
@@ -89,18 +91,22 @@ def checked_inputs(resolved: Resolved, console: Console, world: World | None = N
             rows.for_training(settings, console)  # only to say early when there are too few
             raise_errors(console.errors)
             scorer.column_names = rows.columns
-            yield RunInputs(settings, folder, checkpoint, rows, scorer, stop, world)
+            code = code_fingerprints(settings, resolved.functions)
+            if checkpoint:
+                note_changed_code(checkpoint, code, console.report)
+            yield RunInputs(settings, folder, checkpoint, rows, scorer, stop, world, code)
 
 
 def _starting_point(folder: RunFolder, settings: Settings, world: World, console: Console) -> Checkpoint | None:
-    chosen = folder.starting_point(settings, console.report) if world.is_main else None
+    with world.using_disk() if world.is_main else nullcontext():
+        chosen = folder.starting_point(settings, console.report) if world.is_main else None
     path = world.broadcast(chosen and str(chosen.path))
     if world.is_main or path is None:
         return chosen
     if not Path(path).is_dir():
         fix = "Keep --output_dir on a file system that all nodes share, or copy the checkpoint to each."
         raise InputError("checkpoint-incomplete", f"Rank {world.rank} cannot see this checkpoint.", fix, path)
-    return open_checkpoint(Path(path))
+    return open_checkpoint(Path(path), verify=False)
 
 
 @contextmanager

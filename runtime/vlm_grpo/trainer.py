@@ -80,16 +80,26 @@ class Trainer:
             if settings.val_only:
                 self._evaluate()
                 return
+            self.console.before_abandoning = lambda: self.saver.report_lost_steps(progress.step)
             try:
-                self._loop()
-            except (Interrupted, Exception) as cause:
-                harmless = not isinstance(cause, Failure) or cause.findings[0].code not in _DO_NOT_SAVE_AFTER
-                # The stop is held while a step is half applied.
-                if harmless and not self.stop.is_held and self.world.raised_together(cause):
-                    self._save()
+                self._loop_and_save()
+            except (Interrupted, Exception):
+                self.saver.report_lost_steps(progress.step)
                 raise
             if not settings.debug_rollout:
                 self.saver.final_model(self.progress)
+
+    def _loop_and_save(self) -> None:
+        try:
+            self._loop()
+        except (Interrupted, Exception) as cause:
+            harmless = not isinstance(cause, Failure) or cause.findings[0].code not in _DO_NOT_SAVE_AFTER
+            # The stop is held while a step is half applied.
+            can_save = not self.stop.is_held and self.world.raised_together(cause)
+            if harmless and can_save and not self.settings.debug_rollout:
+                self.saver.announce_last_save(self.progress.step)
+                self._save()
+            raise
 
     def _loop(self) -> None:
         settings, progress = self.settings, self.progress
@@ -124,6 +134,8 @@ class Trainer:
         is_due = self._is_due(settings.save_strategy, settings.save_steps) and not progress.skips_in_a_row
         if is_best or is_due or (is_last and settings.save_strategy != "no"):
             self._save()
+        elif not progress.skips_in_a_row and self.saver.is_due_by_clock():
+            self._save(is_timed=True)
         if settings.hf_interval > 0 and (is_last or progress.step % settings.hf_interval == 0):
             self.saver.export(progress.step)
 
@@ -134,7 +146,7 @@ class Trainer:
         updates: list[Update] = []
         rounds = 0
         with naming_out_of_memory(lambda: clock.current):
-            if not self._is_mid_rollout():
+            if not self._is_mid_rollout() or not self.groups:
                 with ExitStack() as ready:
                     with clock.phase("sync"):
                         ready.enter_context(self.samplers.ready(progress.step))
@@ -196,9 +208,9 @@ class Trainer:
             if progress.step and (progress.best_reward is None or metrics["reward"] > progress.best_reward):
                 progress.best_step, progress.best_reward = progress.step, metrics["reward"]
 
-    def _save(self) -> None:
+    def _save(self, is_timed: bool = False) -> None:
         if not self.settings.debug_rollout:
-            self.saver.checkpoint(self.progress, self.groups if self._is_mid_rollout() else [])
+            self.saver.checkpoint(self.progress, self.groups if self._is_mid_rollout() else [], is_timed)
 
     def _is_mid_rollout(self) -> bool:
         return self.progress.step % self.settings.num_iterations != 0

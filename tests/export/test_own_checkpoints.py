@@ -118,6 +118,18 @@ def test_an_adapter_on_an_adapter_is_merged_with_both(train, lora, tmp_path):
     assert_close(logits(tmp_path / "out"), logits(second), 1e-5)
 
 
+def test_an_adapter_on_an_adapter_is_kept_only_with_a_base_that_holds_the_first(train, lora, tiny, tmp_path):
+    second = train(model_name_or_path=lora / "checkpoint-1", use_peft=True)
+    for source in (second, second / "checkpoint-1"):
+        assert "--base_model" in refused(source, tmp_path, keep_adapter=True).error["fix"]
+        wrong = refused(source, tmp_path, keep_adapter=True, base_model=tiny("qwen2_5_vl"))
+        assert wrong.error["code"] == "base-mismatch"
+    export(lora / "checkpoint-1", first := tmp_path / "first")
+    export(second, kept := tmp_path / "kept", keep_adapter=True, base_model=first)
+    assert json.loads((kept / "adapter_config.json").read_text())["base_model_name_or_path"] == str(first)
+    assert_close(logits(kept, PeftModel.from_pretrained(load(first), kept)), logits(second), 1e-5)
+
+
 @pytest.mark.parametrize("model_type", ["qwen3_vl_moe", "qwen3_5_moe", "internvl"])
 def test_a_bf16_run_exports_as_it_ran_or_from_its_masters(train, tmp_path, model_type):
     run = train(model_type, bf16=True, question_template="{Question}")

@@ -218,6 +218,23 @@ def test_row_39_an_old_adapter_on_a_tied_head(old_adapter, base, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("use_peft", [False, True])
+def test_a_run_starts_from_an_old_adapter_whose_base_has_moved(old_adapter, base, run, tmp_path, use_peft):
+    folder, trained = old_adapter
+    config = json.loads((path := folder / "adapter_config.json").read_text())
+    path.write_text(json.dumps(config | {"base_model_name_or_path": "/training/Qwen2.5-VL"}))
+    run |= {"model_name_or_path": folder, "use_peft": use_peft, "learning_rate": 0, "max_steps": 1}
+    assert "--base_model" in command("train", **run).error["fix"]
+    succeed("train", **run, base_model=base)
+    succeed("train", **run | {"max_steps": 2}, base_model=base, resume_from_checkpoint=True)
+    export(run["output_dir"] / "checkpoint-2", tmp_path / "out")
+    for result in (run["output_dir"], tmp_path / "out"):
+        assert_close(logits(result), trained, 1e-4)
+    rows = {"val_file_paths": run["data_file_paths"], "baseline_model": []}
+    succeed("eval", run["output_dir"], **rows, output_dir=tmp_path / "evaluation")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_row_39_an_adapter_that_cannot_be_merged_rightly_is_refused(old_adapter, tiny, tmp_path):
     path = old_adapter[0] / "adapter_config.json"
     config = json.loads(path.read_text())

@@ -4,6 +4,7 @@ import os
 import secrets
 import signal
 import sys
+from contextlib import suppress
 
 import pytest
 from vlm_grpo.launch.ray_cluster import LOCAL_VARIABLES
@@ -24,6 +25,15 @@ def spread(completion_ids, **_):
         pathlib.Path("holding").touch()
         time.sleep(0.1)
     return unheld(completion_ids)
+"""
+SLOW_DISK = """
+import os, time
+
+def fsync(descriptor, plain=os.fsync):
+    time.sleep(4 * os.readlink(f"/proc/self/fd/{descriptor}").endswith("optimizer.safetensors"))
+    plain(descriptor)
+
+os.fsync = fsync
 """
 
 
@@ -93,6 +103,24 @@ def test_ctrl_c_reaches_the_ranks_which_save_and_resume(machine, settings, asser
     monkeypatch.chdir(machine.home)
     succeed("train", **settings, prompts_per_step=2)
     assert_as_one_process(machine)
+
+
+def test_the_launcher_waits_for_a_slow_save_after_a_hang_up(machine, settings):
+    """The save outlasts the time that the launcher gives ranks after a failure, which is shortened here."""
+    (machine.home / "sitecustomize.py").write_text(SLOW_DISK)
+    impatient = "import vlm_grpo.launch.supervision as s, vlm_grpo.cli.main as m; s._KILL_SECONDS = 1; m.run()"
+    settings = settings | {"max_steps": 500, "save_steps": 500}
+    words = ["train", "--json", *flags(**settings, nproc_per_node=2)]
+    path = os.pathsep.join([str(machine.home), os.environ.get("PYTHONPATH", "")])
+    launcher = machine.start(sys.executable, "-c", impatient, *words, PYTHONPATH=path)
+    wait_until((machine.home / "run/metrics.jsonl").exists, launcher)
+    for pid in machine.processes():  # as a closing terminal or a scheduler does
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGHUP)
+    result = launcher.result()
+    assert (result.status, result.error["code"]) == (129, "interrupted"), result.stderr
+    steps = len(read_jsonl(machine.home / "run/metrics.jsonl"))
+    assert [path.name for path in machine.home.glob("run/checkpoint-*")] == [f"checkpoint-{steps}"]
 
 
 def test_bad_input_is_the_ranks_own_finding(machine, settings):

@@ -88,7 +88,7 @@ def test_it_trains_and_resumes_as_its_export_does(original, run, tmp_path, lora)
     torch.testing.assert_close(weights_of(tmp_path / "out"), weights_of(run["output_dir"]))
 
 
-def test_an_adapter_of_vlm_r1_is_merged_whole_or_refused(original, run, tmp_path):
+def test_an_adapter_of_vlm_r1_is_merged_whole(original, run, tmp_path):
     (folder, tensors), adapter = original, tmp_path / "adapter"
     modules = {"language_model.model.layers.0.self_attn.q_proj": None, "mlp1.3": "multi_modal_projector.linear_2"}
     factors = {"A": torch.ones(2, 64), "B": torch.full((64, 2), 0.01)}
@@ -102,8 +102,8 @@ def test_an_adapter_of_vlm_r1_is_merged_whole_or_refused(original, run, tmp_path
     for module, converted in modules.items():
         name = f"{converted or module}.weight"
         torch.testing.assert_close(weights_of(tmp_path / "out")[name], tensors[name] + 0.02)
-    error = command("train", **run | {"model_name_or_path": adapter}).error
-    assert error["code"] == "weights-missing" and "checkpoint export" in error["fix"]
+    succeed("train", **run | {"model_name_or_path": adapter, "max_steps": 1, "learning_rate": 0})
+    torch.testing.assert_close(weights_of(run["output_dir"]), weights_of(tmp_path / "out"))
 
 
 @pytest.mark.parametrize(

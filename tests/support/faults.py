@@ -1,5 +1,6 @@
 """Things that go wrong on one rank. rank_server.py calls one in every rank, before the command runs."""
 
+import ctypes
 import errno
 import itertools
 import os
@@ -28,7 +29,15 @@ def _refuse_row():
     raise InputError("image-unreadable", "The picture has vanished.", "Put it back.")
 
 
+def _run_out_of_memory():
+    import torch
+
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+
 _ACTIONS = {
+    "hang_up": lambda: os.kill(os.getpid(), signal.SIGHUP),
+    "out_of_memory": _run_out_of_memory,
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "terminate": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "hang": lambda: time.sleep(3600),
@@ -43,6 +52,44 @@ def in_update(rank, victim, action, number):
 
     if rank == victim:
         _on_call(Learner, "_backpropagate", number, _ACTIONS[action])
+
+
+def in_pass(rank, victim, action, step):
+    """Inside a forward pass of that step's update. The other ranks of a sharded model wait there for this one."""
+    from vlm_grpo.learner.learner import Learner
+
+    original = Learner._loss
+
+    def loss(self, batch, *arguments):
+        if rank == victim and batch[0].completions[0].policy_version == step - 1:
+            _ACTIONS[action]()
+        return original(self, batch, *arguments)
+
+    Learner._loss = loss
+
+
+def on_slow_disk(rank, name=None, *arguments):
+    """The named fault, and a save that outlasts each of the watchdog's limits, which are shortened for it.
+
+    The writer holds the GIL meanwhile, so its heartbeat stops too.
+    """
+    from vlm_grpo.checkpoints import weights
+    from vlm_grpo.ranks import watchdog
+
+    save_policy, watchdog._GRACE_SECONDS = weights.save_policy, 1.0
+
+    def slowly(engine, *arguments):
+        dog = engine.world.watchdog
+        limits, dog._timeout, dog._silence = (dog._timeout, dog._silence), 1.0, 2.0
+        if rank == 0:
+            ctypes.PyDLL(None).sleep(4)
+        engine.world.barrier()
+        dog._timeout, dog._silence = limits
+        save_policy(engine, *arguments)
+
+    weights.save_policy = slowly
+    if name:
+        globals()[name](rank, *arguments)
 
 
 def in_sampling(rank, victim, action, number):

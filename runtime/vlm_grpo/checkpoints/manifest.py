@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from vlm_grpo.checkpoints.checksums import changed_files, checksums_of
 from vlm_grpo.findings import InputError, describe
 
 FORMAT_VERSION = 1
@@ -36,6 +37,11 @@ class Manifest:
     resumable: bool
     files: dict[str, int] = field(default_factory=dict)  # sizes by relative path
     format_version: int = FORMAT_VERSION
+    # The first release wrote none of these.
+    checksums: dict[str, str] = field(default_factory=dict)  # SHA-256 by relative path
+    data_inputs: dict[str, str] | None = None  # fingerprints, by name
+    code_inputs: dict[str, str] | None = None
+    is_timed: bool = False  # written only because of save_minutes, and replaced by the next checkpoint
 
 
 @dataclass(frozen=True)
@@ -52,10 +58,13 @@ def step_of(path: Path) -> int | None:
 def seal(folder: Path, manifest: Manifest) -> None:
     """List the folder's files in its manifest."""
     files = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
-    (folder / MANIFEST).write_text(json.dumps(asdict(replace(manifest, files=files)), indent=1), encoding="utf-8")
+    manifest = replace(manifest, files=files, checksums=checksums_of(folder, files))
+    (folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=1), encoding="utf-8")
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
+def open_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
+    """`verify` reads every file, to compare its checksum."""
+
     def incomplete(problem: str) -> InputError:
         fix = "Name a whole checkpoint-N folder that vlm-grpo wrote. To start from other weights, use "
         return InputError(
@@ -74,6 +83,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
     for name, size in manifest.files.items():
         if not (path / name).is_file() or (path / name).stat().st_size != size:
             raise incomplete(f"{name} is missing or has the wrong size")
+    if verify and (changed := changed_files(path, manifest.checksums)):
+        raise incomplete(f"{changed[0]} has changed since it was saved, as its checksum shows")
     return Checkpoint(path, manifest)
 
 

@@ -2,12 +2,25 @@
 
 from collections.abc import Callable
 
+from vlm_grpo.checkpoints.inputs import Fingerprints, changed_names
 from vlm_grpo.checkpoints.manifest import Checkpoint
 from vlm_grpo.config.schema import Settings, may_change_on_resume
 from vlm_grpo.envs.catalog import NO_ENVIRONMENT
 from vlm_grpo.findings import Finding, InputError, excerpt
 
 _NEW_RUN = "For a new run from these weights, pass the checkpoint as --model_name_or_path with a new --output_dir."
+_GO_ON = "To go on with the change and keep the optimizer's state, add --resume_with_changes."
+# These decide which tensors a checkpoint holds, so its state fits no other value of them.
+_STRUCTURAL = (
+    "use_peft",
+    "use_rslora",
+    "lora_",
+    "freeze_",
+    "optim",
+    "bf16",
+    "model_init_kwargs",
+    "num_iterations",
+)
 
 
 def as_it_was_run(checkpoint: Checkpoint, settings: Settings) -> Settings:
@@ -23,23 +36,53 @@ def require_same_settings(checkpoint: Checkpoint, settings: Settings, report: Ca
         message = "The checkpoint was saved with save_only_model, so it has no optimizer state."
         raise InputError("cannot-resume", message, _NEW_RUN, str(checkpoint.path))
     then, now = Settings(**checkpoint.manifest.settings).model_dump(), settings.model_dump()
-    changes = [
-        f"{name} was {excerpt(then[name])} and is {excerpt(value)}"
+    changes = {
+        name: f"{name} was {excerpt(then[name])} and is {excerpt(value)}"
         for name, value in now.items()
         if value != then[name] and not may_change_on_resume(name)
-    ]
+    }
+    if any(name.startswith(_STRUCTURAL) for name in changes):
+        raise _mismatch(checkpoint, "; ".join(changes.values()), "Restore the settings.")
     if changes:
-        raise _mismatch(checkpoint, "; ".join(changes), "Restore the settings.")
+        _refuse_or_warn(checkpoint, "; ".join(changes.values()), "Restore the settings.", settings, report)
     if then["learning_rate"] != settings.learning_rate:  # the usual cure for a run that diverged
         message = f"learning_rate was {then['learning_rate']} and is {settings.learning_rate} from here on."
         report(Finding("warning", "schedule-changed", message, "Restore it to continue the run exactly."))
 
 
-def require_same_rows(checkpoint: Checkpoint, fingerprint: str) -> None:
-    if fingerprint != checkpoint.manifest.data_fingerprint:
-        raise _mismatch(
-            checkpoint, "the training rows differ, or their templates do", "Restore the data; its folder may move."
-        )
+def require_same_rows(
+    checkpoint: Checkpoint, prompts: str, data: Fingerprints, settings: Settings, report: Callable[[Finding], None]
+) -> bool:
+    """Returns whether they are the same. `prompts` is the fingerprint of the rows' text and templates."""
+    stored = checkpoint.manifest
+    if prompts != stored.data_fingerprint:
+        problem = "the training rows differ, or their templates do"
+    elif stored.data_inputs is not None and (names := changed_names(stored.data_inputs, data)):
+        problem = f"{' and '.join(names)} changed"
+    else:
+        return True
+    _refuse_or_warn(checkpoint, problem, "Restore the data; its folder may move.", settings, report)
+    return False
+
+
+def note_changed_code(checkpoint: Checkpoint, code: Fingerprints, report: Callable[[Finding], None]) -> None:
+    """Only a warning: correcting a reward that failed is the usual way to go on."""
+    stored = checkpoint.manifest.code_inputs
+    if stored is not None and (names := changed_names(stored, code)):
+        report(_goes_on(checkpoint, f"the code of {' and '.join(names)} changed"))
+
+
+def _refuse_or_warn(
+    checkpoint: Checkpoint, problem: str, fix: str, settings: Settings, report: Callable[[Finding], None]
+) -> None:
+    if not settings.resume_with_changes:
+        raise _mismatch(checkpoint, problem, f"{fix} {_GO_ON}")
+    report(_goes_on(checkpoint, problem))
+
+
+def _goes_on(checkpoint: Checkpoint, problem: str) -> Finding:
+    message = f"After step {checkpoint.manifest.progress.step} this is not the same run: {problem}."
+    return Finding("warning", "resume-changed", message, "Compare rewards before and after that step with care.")
 
 
 def require_same_start(checkpoint: Checkpoint, fingerprint: str) -> None:

@@ -13,11 +13,13 @@ from filelock import FileLock, Timeout
 from vlm_grpo import __version__
 from vlm_grpo.checkpoints.manifest import (
     FORMAT_VERSION,
+    MANIFEST,
     Checkpoint,
     open_checkpoint,
     require_known_version,
     step_of,
 )
+from vlm_grpo.checkpoints.removal import keep_aside, remove_our_files
 from vlm_grpo.config.resolve import saved_settings_yaml
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.files import flush_to_disk, write_atomically
@@ -33,8 +35,8 @@ _OURS = (
     "validation/step-*.jsonl",
     "superseded",
     "val_only-*.jsonl",
-    "checkpoint-*",
-    "hf-step-*",
+    "checkpoint-[0-9]*",
+    "hf-step-[0-9]*",
 )
 _A_MODEL = ("config.json", "adapter_config.json", "*.safetensors", "model.safetensors.index.json", "adapter")
 _PARTIAL = ".partial"
@@ -101,13 +103,12 @@ class RunFolder:
         self._protect_saved_rollouts(settings)
         if settings.overwrite_output_dir:
             self._protect_inputs(settings)
-            return None
-        if (
-            not status
-            and (clashes := self._entries(*_OURS, *_A_MODEL))
-            and not self._only_our_checkpoints(clashes)
+        if not status and (
+            clashes := [path for path in self._entries(*_OURS, *_A_MODEL) if not _is_checkpoint(path)]
         ):
             raise self._in_use(f"The folder holds {clashes[0].name}, which vlm-grpo did not write.", "Move it, or")
+        if settings.overwrite_output_dir:
+            return None
         if isinstance(resume, str):
             checkpoint = open_checkpoint(Path(resume).expanduser())
             if status and checkpoint.path.resolve().parent != self.path.resolve():
@@ -137,14 +138,12 @@ class RunFolder:
         """Make the folder that of a run which has taken `step` steps. Later work is set aside, not deleted."""
         status = self.status()
         model = [self.path / name for name in status.get("model_files", []) if (self.path / name).exists()]
-        for path in self._entries(f"{_PARTIAL}*", *(_OURS + _A_MODEL if settings.overwrite_output_dir else ())):
-            _remove(path)
+        for path in self._entries(f"{_PARTIAL}-old-*"):
+            self._remove_ours(path)
+        if (self.path / _PARTIAL).exists():
+            shutil.rmtree(self.path / _PARTIAL)
         if settings.overwrite_output_dir:
-            for path in filter(Path.exists, model):
-                _remove(path)
-            if settings.debug_rollout and settings.debug_rollout_dir:
-                for path in saved_rollout_files(settings):
-                    path.unlink()
+            self._delete_run(settings, model)
         else:
             self._set_aside(step, validated, model)
         (self.path / "rollouts").mkdir(exist_ok=True)
@@ -157,24 +156,30 @@ class RunFolder:
         with self._staging(name) as folder:
             yield folder
             for path in (*folder.rglob("*"), folder):
-                flush_to_disk(path)
+                _finish(path)
             folder.rename(self.path / name)
             flush_to_disk(self.path)
 
     def prune(self, kind: str, keep: int | None, best_step: int | None = None) -> None:
-        """The newest and the best count towards the limit, and neither is ever removed."""
-        found = self.checkpoints(kind)
-        others = [path for path in found[:-1] if step_of(path) != best_step]
-        for path in others[: max(0, len(found) - keep)] if keep else ():
+        """The newest and the best count towards the limit, and neither is ever removed.
+
+        A timed checkpoint does not count, and goes as soon as there is a later one.
+        """
+        found = [path for path in self.checkpoints(kind) if kind != "checkpoint" or _is_checkpoint(path)]
+        timed = [path for path in found if _is_timed(path)]
+        counted = [path for path in found if path not in timed]
+        others = [path for path in counted[:-1] if step_of(path) != best_step]
+        surplus = others[: max(0, len(counted) - keep)] if keep else []
+        for path in [*surplus, *(path for path in timed if path != found[-1])]:
             # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-            _remove(path.rename(self.path / f"{_PARTIAL}-old-{path.name}"))
+            self._remove_ours(path.rename(self.path / f"{_PARTIAL}-old-{path.name}"))
 
     @contextmanager
     def final_model(self, step: int, best_step: int | None) -> Iterator[Path]:
         with self._staging("the trained model") as folder:
             yield folder
             for path in folder.rglob("*"):
-                flush_to_disk(path)
+                _finish(path)
             # config.json goes last: without it the folder is not taken for a model.
             names = sorted((path.name for path in folder.iterdir()), key=lambda name: name == "config.json")
             self._write_status(finished=False, model_files=names)
@@ -195,7 +200,30 @@ class RunFolder:
             raise RunError("save-failed", message, "Free some disk space, then resume.", str(self.path)) from error
         finally:
             if folder.exists():
-                _remove(folder)
+                shutil.rmtree(folder)
+
+    def _delete_run(self, settings: Settings, model: list[Path]) -> None:
+        numbered = self.checkpoints() + self.checkpoints("hf-step")
+        logs = self._entries(*_LOGS, "config.yaml", "findings.jsonl", "report.html", "val_only-[0-9]*.jsonl")
+        for path in [*model, *logs]:
+            if path.is_dir():
+                self._remove_ours(path)
+            else:
+                path.unlink()
+        for path in numbered:
+            if path.name.startswith("checkpoint") and not _is_checkpoint(path):  # another trainer's
+                keep_aside(path, self.path, path.name)
+            else:
+                self._remove_ours(path)
+        for path in filter(Path.is_dir, self._entries("rollouts", "validation", "superseded")):
+            remove_our_files(path)
+        if settings.debug_rollout and settings.debug_rollout_dir:
+            for path in saved_rollout_files(settings):
+                path.unlink()
+
+    def _remove_ours(self, folder: Path) -> None:
+        if not remove_our_files(folder):
+            keep_aside(folder, self.path, folder.name.removeprefix(f"{_PARTIAL}-old-"))
 
     def _newest_whole_checkpoint(self, report: Callable[[Finding], None]) -> Checkpoint | None:
         problems: list[InputError] = []
@@ -249,9 +277,6 @@ class RunFolder:
             fix = "Choose another --debug_rollout_dir, or pass --overwrite_output_dir."
             raise InputError("output-dir-in-use", "The folder holds saved rollouts already.", fix, str(saved))
 
-    def _only_our_checkpoints(self, entries: list[Path]) -> bool:
-        return all((path / "checkpoint.json").exists() for path in entries)
-
     def _entries(self, *patterns: str) -> list[Path]:
         return sorted({path for pattern in patterns for path in self.path.glob(pattern)})
 
@@ -277,8 +302,19 @@ def _split_log(path: Path, step: float) -> tuple[str, str]:
     return "".join(lines[:kept]), "".join(lines[kept:])
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink()
+def _is_checkpoint(path: Path) -> bool:
+    """Whether vlm-grpo wrote it."""
+    return (path / MANIFEST).exists()
+
+
+def _is_timed(path: Path) -> bool:
+    try:
+        return _is_checkpoint(path) and open_checkpoint(path, verify=False).manifest.is_timed
+    except InputError:  # damaged, which a resume reports
+        return False
+
+
+def _finish(path: Path) -> None:
+    if path.is_file():  # safetensors ignores the umask, which would keep other users from reading its files
+        path.chmod(path.parent.stat().st_mode & 0o666)
+    flush_to_disk(path)

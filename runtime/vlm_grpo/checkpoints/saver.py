@@ -1,16 +1,19 @@
 """Writing a run's checkpoints, exports and final model. All ranks take part, and the main one writes."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vlm_grpo.checkpoints import weights
+from vlm_grpo.checkpoints.inputs import Fingerprints
 from vlm_grpo.checkpoints.manifest import Manifest, Progress, seal
 from vlm_grpo.checkpoints.run_folder import RunFolder
 from vlm_grpo.config.resolve import saved_settings_yaml
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.findings import Finding
 from vlm_grpo.learner.learner import Learner
 from vlm_grpo.rollout.group import Group
 from vlm_grpo.rollout.records import write_groups
@@ -26,16 +29,51 @@ class Saver:
     console: Console
     data_fingerprint: str
     start_fingerprint: str
+    data_inputs: Fingerprints
+    code_inputs: Fingerprints
     saved_step: int = 0
+    _saved_at: float = field(default_factory=time.monotonic)
 
-    def checkpoint(self, progress: Progress, unfinished: list[Group]) -> None:
+    def is_due_by_clock(self) -> bool:
+        """The main rank's clock decides for all."""
+        if not self.settings.save_minutes or self.settings.save_strategy == "no":
+            return False
+        return self.learner.engine.world.broadcast(
+            time.monotonic() - self._saved_at > 60 * self.settings.save_minutes
+        )
+
+    def announce_last_save(self, step: int) -> None:
+        """A scheduler may kill the job before the save ends, and then nothing else says what that cost."""
+        if step > self.saved_step:
+            self.console.say(f"Saving before the stop. If the job is killed first, {self._loss(step)}.")
+
+    def report_lost_steps(self, step: int) -> None:
+        if step > self.saved_step and not self.settings.debug_rollout:
+            message = f"The run could not save before it stopped, so {self._loss(step)}."
+            fix = "Lower --save_minutes or --save_steps to lose less next time."
+            self.console.report(Finding("warning", "steps-lost", message, fix))
+
+    def _loss(self, step: int) -> str:
+        count = step - self.saved_step
+        start = f"checkpoint-{self.saved_step}" if self.saved_step else "the beginning"
+        steps = "1 finished step is" if count == 1 else f"{count} finished steps are"
+        return f"{steps} lost, and the next launch starts from {start}"
+
+    def checkpoint(self, progress: Progress, unfinished: list[Group], is_timed: bool = False) -> None:
         """`unfinished` is the rollout, when it has steps left to serve."""
         settings, step = self.settings, progress.step
         if step == self.saved_step:
             return
         resumable = not settings.save_only_model
         manifest = Manifest(
-            progress, settings.model_dump(), self.data_fingerprint, self.start_fingerprint, resumable
+            progress,
+            settings.model_dump(),
+            self.data_fingerprint,
+            self.start_fingerprint,
+            resumable,
+            data_inputs=self.data_inputs,
+            code_inputs=self.code_inputs,
+            is_timed=is_timed,
         )
         with self._staging(step, lambda: self.folder.new_folder(f"checkpoint-{step}")) as staging:
             weights.save_policy(self.learner.engine, self.processor, staging)
@@ -46,11 +84,13 @@ class Saver:
                 if resumable and unfinished:
                     write_groups(staging / weights.UNFINISHED_ROLLOUT, unfinished, with_experts=True)
                 seal(staging, manifest)
-        self.saved_step = step
+        self.saved_step, self._saved_at = step, time.monotonic()
         if staging:
             best = progress.best_step if settings.keep_best_checkpoint else None
-            self.folder.prune("checkpoint", settings.save_total_limit, best)
+            with self.learner.engine.world.using_disk():
+                self.folder.prune("checkpoint", settings.save_total_limit, best)
             self.console.say(f"Saved {self.folder.path / f'checkpoint-{step}'}")
+        self.learner.engine.world.barrier()
 
     def export(self, step: int) -> None:
         if self.learner.engine.world.broadcast((self.folder.path / f"hf-step-{step}").exists()):
@@ -58,7 +98,8 @@ class Saver:
         with self._staging(step, lambda: self.folder.new_folder(f"hf-step-{step}")) as staging:
             weights.save_merged_model(self.learner.engine, self.processor, staging)
         if staging:
-            self.folder.prune("hf-step", self.settings.hf_max_keep)
+            with self.learner.engine.world.using_disk():
+                self.folder.prune("hf-step", self.settings.hf_max_keep)
 
     def final_model(self, progress: Progress) -> None:
         engine, step = self.learner.engine, progress.step
@@ -67,9 +108,14 @@ class Saver:
             if engine.policy.lora:
                 weights.save_policy(engine, self.processor, staging and staging / "adapter")
 
-    def _staging(
-        self, step: int, on_main: Callable[[], AbstractContextManager[Path]]
-    ) -> AbstractContextManager[Path | None]:
+    @contextmanager
+    def _staging(self, step: int, on_main: Callable[[], AbstractContextManager[Path]]) -> Iterator[Path | None]:
+        """No rank leaves before the main one has finished: its exit would end the job."""
         world = self.learner.engine.world
         world.announce(f"save after step {step}")
-        return on_main() if world.is_main else nullcontext()
+        if world.is_main:
+            with world.using_disk(), on_main() as folder:
+                yield folder
+        else:
+            yield None
+        world.barrier()

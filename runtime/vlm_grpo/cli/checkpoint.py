@@ -50,7 +50,7 @@ def run(arguments: list[str], console: Console) -> Outcome:
 
 
 def _inspect(arguments: list[str], console: Console) -> Outcome:
-    found = inspect_checkpoint(_INSPECT.parse_args(arguments).folder)
+    found = inspect_checkpoint(_INSPECT.parse_args(arguments).folder, verify=True)
     for finding in found.findings:
         console.report(finding)
     fields = {

@@ -92,6 +92,7 @@ def settings_yaml(settings: Settings) -> str:
 def saved_settings_yaml(settings: Settings) -> str:
     """Without what was asked of one launch only, which would delete or rewind the run if it were repeated."""
     once = {"overwrite_output_dir": False, "resume_from_checkpoint": None, "val_only": False}
+    once["resume_with_changes"] = False
     return settings_yaml(settings.model_copy(update=once))
 
 

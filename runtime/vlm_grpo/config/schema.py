@@ -60,6 +60,9 @@ class ModelSettings(Section):
     model_name_or_path: str | None = setting(None, "Hub name or folder of the model. Required.", free=True)
     processor_name_or_path: str | None = setting(None, "Take the processor from elsewhere.")
     chat_template: str | None = setting(None, "A Jinja file to use as the chat template.", free=True)
+    base_model: str | None = setting(
+        None, "When the model is a LoRA adapter: its base, in place of the one that it names.", free=True
+    )
     model_revision: str | None = setting(None, "Hub branch, tag or commit.", free=True)
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.", free=True)
     model_init_kwargs: JsonObject = setting({}, "JSON keywords for the model's from_pretrained.")
@@ -122,7 +125,7 @@ class DataSettings(Section):
     max_prompt_length: int | None = setting(
         None, "Longest prompt, image tokens included. Prompts are never cut. Default: the model's limit.", ge=1
     )
-    skip_bad_rows: bool = setting(False, "Leave out broken and overlong rows, and count them.")
+    skip_bad_rows: bool = setting(False, "Leave out broken and overlong rows, and count them.", free=True)
     skip_overlong_prompts: bool = setting(False, "Leave out overlong rows only.")
     shuffle: bool = setting(True, "Take the rows in a new random order each epoch.")
     data_seed: int | None = setting(None, "Seed of the row order. Default: seed.", ge=0, lt=2**32)
@@ -266,12 +269,24 @@ class OutputSettings(Section):
     resume_from_checkpoint: Annotated[bool | str | None, BeforeValidator(boolean_word)] = setting(
         None, "true, false or a checkpoint folder. Default: an unfinished run resumes.", free=True
     )
+    resume_with_changes: bool = setting(
+        False, "Resume with the optimizer's state although rows or settings have changed.", free=True
+    )
     overwrite_output_dir: bool = setting(False, "Delete the run in output_dir and start again.", free=True)
     save_strategy: Strategy = setting("steps", "When to write checkpoints.", free=True)
     save_steps: int = setting(500, "Steps between checkpoints. The last step is saved too.", ge=1, free=True)
+    save_minutes: float = setting(
+        30.0,
+        "Minutes after which a further checkpoint is due. Only the newest is kept. 0 is never.",
+        ge=0,
+        free=True,
+    )
     save_total_limit: int | None = setting(None, "Newest checkpoints to keep. Default: all.", ge=1, free=True)
     save_only_model: bool = setting(False, "Leave the optimizer out. Such a run cannot resume.", free=True)
     save_rollouts_steps: int = setting(1, "Rollouts between files in rollouts/. 0 saves none.", ge=0, free=True)
+    save_rollouts_gb: float = setting(
+        20.0, "Disk budget of rollouts/. Fewer steps are saved to keep to it. 0 is no limit.", ge=0, free=True
+    )
     hf_interval: int = setting(
         -1, "Steps between Hugging Face exports to hf-step-N. -1 is none.", ge=-1, free=True
     )

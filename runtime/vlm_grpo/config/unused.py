@@ -1,5 +1,7 @@
 """Settings that were changed but cannot matter, given the others."""
 
+from pathlib import Path
+
 from vlm_grpo.config import engine_settings, episode_settings, launch_settings, vllm_settings
 from vlm_grpo.config.algorithm_settings import KlSettings
 from vlm_grpo.config.schema import LoraSettings, Settings
@@ -31,6 +33,7 @@ def unused_settings(settings: Settings) -> dict[str, str]:
     kl_settings = " ".join(name for name in KlSettings.model_fields if name != "beta")
     situations = (
         (not s.use_peft, " ".join(LoraSettings.model_fields), "use_peft is off"),
+        (Path(s.model_name_or_path or "", "config.json").exists(), "base_model", "the model is not an adapter"),
         (s.prompts_per_step, "gradient_accumulation_steps", "prompts_per_step sets the accumulation"),
         (s.max_steps > 0, "num_train_epochs", "max_steps is set"),
         (s.warmup_steps, "warmup_ratio", "warmup_steps is set"),
@@ -67,6 +70,8 @@ def unused_settings(settings: Settings) -> dict[str, str]:
         (not s.val_temperature, "val_top_p val_top_k", "val_temperature 0 is greedy"),
         (s.eval_strategy != "steps", "eval_steps", "eval_strategy is not steps"),
         (s.save_strategy != "steps", "save_steps", "save_strategy is not steps"),
+        (s.save_strategy == "no", "save_minutes", "save_strategy is no"),
+        (not s.save_rollouts_steps, "save_rollouts_gb", "save_rollouts_steps is 0"),
         (s.hf_interval <= 0, "hf_max_keep", "hf_interval is off"),
         (
             not (s.debug_rollout or s.debug_train),

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import IntEnum
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.engines.replicated import ReplicatedOptimizer
 from vlm_grpo.learner.optimizer import AnyOptimizer, Optimizer
+from vlm_grpo.models.device import naming_out_of_memory
 from vlm_grpo.models.file_layout import in_file_layout
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.ranks.world import World
@@ -45,18 +46,24 @@ class Engine:
     @contextmanager
     def answering(self) -> Iterator[None]:
         """Inside `sampling`, around one batch. Within this and the next two, ranks may do unequal work."""
-        yield
+        with self._local_passes("sample"):
+            yield
 
     @contextmanager
     def scoring(self, policy: Policy) -> Iterator[None]:
         """Around passes of the policy or the reference without gradients."""
-        with policy.active():
+        with policy.active(), self._local_passes("reference"):
             yield
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
         """Around the calls of `backward` for one update. Their gradients add up over all ranks."""
-        yield
+        with self._local_passes("update"):
+            yield
+
+    def _local_passes(self, phase: str) -> AbstractContextManager[None]:
+        """No other rank takes part in them, so after one runs out of memory, all can still stop and save."""
+        return naming_out_of_memory(lambda: phase) if self.world.size > 1 else nullcontext()
 
     def backward(self, kind: Pass, loss: Callable[[], Tensor]) -> None:
         value = loss()

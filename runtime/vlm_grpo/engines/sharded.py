@@ -126,7 +126,8 @@ class ShardedEngine(Engine):
     @contextmanager
     def answering(self) -> Iterator[None]:
         if not (self._is_sampling and self.samples_on_shards):
-            yield
+            with self._local_passes("sample"):
+                yield
             return
         with self._series():
             yield

@@ -156,8 +156,8 @@ def _fault(problem: str, hung: bool = False) -> dict[str, Any]:
 
 def main() -> None:
     # The trainer decides when to stop; a signal sent to the whole job must not fail its last step.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # an episode takes one
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16) if hard > 0 else 10_000), hard))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from vlm_grpo.checkpoints.checksums import changed_files
 from vlm_grpo.checkpoints.manifest import MANIFEST, require_known_version
 from vlm_grpo.config.recipes import TEMPLATES
 from vlm_grpo.export.stored_json import broken_file, optional_object, read_object, run_status
@@ -66,14 +67,33 @@ class Inspection:
         return all(finding.level != "error" for finding in self.findings)
 
 
-def inspect_checkpoint(path: str | Path) -> Inspection:
-    """A run's folder stands for its final model, or without one for its newest checkpoint."""
+def inspect_checkpoint(path: str | Path, verify: bool = False) -> Inspection:
+    """A run's folder stands for its final model, or without one for its newest checkpoint.
+
+    `verify` reads every file of a checkpoint of ours, to compare its checksum.
+    """
     found = _recognised(Path(path).expanduser())
+    found = _verified(found) if verify else found
     if found.complete:
         return found
     step_folder = found.path.parent if found.path.name == "actor" else found.path
     others = _step_folders(step_folder.parent) if _step_of(step_folder) is not None else []
     return replace(found, newest_whole=next(filter(_is_whole, others), None))
+
+
+def _verified(found: Inspection) -> Inspection:
+    changed = changed_files(found.path, optional_object(found.path / MANIFEST).get("checksums") or {})
+    problems = [damaged(found.path / name, "its checksum is not the one that was saved") for name in changed]
+    problems = [
+        problem if name.endswith(".safetensors") and "/" not in name else replace(problem, level="warning")
+        for name, problem in zip(changed, problems, strict=True)
+    ]
+    return replace(
+        found,
+        other_problems=(*found.other_problems, *problems),
+        resumable=found.resumable and not changed,
+        optimizer=None if any(name.startswith("training/") for name in changed) else found.optimizer,
+    )
 
 
 def _is_whole(folder: Path) -> bool:

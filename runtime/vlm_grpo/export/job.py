@@ -137,6 +137,12 @@ class ExportJob:
         if lora is None:
             fix = "Remove --keep_adapter."
             raise InputError("bad-argument", "The checkpoint has no LoRA adapter.", fix, str(self._found.path))
+        if self._bases and self._bases[0].adapter_config:
+            message = "This adapter was trained on top of another, so alone it fits no model that exists as files."
+            fix = (
+                "Remove --keep_adapter. Or export the earlier adapter first, and name the result in --base_model."
+            )
+            raise InputError("checkpoint-unsupported", message, fix, str(self._bases[0].path))
         config, weights = lora.as_adapter()
         if self._options.dtype != "auto":
             weights = {name: weight.in_dtype(dtype) for name, weight in weights.items()}

@@ -13,6 +13,7 @@ from vlm_grpo.export.tensors import Weights, read_files
 from vlm_grpo.export.zero_shards import read_zero_shards
 from vlm_grpo.findings import InputError, describe, raise_errors
 from vlm_grpo.models.loading import fingerprint
+from vlm_grpo.models.names import is_adapter_folder
 from vlm_grpo.models.source import MAX_STACKED_LORAS
 
 _MASTER = "master/"
@@ -44,6 +45,8 @@ def find_bases(found: Inspection, name: str | None, required: bool) -> list[Insp
             fix = "Name its folder or Hub name in --base_model."
             raise InputError("base-missing", message, fix, name or str(found.path)) from error
         name = bases[-1].base_model
+        if settings.get("base_model") and not is_adapter_folder(name or ""):
+            name = settings["base_model"]
     return bases
 
 

@@ -4,14 +4,17 @@ import json
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from importlib.metadata import version
 from typing import Any
+
+from packaging.version import Version
 
 from vlm_grpo.config.flags import parse_flags
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.config.yaml_file import ConfigFile
 from vlm_grpo.findings import InputError
 from vlm_grpo.launch.hosts import Host
-from vlm_grpo.launch.job import through_torchrun
+from vlm_grpo.launch.job import SHUTDOWN_SECONDS, through_torchrun
 from vlm_grpo.launch.network import bracketed
 
 _PROGRAM = ("-m", "vlm_grpo.train")
@@ -27,6 +30,8 @@ def torchrun_command(settings: Settings, node_rank: int, master: Host, port: int
         "master_addr": bracketed(master.address),
         "master_port": port,
     }
+    if Version(version("torch")) >= Version("2.14"):  # or torchrun kills a rank that saves for more than 30 s
+        options["shutdown_timeout"] = SHUTDOWN_SECONDS
     placing = [word for name, value in options.items() for word in (f"--{name}", str(value))]
     return _joined(["torchrun", *placing, *_PROGRAM, *map(through_torchrun, words)])
 

@@ -12,6 +12,8 @@ from vlm_grpo.findings import Finding
 # Flags that lay other settings beneath them. Resolved settings hold their effect already.
 _LAYERS = ("config", "recipe", "algorithm")
 
+SHUTDOWN_SECONDS = 86_400  # how long torchrun lets the ranks save after a signal
+
 
 @dataclass(frozen=True)
 class Job:

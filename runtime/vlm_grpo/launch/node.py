@@ -17,7 +17,7 @@ import yaml
 
 from vlm_grpo.children import python_command
 from vlm_grpo.findings import Finding
-from vlm_grpo.launch.job import Job, NodeState, RankState, Seat
+from vlm_grpo.launch.job import SHUTDOWN_SECONDS, Job, NodeState, RankState, Seat
 
 JOB_FILE, SETTINGS_FILE, AGENT_FILE = "job.json", "settings.yaml", "agent.json"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -106,7 +106,7 @@ class Node:
 
 
 def _defaults(job: Job, seat: Seat) -> dict[str, str]:
-    variables = {"OMP_NUM_THREADS": str(seat.threads), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "3600"}
+    variables = {"OMP_NUM_THREADS": str(seat.threads), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SHUTDOWN_SECONDS)}
     # Weights may travel to a vLLM server on another machine.
     if seat.nodes == 1 and job.settings.get("rollout") != "vllm_server":
         variables |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}

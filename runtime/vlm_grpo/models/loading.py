@@ -45,7 +45,9 @@ def load_weights(settings: Settings, source: ModelSource, placement: Placement, 
             message = f"{len(absent)} weights are missing or misshapen and would be random, such as {absent[0]}."
             raise InputError("weights-missing", message, "Download or export the model again.", source.weights)
         for lora in source.loras:
-            model = _merge_lora(model, lora)
+            from vlm_grpo.models.lora import merge_lora
+
+            model = merge_lora(model, lora)
     _record_tying(model)
     source.adapter.prepare_model(model)
     if settings.fp32_lm_head:
@@ -175,30 +177,6 @@ def _require_parts(model: Any, adapter: Adapter, frozen_parts: set[str]) -> None
     if adapter.media_kinds and adapter.has_tower and "tower" in frozen_parts - present:
         message = "The vision tower of this model cannot be told from the rest, so it cannot be frozen."
         raise InputError("setting-unsupported", message, "Name its modules in a --model_adapter file.")
-
-
-def _merge_lora(model: Any, folder: str) -> Any:
-    from peft import PeftModel, load_peft_weights
-
-    wrapper = PeftModel.from_pretrained(model, folder)
-    loaded = sum(bool(weight.any()) for name, weight in wrapper.named_parameters() if "lora_B" in name)
-    stored = sum(
-        bool(weight.any()) for name, weight in load_peft_weights(folder, "cpu").items() if "lora_B" in name
-    )
-    if 0 < loaded < stored:
-        message = f"{stored - loaded} of this LoRA adapter's {stored} layers have names that the model does not."
-        fix = "Merge it with `vlm-grpo checkpoint export`, which knows the older names, and train from the result."
-        raise InputError("weights-missing", message, fix, folder)
-    if not loaded:
-        message = "This LoRA adapter changes nothing: it is untrained, or its names do not match the model's."
-        raise InputError("weights-missing", message, "Merge it with the versions that trained it.", folder)
-    head = getattr(model.get_output_embeddings(), "base_layer", None)
-    if head is not None and head.weight is model.get_input_embeddings().weight:
-        # VLM-R1 adapts the head. Merged into a tied weight, that would change the embeddings too.
-        head.weight = torch.nn.Parameter(head.weight.detach().clone())
-    merged = wrapper.merge_and_unload()
-    vars(merged).pop("peft_config", None)
-    return merged
 
 
 def _freeze_dynamic_rope(model: Any) -> None:

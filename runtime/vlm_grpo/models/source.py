@@ -16,7 +16,7 @@ from vlm_grpo.files import read_text
 from vlm_grpo.findings import InputError, MissingDependency, describe, did_you_mean
 from vlm_grpo.models import original_internvl
 from vlm_grpo.models.adapter import Adapter
-from vlm_grpo.models.names import require_model_folder
+from vlm_grpo.models.names import is_adapter_folder, require_model_folder
 from vlm_grpo.models.registry import adapter_for
 
 MAX_STACKED_LORAS = 8
@@ -64,7 +64,11 @@ def locate_model(settings: Settings, name: str) -> ModelSource:
         while not Path(name, "config.json").exists() and (found := find_adapter_config_file(name)):
             loras.insert(0, name)
             name = json.loads(Path(found).read_text(encoding="utf-8"))["base_model_name_or_path"]
-            require_model_folder(name)
+            if settings.base_model and not is_adapter_folder(name or ""):
+                name = str(Path(settings.base_model).expanduser())
+            require_model_folder(
+                name, f"It is the base of the adapter {loras[0]}. Name its place in --base_model."
+            )
             if len(loras) > MAX_STACKED_LORAS:
                 raise ValueError("the LoRA adapters name each other as their base")
         if settings.model_revision:

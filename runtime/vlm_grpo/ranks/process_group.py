@@ -100,6 +100,14 @@ class ProcessGroupWorld(World):
         self.tick()
         self.watchdog.announce(phase)
 
+    @contextmanager
+    def using_disk(self) -> Iterator[None]:
+        self.watchdog.set_disk_user(self.rank)
+        try:
+            yield
+        finally:
+            self.watchdog.set_disk_user(None)
+
     def tick(self) -> None:
         self.watchdog.ticks += 1
         if self.watchdog.verdict:

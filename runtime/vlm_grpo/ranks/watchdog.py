@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from vlm_grpo.findings import Failure, RunError
@@ -36,11 +37,13 @@ class Watchdog:
         self._store, self._threads_store = connect(), connect()  # a client serves one request at a time
         self._leaving = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._suspects_loss = False
         self.ticks = 0
         self.is_waiting = False
         self.verdict: Verdict | None = None
         self.announce("start")
         self._store.set(f"pulse/{rank}", json.dumps([0, 0, False]))
+        self._store.set("disk", "null")
 
     def start(self) -> None:
         """Once every rank has made its watchdog."""
@@ -53,9 +56,14 @@ class Watchdog:
     def announce(self, phase: str) -> None:
         self._store.set(f"phase/{self._rank}", json.dumps([socket.gethostname(), phase]))
 
+    def set_disk_user(self, rank: int | None) -> None:
+        """A library that writes may keep this rank's heartbeat thread from running, so the caller says it."""
+        with suppress(RuntimeError):  # the store is gone, which the thread reports
+            self._store.set("disk", json.dumps(rank))
+
     def await_verdict(self) -> Verdict | None:
         """After an error that a dead peer would explain."""
-        self._silence = min(self._silence, _SUSPECT_SILENCE_SECONDS)
+        self._silence, self._suspects_loss = min(self._silence, _SUSPECT_SILENCE_SECONDS), True
         deadline = time.monotonic() + 2 * self._silence
         while self.verdict is None and time.monotonic() < deadline:
             time.sleep(_BEAT_SECONDS / 5)
@@ -97,6 +105,8 @@ class Watchdog:
             heard = [now if new[0] != old[0] else at for new, old, at in zip(pulses, before, heard, strict=True)]
             if any(new[1] != old[1] for new, old in zip(pulses, before, strict=True)):
                 progressed = now
+            if (disk_user := json.loads(store.get("disk"))) is not None and not self._suspects_loss:
+                progressed = heard[disk_user] = now
             before, verdict = pulses, None
             if silent := [rank for rank, at in enumerate(heard) if now - at > self._silence]:
                 verdict = self._lost(silent)

@@ -44,6 +44,11 @@ class World:
     def announce(self, phase: str) -> None:
         """What the others will say that this rank was doing, should it die or stall."""
 
+    @contextmanager
+    def using_disk(self) -> Iterator[None]:
+        """Around writing or reading a checkpoint. The other ranks then wait for this one without a limit."""
+        yield
+
     def tick(self) -> None:
         """A sign of progress. Raises when another rank has failed."""
 

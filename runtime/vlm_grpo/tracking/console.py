@@ -1,5 +1,6 @@
 """Progress and findings on stderr: a live display on a terminal, plain lines anywhere else."""
 
+import errno
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -20,14 +21,30 @@ def is_secondary_rank() -> bool:
     return "LOCAL_RANK" in os.environ and os.environ.get("RANK", "0") != "0"
 
 
+class _Terminal(rich.console.Console):
+    """When the terminal or the pipe has gone, the run must still save. findings.jsonl has what it would say."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+
+    def _write_buffer(self) -> None:
+        try:
+            super()._write_buffer()
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EPIPE):
+                raise
+            self.on_broken_pipe()
+
+
 class Console:
     def __init__(self) -> None:
         self.findings: list[Finding] = []
         self.on_finding: Callable[[Finding], None] = lambda _: None
         self.on_progress: Callable[[], None] = lambda: None
         self.last_words: Callable[[Failure | Interrupted], int] = self._say_why  # returns the exit status
+        self.before_abandoning: Callable[[], None] = lambda: None
         self._bar: Progress | None = None
-        self._rich = rich.console.Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._rich = _Terminal(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     @property
     def errors(self) -> list[Finding]:
@@ -48,6 +65,7 @@ class Console:
 
     def abandon(self, cause: Failure | Interrupted) -> None:
         """End the process from another thread, because the main one is stuck."""
+        self.before_abandoning()
         os._exit(self.last_words(cause))
 
     def _say_why(self, cause: Failure | Interrupted) -> int:

@@ -1,12 +1,13 @@
 """Everything that a run records as it goes: logs, replies, printed lines and trackers."""
 
 from collections import deque
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
 from vlm_grpo.checkpoints.run_folder import RunFolder, rollout_name
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.findings import excerpt
+from vlm_grpo.findings import Finding, excerpt
 from vlm_grpo.rollout.group import Group
 from vlm_grpo.rollout.records import write_groups
 from vlm_grpo.tracking import metrics as log
@@ -44,13 +45,30 @@ class Journal:
         if settings.debug_rollout:
             folder = Path(settings.debug_rollout_dir or self._folder.path / "rollouts").expanduser()
             write_groups(folder / rollout_name(step), groups, with_experts=True)
-        elif metrics.get("update_skipped") or (every and (step - 1) % every == 0):
-            write_groups(self._folder.rollout_file(step), groups)
+        elif metrics.get("update_skipped") or (every and (step - 1) % every == 0 and self._has_room(step)):
+            before, path = self._rollout_bytes, self._folder.rollout_file(step)
+            write_groups(path, groups)
+            self._rollout_bytes = before + path.stat().st_size
         self._recent_seconds.append(metrics["time/step"])
         if step % settings.logging_steps == 0:
             self._console.say(log.step_line(metrics, self._total_steps, fmean(self._recent_seconds)))
             for completion in groups[0].completions if settings.log_completions else ():
                 self._console.say(f"  {completion.score.total:.3f}  {completion.text!r}")
+
+    def _has_room(self, step: int) -> bool:
+        """The budget is spread evenly over the run, so that its last steps are saved as often as its first."""
+        budget = self._settings.save_rollouts_gb * 1e9
+        if not budget or self._rollout_bytes <= budget * (step - 1) / self._total_steps:
+            return True
+        message = "Not every step's replies are saved in rollouts/, to keep to its disk budget."
+        self._console.report(
+            Finding("note", "rollouts-thinned", message, "Raise --save_rollouts_gb to save more.")
+        )
+        return False
+
+    @cached_property
+    def _rollout_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self._folder.path.glob("rollouts/step-*.jsonl"))
 
     def held_out(self, metrics: log.Metrics, groups: list[Group]) -> None:
         step = int(metrics["step"])

@@ -1,0 +1,50 @@
+"""Deleting what a run wrote, and nothing that its user put beside it. No torch."""
+
+import itertools
+import json
+import re
+from pathlib import Path
+
+from vlm_grpo.checkpoints.manifest import MANIFEST
+
+# What a run writes into folders that have no manifest: models, adapters, rollouts and logs.
+_OUR_NAMES = re.compile(
+    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    r"|(adapter_|generation_|tokenizer_|processor_|(video_)?preprocessor_)?config\.json"
+    r"|tokenizer\.(json|model)|chat_template\.jinja|README\.md"
+    r"|(step-\d+|metrics|validation)\.jsonl"
+)
+
+
+def remove_our_files(folder: Path) -> bool:
+    """Returns whether the folder is gone. It stays if anything else is in it."""
+    if folder.is_symlink():
+        return False
+    manifest = folder / MANIFEST
+    ours = [path for path in folder.iterdir() if _OUR_NAMES.fullmatch(path.name)]
+    if manifest.is_file():
+        listed = _listed(manifest)
+        ours = [*(path for path in folder.rglob("*") if str(path.relative_to(folder)) in listed), manifest]
+    for path in filter(Path.is_file, ours):
+        path.unlink()
+    for inner in [path for path in folder.iterdir() if path.is_dir() and not path.is_symlink()]:
+        if re.fullmatch(r"(checkpoint-|hf-step-)?\d+|adapter|rollouts|validation|training", inner.name):
+            remove_our_files(inner)
+    if any(folder.iterdir()):
+        return False
+    folder.rmdir()
+    return True
+
+
+def keep_aside(folder: Path, run: Path, name: str) -> Path:
+    """Moves what is left of a folder to kept/, so that its name is free again."""
+    (run / "kept").mkdir(exist_ok=True)
+    names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
+    return folder.rename(next(path for one in names if not (path := run / "kept" / one).exists()))
+
+
+def _listed(manifest: Path) -> set[str]:
+    try:
+        return set(json.loads(manifest.read_bytes())["files"])
+    except (ValueError, TypeError, KeyError):  # a damaged manifest proves nothing, so the files stay
+        return set()
