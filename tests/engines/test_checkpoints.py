@@ -37,7 +37,7 @@ def test_row_42_one_rank_then_two_then_one_is_the_same_run(ranks, job, alone, en
         *(state_of(one / "checkpoint-2") for one in (folder, expected)), rtol=1e-3, atol=1e-6
     )
     succeed("train", **job | changes, output_dir=folder, resume_from_checkpoint=True)
-    assert_same_run(folder, expected, gap=1)
+    assert_same_run(folder, expected)
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3", *exhaustive("zero2")])

@@ -27,7 +27,7 @@ def test_it_learns_to_read_the_image_of_the_second_turn(run):
     run |= {"prompts_per_step": 4, "num_generations": 8, "max_completion_length": 1, "max_steps": 30}
     result = succeed("train", **run, save_rollouts_steps=0, per_device_train_batch_size=32)
     rewards = [metrics["reward"] for metrics in metrics_of(run)]
-    assert fmean(rewards[:5]) < 0.6 and fmean(rewards[-10:]) > 0.7  # ignoring the image gives 0.5
+    assert fmean(rewards[:5]) < 0.6 and fmean(rewards[-10:]) > 0.9  # ignoring the image gives 0.5
     before, after = result.json["validation"]
     assert before["accuracy"] < after["accuracy"] == 1 and after["episode/turns"] == 2
     assert max(metrics["sampler_gap"] for metrics in metrics_of(run)) < 1e-4
