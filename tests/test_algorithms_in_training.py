@@ -10,7 +10,7 @@ from vlm_grpo.config.algorithm_settings import PRESETS
 from vlm_grpo.learner.learner import Learner
 
 from tests.support.rows import read_jsonl, row, write_jsonl
-from tests.support.running import REWARDS, assert_same_weights, command, exhaustive, metrics_of, succeed
+from tests.support.running import REWARDS, assert_same_weights, command, metrics_of, succeed
 
 VARIANTS = {
     **{name: {"algorithm": name} for name in PRESETS},
@@ -23,7 +23,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("variant", [*PRESETS, *exhaustive(*(name for name in VARIANTS if name not in PRESETS))])
+@pytest.mark.parametrize("variant", list(dict.fromkeys([*PRESETS, *VARIANTS])))
 def test_each_algorithm_learns_a_task_that_needs_the_image(run, tmp_path, variant):
     for answer, colour in enumerate(("red", "blue")):
         Image.new("RGB", (32, 32), colour).save(tmp_path / f"{answer}.png")

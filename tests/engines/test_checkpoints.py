@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from tests.support.engines import ENGINES, assert_same_run
 from tests.support.exports import logits
-from tests.support.running import exhaustive, succeed, weights_of
+from tests.support.running import succeed, weights_of
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +40,7 @@ def test_row_42_one_rank_then_two_then_one_is_the_same_run(ranks, job, alone, en
     assert_same_run(folder, expected)
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "zero3", *exhaustive("zero2")])
+@pytest.mark.parametrize("engine", ["fsdp", "zero3", "zero2"])
 @pytest.mark.parametrize("lora", [False, True])
 def test_bf16_keeps_its_masters_across_a_resume(ranks, job, alone, engine, lora, tmp_path):
     """At a rate of 0 nothing may move, so any rounding on the way through the engine would show."""
@@ -59,7 +59,7 @@ def test_bf16_keeps_its_masters_across_a_resume(ranks, job, alone, engine, lora,
     assert metrics.count("\n") == 2 and "null" not in metrics
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "zero3", *exhaustive("ddp", "zero2", "zero3_offload")])
+@pytest.mark.parametrize("engine", ["fsdp", "zero3", "ddp", "zero2", "zero3_offload"])
 def test_row_39_an_export_of_a_sharded_run_is_the_trained_model(ranks, job, alone, engine, tmp_path):
     changes = {"use_peft": True, "lora_target_modules": "all-linear", "max_steps": 1}
     ranks.succeed("train", **job | changes | ENGINES[engine], output_dir=tmp_path / "run", hf_interval=1)

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.engines import ENGINES, assert_same_run
 from tests.support.rows import read_jsonl
-from tests.support.running import REWARDS, exhaustive, weights_of
+from tests.support.running import REWARDS, weights_of
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +31,7 @@ def test_row_31_two_ranks_equal_one_process_on_rows_of_text_and_images(same, eng
     assert [(g["row"], g["prompt_digest"]) for g in ours] == [(g["row"], g["prompt_digest"]) for g in theirs]
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3", *exhaustive("zero3_offload")])
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3", "zero3_offload"])
 def test_lora_with_frozen_vision_and_checkpointing(same, engine, tiny):
     changes = {"use_peft": True, "freeze_vision_modules": True, "gradient_checkpointing": True}
     same(engine, changes | {"model_name_or_path": tiny("qwen3_vl"), "max_steps": 2})
@@ -44,19 +44,19 @@ def test_row_32_a_rank_or_a_whole_step_without_any_advantage(same, engine, tmp_p
     assert [step["grad_norm"] > 0 for step in read_jsonl(tmp_path / "metrics.jsonl")] == [False, True, False]
 
 
-@pytest.mark.parametrize("engine", ["zero3", *exhaustive("fsdp")])
+@pytest.mark.parametrize("engine", ["zero3", "fsdp"])
 def test_row_33_sampling_on_the_shards_with_replies_of_unequal_length(same, engine, tiny):
     changes = {"model_name_or_path": tiny("qwen3_vl_moe"), "routing_replay": True, "fp32_lm_head": True}
     result = same(engine, changes | {"max_steps": 2}, ds3_gather_for_generation=False)
     assert "slow-generation" in result.codes("warning")
 
 
-@pytest.mark.parametrize("engine", ["fsdp", *exhaustive("zero3")])
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_only_vision_trains(same, engine, tiny):
     same(engine, {"model_name_or_path": tiny("idefics3"), "freeze_language_model": True, "max_steps": 2})
 
 
-@pytest.mark.parametrize("engine", ["fsdp", *exhaustive("zero3")])
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_the_plain_path_of_a_model_with_recurrent_layers(same, engine, tiny):
     same(engine, {"model_name_or_path": tiny("qwen3_5"), "share_prompt": False, "max_steps": 2})
 
@@ -70,7 +70,7 @@ def test_hybrid_sharding_with_offload(same):
     same("fsdp", {"max_steps": 2}, ranks=4, **own)
 
 
-@pytest.mark.parametrize("engine", ["fsdp", *exhaustive("zero3_offload")])
+@pytest.mark.parametrize("engine", ["fsdp", "zero3_offload"])
 def test_one_process_uses_an_engine_for_its_offloading(same, engine):
     same(engine, {"max_steps": 2}, ranks=1, fsdp_cpu_offload=engine == "fsdp")
 
@@ -83,7 +83,7 @@ def test_several_updates_filtering_a_moving_reference_and_validation(ranks, job,
     assert read_jsonl(tmp_path / "validation.jsonl") == read_jsonl(alone(**changes) / "validation.jsonl")
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "zero2", *exhaustive("zero3")])
+@pytest.mark.parametrize("engine", ["fsdp", "zero2", "zero3"])
 def test_row_29_a_nan_on_one_rank_skips_the_update_on_all(ranks, job, engine, tmp_path):
     values = job | ENGINES[engine] | {"output_dir": tmp_path, "max_steps": 2}
     result = ranks.succeed("train", **values, fault=["nan_loss", 1, 1])
@@ -102,7 +102,7 @@ def test_a_users_deepspeed_file_with_auto_values(same, tmp_path_factory):
     same("zero3", {"max_steps": 2}, deepspeed=file)
 
 
-@pytest.mark.parametrize("engine", ["fsdp", *exhaustive("zero3")])
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_weights_stored_in_bf16_train_in_fp32(same, engine, tiny, tmp_path_factory):
     from transformers import AutoModelForImageTextToText, AutoProcessor
 

@@ -28,15 +28,7 @@ def test_every_family_keeps_the_contract(tiny, family):
     ("family", "values"),
     [
         *(pytest.param(family, {}, id=f"{family}-full") for family in BUILDERS),
-        *(
-            pytest.param(
-                family,
-                {"use_peft": True, "bf16": True},
-                id=f"{family}-lora-bf16",
-                marks=[] if family in ("qwen3_vl", "idefics3", "internvl", "gemma3") else pytest.mark.exhaustive,
-            )
-            for family in BUILDERS
-        ),
+        *(pytest.param(family, {"use_peft": True, "bf16": True}, id=f"{family}-lora-bf16") for family in BUILDERS),
     ],
 )
 def test_every_family_trains_two_steps(run, tiny, tmp_path, family, values):
