@@ -175,7 +175,7 @@ class RunFolder:
             self._remove_ours(path.rename(self.path / f"{_PARTIAL}-old-{path.name}"))
 
     @contextmanager
-    def final_model(self, step: int, best_step: int | None) -> Iterator[Path]:
+    def final_model(self, step: int, best_step: int | None, start_fingerprint: str) -> Iterator[Path]:
         with self._staging("the trained model") as folder:
             yield folder
             for path in folder.rglob("*"):
@@ -185,7 +185,13 @@ class RunFolder:
             self._write_status(finished=False, model_files=names)
             for name in names:
                 (folder / name).replace(self.path / name)
-            self._write_status(finished=True, step=step, best_step=best_step, model_files=names)
+            self._write_status(
+                finished=True,
+                step=step,
+                best_step=best_step,
+                model_files=names,
+                start_fingerprint=start_fingerprint,
+            )
 
     @contextmanager
     def _staging(self, what: str) -> Iterator[Path]:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +104,8 @@ class Saver:
 
     def final_model(self, progress: Progress) -> None:
         engine, step = self.learner.engine, progress.step
-        with self._staging(step, lambda: self.folder.final_model(step, progress.best_step)) as staging:
+        new_folder = partial(self.folder.final_model, step, progress.best_step, self.start_fingerprint)
+        with self._staging(step, new_folder) as staging:
             weights.save_merged_model(engine, self.processor, staging)
             if engine.policy.lora:
                 weights.save_policy(engine, self.processor, staging and staging / "adapter")

@@ -200,6 +200,8 @@ def _hugging_face(folder: Path) -> Inspection | None:
     found = _model_folder(folder, is_lora)
     step = optional_object(folder / "trainer_state.json").get("global_step")
     found = replace(found, step=step if isinstance(step, int) else _step_of(folder.resolve()))
+    if found.settings and folder.resolve().name == "adapter":
+        found = replace(found, start_fingerprint=run_status(folder.resolve().parent).get("start_fingerprint"))
     if tag is None:
         return replace(found, resumable=(folder / "optimizer.pt").exists())
     return _with_zero(found, tag)
