@@ -24,8 +24,8 @@ def groups_of(run):
 
 def test_it_learns_to_read_the_image_of_the_second_turn(run):
     run |= {"env": f"{GAMES}:Recall", "val_file_paths": "generated@4", "beta": 0, "learning_rate": 2e-3}
-    run |= {"prompts_per_step": 4, "num_generations": 8, "max_completion_length": 1, "max_steps": 50}
-    result = succeed("train", **run, save_rollouts_steps=0, per_device_train_batch_size=32)
+    run |= {"prompts_per_step": 4, "num_generations": 16, "max_completion_length": 1, "max_steps": 50}
+    result = succeed("train", **run, save_rollouts_steps=0, per_device_train_batch_size=64)
     rewards = [metrics["reward"] for metrics in metrics_of(run)]
     assert fmean(rewards[:5]) < 0.6 and fmean(rewards[-10:]) > 0.9  # ignoring the image gives 0.5
     before, after = result.json["validation"]
