@@ -1,6 +1,8 @@
 """`vlm-grpo check`."""
 
+import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -21,8 +23,8 @@ REC = {"task_type": "rec", "is_reward_customized_from_vlm_module": True}
 def check(tiny, tmp_path):
     picture(tmp_path / "a.png", size=(640, 480))
 
-    def run(rows, *words, family="qwen2_5_vl", **values):
-        model = None if family is None else tiny(family)
+    def run(rows, *words, family="qwen2_5_vl", model=None, **values):
+        model = model or (None if family is None else tiny(family))
         path = write_jsonl(tmp_path / "rows.jsonl", rows)
         return command(
             "check",
@@ -34,6 +36,14 @@ def check(tiny, tmp_path):
         )
 
     return run
+
+
+def ending_only_on_special_tokens(model, tmp_path):
+    """A tiny model also ends its replies on a space, of which `check` rightly warns."""
+    copy = shutil.copytree(model, tmp_path / "model")
+    config = json.loads((copy / "generation_config.json").read_text())
+    (copy / "generation_config.json").write_text(json.dumps(config | {"eos_token_id": None}))
+    return copy
 
 
 def boxed(box, image="a.png"):
@@ -82,8 +92,9 @@ def test_row_7_a_truncated_image_is_found_and_skipped_only_on_request(check, tmp
 
 
 @pytest.mark.parametrize("family", [family for family in BUILDERS if family not in TEXT_ONLY])
-def test_rows_10_and_12_the_ideal_box_earns_full_marks_through_each_familys_template(check, family):
-    result = check([boxed([64, 48, 321, 243]), boxed([5, 5, 6, 6])], family=family, **REC)
+def test_the_ideal_box_earns_full_marks_through_each_familys_template(check, tiny, tmp_path, family):
+    model = ending_only_on_special_tokens(tiny(family), tmp_path)
+    result = check([boxed([64, 48, 321, 243]), boxed([5, 5, 6, 6])], model=model, **REC)
     assert result.status == 0 and not result.codes("warning")
 
 
@@ -267,9 +278,10 @@ def test_a_rehearsal_catches_a_model_that_is_blind(run, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "values"), [("rec", REC), ("ovd", {"task_type": "odLength", "reward_method": "odLength"})]
 )
-def test_real_micrographs_check_clean_and_train(shared, run, name, values):
+def test_real_micrographs_check_clean_and_train(shared, run, tmp_path, name, values):
     path = shared / f"data/bccd/{name}_train.jsonl"
     run |= {"data_file_paths": path, "reward_funcs": None, "question_template": None, **values}
-    result = succeed("check", **run | {"max_completion_length": 3000})
+    model = ending_only_on_special_tokens(run["model_name_or_path"], tmp_path)
+    result = succeed("check", **run | {"max_completion_length": 3000, "model_name_or_path": model})
     assert (result.codes(), result.json["rows"]) == ([], len(read_jsonl(path)))
     assert succeed("train", **run).json["step"] == 2
