@@ -31,6 +31,7 @@ def test_noise_is_neither_learning_nor_divergence(noise, steps):
     """Noise this large can hide a slow gain for 120 steps, so a plateau is named only in the runs that show it."""
     found = verdicts(NOISES[noise], steps)
     assert found.count("too_early") + found.count("no_signal") * (steps > 100) >= 196
+    assert found.count("too_early") >= 180
 
 
 @pytest.mark.parametrize("noise", NOISES)
