@@ -42,8 +42,8 @@ def whole_sequence_logits(model, processor, token_ids, images):
     for name in [name for name in inputs if re.search("token_type_ids$", name)]:
         inputs[name] = (ids == model.config.image_token_id).long()
     logits = model(**inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}).logits[0]
-    for name in ("image_token_id", "video_token_id"):
-        if hasattr(model.config, name):
+    for name in ("image_token_id", "video_token_id", "audio_token_id"):
+        if getattr(model.config, name, None) is not None:
             logits[:, getattr(model.config, name)] = -torch.inf
     return logits
 

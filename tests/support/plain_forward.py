@@ -19,8 +19,8 @@ def plain_logprobs(model, processor, example, token_ids, temperature=1.0, early_
     if "mm_token_type_ids" in inputs:
         inputs["mm_token_type_ids"] = torch.cat([inputs["mm_token_type_ids"], torch.zeros_like(reply)], dim=1)
     logits = model(**inputs).logits[0, -len(token_ids) - 1 : -1] / temperature
-    for name in ("image_token_id", "video_token_id"):
-        if hasattr(model.config, name):
+    for name in ("image_token_id", "video_token_id", "audio_token_id"):
+        if getattr(model.config, name, None) is not None:
             logits[:, getattr(model.config, name)] = -torch.inf
     min_length, end_ids = early_ends
     logits[:min_length, list(end_ids)] = -torch.inf

@@ -4,6 +4,7 @@ import copy
 import math
 from collections import Counter
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -105,11 +106,10 @@ class Forecaster:
         batch = batch if shared else min(batch, group)
         prompts_in_batch = max(1, batch // group) if shared else batch
         tokens = prompts_in_batch * prompt + batch * reply
-        layers, heads = text.num_hidden_layers, text.num_attention_heads
-        head_width = getattr(text, "head_dim", None) or text.hidden_size // heads
-        keys = (getattr(text, "num_key_value_heads", None) or heads) * head_width
+        layers, layer_configs = text.num_hidden_layers, list(text.per_layer_config)  # Gemma 4's layers differ
+        keys = fmean(map(_key_width, layer_configs))
         # Each completion's attention keeps a copy of its prompt's keys and values.
-        a_layer = tokens * _kept_by_a_layer(text) + (2 * batch * prompt * keys if shared else 0)
+        a_layer = tokens * max(map(_kept_by_a_layer, layer_configs)) + (2 * batch * prompt * keys if shared else 0)
         sampled = min(completions, max(group, settings.sampling_batch_size)) if shared else group
         cached_tokens = (sampled // group if shared else sampled) * prompt + sampled * reply
         chunked = adapter.shares_media
@@ -221,10 +221,17 @@ def _hidden_size(config: Any) -> int:
     return getattr(config, "embed_dim", None) or getattr(config, "hidden_size", 1024)
 
 
+def _key_width(layer: Any) -> int:
+    heads = layer.num_attention_heads
+    head_width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return (getattr(layer, "num_key_value_heads", None) or heads) * head_width
+
+
 def _kept_by_a_layer(config: Any) -> int:
     """Values a token that autograd keeps: the norms' and attention's inputs, and the MLP's inner tensors."""
     hidden = _hidden_size(config)
-    expert = getattr(config, "moe_intermediate_size", 0) * getattr(config, "num_experts_per_tok", 0)
+    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
+    expert = (getattr(config, "moe_intermediate_size", None) or 0) * chosen
     return 10 * hidden + 4 * (expert or getattr(config, "intermediate_size", None) or 4 * hidden)
 
 
