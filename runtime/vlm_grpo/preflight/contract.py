@@ -142,9 +142,9 @@ class _Subject:
 
     def image_matters(self) -> tuple[bool, str]:
         learner, other = self._load(), self.encoder.encode(self._examples(seed=10)[1])
-        seen = [
-            _learn(learner, [Group(prompt, self.groups[1].completions)])[0] for prompt in (self.prompts[1], other)
-        ]
+        # Reversed, because a model can be so sure of its own first tokens that no image moves their log-probs.
+        unlikely = [replace(one, token_ids=one.token_ids[::-1]) for one in self.groups[1].completions]
+        seen = [_learn(learner, [Group(prompt, unlikely)])[0] for prompt in (self.prompts[1], other)]
         change = float((seen[0] - seen[1]).abs().max())
         return change > _LOGPROB_TOLERANCE, f"another image moves log-probs by {change:.1e}"
 
