@@ -38,7 +38,9 @@ def published_tensors(model, dtype=torch.float32):
         tensors |= _in_file(family, name, tensor if stays_fp32 else tensor.to(dtype))
     if family.startswith("qwen3_5"):  # one more layer, for multi-token prediction
         last = "model.language_model.layers.1."
-        tensors |= {name.replace(last, "mtp.layers.0."): t for name, t in tensors.items() if last in name}
+        for name, tensor in [item for item in tensors.items() if last in item[0]]:
+            name = name.replace(last, "mtp.layers.0.")
+            tensors |= _one_per_expert(name, tensor) if ".experts." in name else {name: tensor}
         width = model.config.text_config.hidden_size
         tensors["mtp.fc.weight"] = torch.eye(width, 2 * width, dtype=dtype)
         for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
@@ -50,17 +52,21 @@ def _in_file(family, name, tensor):
     if family == "qwen3_vl_moe" and ".experts." in name:
         return {name: tensor.mT}
     if family == "glm4v_moe" and ".experts." in name:
-        stem, _, stack = name.rpartition(".")
-        parts = ("gate_proj", "up_proj") if stack == "gate_up_proj" else ("down_proj",)
-        return {
-            f"{stem}.{expert}.{part}.weight": matrix
-            for expert, stacked in enumerate(tensor)
-            for part, matrix in zip(parts, stacked.chunk(len(parts)), strict=True)
-        }
+        return _one_per_expert(name, tensor)
     for in_memory, in_file in _PREFIXES.get(family, {}).items():
         if name.startswith(in_memory):
             return {in_file + name.removeprefix(in_memory): tensor}
     return {name: tensor}
+
+
+def _one_per_expert(name, tensor):
+    stem, _, stack = name.rpartition(".")
+    parts = ("gate_proj", "up_proj") if stack == "gate_up_proj" else ("down_proj",)
+    return {
+        f"{stem}.{expert}.{part}.weight": matrix
+        for expert, stacked in enumerate(tensor)
+        for part, matrix in zip(parts, stacked.chunk(len(parts)), strict=True)
+    }
 
 
 def write_weights(folder, tensors):

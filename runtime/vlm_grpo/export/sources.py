@@ -5,6 +5,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from vlm_grpo.export.fsdp_shards import read_fsdp_shards
 from vlm_grpo.export.inspection import Inspection, inspect_checkpoint
 from vlm_grpo.export.layout import Layout
@@ -101,7 +103,14 @@ def _with_masters(weights: Weights, found: Inspection, layout: Layout) -> Weight
 
 
 def _require_same_base(expected: str, base: Weights, folder: Path, layout: Layout) -> None:
-    shapes = {name: tuple(weight.shape) for name, weight in layout.model.named_parameters()}
+    # transformers unties a head that the files hold with values of its own, whatever the config says.
+    copies = {
+        copy
+        for copy, original in layout.tied.items()
+        if copy not in base or torch.equal(base[copy].read(), base[original].read())
+    }
+    weights = layout.model.named_parameters(remove_duplicate=False)
+    shapes = {name: tuple(weight.shape) for name, weight in weights if name not in copies}
     if any(name not in base or base[name].shape != shape for name, shape in shapes.items()):
         return  # its files are laid out otherwise than the model that was fingerprinted, as experts are
     if fingerprint(SimpleNamespace(parameters=lambda: (base[name].read() for name in shapes))) != expected:

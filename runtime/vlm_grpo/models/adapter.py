@@ -53,6 +53,8 @@ class Adapter:
     reply_tag_aliases: ClassVar[Mapping[str, str]] = {}
     # Endings of the weights whose last two axes are swapped in published checkpoints.
     transposed_in_files: ClassVar[tuple[str, ...]] = ()
+    # Endings of the weights that published checkpoints hold whole, though transformers would split them.
+    unconverted_in_files: ClassVar[tuple[str, ...]] = ()
     # The module that published checkpoints have inside `vision_tower`, and today's transformers leaves out.
     tower_prefix_in_files: ClassVar[str | None] = None
     # Modules without which transformers runs the family much more slowly on a GPU, with their packages.

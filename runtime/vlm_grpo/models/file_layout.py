@@ -24,7 +24,10 @@ def in_file_layout(
     model: Any, adapter: Adapter, tensors: Mapping[str, Tensor], for_vllm: bool = False
 ) -> dict[str, Tensor]:
     """From the names and shapes that the tensors have in memory."""
-    converted = revert_weight_conversion(model, dict(tensors))
+    kept = {name: tensor for name, tensor in tensors.items() if name.endswith(adapter.unconverted_in_files)}
+    converted = kept | revert_weight_conversion(
+        model, {name: tensors[name] for name in tensors if name not in kept}
+    )
     shapes = {tensor.shape for tensor in tensors.values()}
     for name, tensor in converted.items():
         # transformers swaps these axes as it loads, but not back as it saves. It tells the two layouts apart by

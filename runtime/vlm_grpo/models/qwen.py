@@ -15,6 +15,8 @@ from vlm_grpo.models.adapter import Adapter, Features
 _POSITION_INPUTS = ("input_ids", "mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts")
 _PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
+_STACKED_EXPERTS = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+
 
 class GridAdapter(Adapter):
     """A family whose processor cuts each image into a grid of patches and joins them all in one tensor."""
@@ -74,7 +76,7 @@ class Qwen3VLAdapter(GridAdapter):
 
     model_types = ("qwen3_vl", "qwen3_vl_moe")
     projector = ("model.visual.merger", "model.visual.deepstack_merger_list")
-    transposed_in_files = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+    transposed_in_files = _STACKED_EXPERTS
 
     def encode_media(self, model: Any, kind: str, inputs: Mapping[str, Tensor]) -> Features:
         output = getattr(model.base_model, f"get_{kind}_features")(**inputs, return_dict=True)
@@ -89,6 +91,7 @@ class Qwen35Adapter(GridAdapter):
     """Its linear-attention layers carry state from token to token, so it shares images but not prompts."""
 
     model_types = ("qwen3_5", "qwen3_5_moe")
+    unconverted_in_files = _STACKED_EXPERTS
     gpu_kernel_packages: ClassVar[dict[str, str]] = {
         "fla": "flash-linear-attention",
         "causal_conv1d": "causal-conv1d",
