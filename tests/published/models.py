@@ -6,6 +6,7 @@ prints the folder of each. They are built once, and kept in .pytest_cache until 
 """
 
 import hashlib
+import itertools
 import os
 import random
 import shutil
@@ -45,7 +46,7 @@ _OTHER_TOKENS = 13.0  # the log of the summed weight of all tokens that no reply
 def grounding_settings(shared, family):
     """VLM-R1's referring expressions on the blood cells, with few image tokens."""
     values = {"data_file_paths": shared / "data/bccd/rec_train.jsonl", "image_folders": shared / "data/bccd"}
-    values |= {"task_type": "rec", "is_reward_customized_from_vlm_module": True, "max_completion_length": 48}
+    values |= {"task_type": "rec", "is_reward_customized_from_vlm_module": True, "max_completion_length": 64}
     if family.startswith("internvl"):
         return values | {"max_anyres_num": 1}
     return values if family == "llava_onevision" else values | {"max_pixels": 364 * 280}
@@ -85,12 +86,10 @@ def _build(shared, family, folder):
 def _teach(policy, encoder, reply):
     """Only the layers train. The embeddings of the reply's tokens are made large, and the rest stay near 0."""
     generator = random.Random(0)
-
-    def some_reply():
-        box = tuple(100 * generator.choice(choices) for choices in ((1, 2), (1, 2), (4, 6), (4, 7)))
-        return encoder.tokenizer(reply % box, add_special_tokens=False)["input_ids"]
-
-    used = sorted({token for _ in range(40) for token in some_reply()})
+    # No digit comes twice in a row: two layers do not reliably learn to count the zeros of 100 and 200.
+    boxes = itertools.product((1, 2), (3,), (457, 657), (803, 903))
+    replies = [encoder.tokenizer(reply % box, add_special_tokens=False)["input_ids"] for box in boxes]
+    used = sorted({token for tokens in replies for token in tokens})
     head = policy.head.weight
     for table in {head, policy.model.get_input_embeddings().weight}:
         table.requires_grad_(False)[used] = 0.5 * torch.randn(
@@ -102,8 +101,8 @@ def _teach(policy, encoder, reply):
     policy.shares_media = True  # each picture is then encoded once
     optimizer = torch.optim.Adam(policy.trainable().values(), 5e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, _STEPS)
-    for _ in range(_STEPS):
-        tokens = some_reply()
+    for step in range(_STEPS):
+        tokens = replies[step * 3 % len(replies)]  # each in turn, so that all stay likely
         inputs = policy.plain_inputs(generator.choice(prompts), torch.tensor([tokens[:-1]]), policy.features.get)
         logits = policy.adapter.head_inputs(policy.model, len(tokens), **inputs)[0] @ head[used].T
         logits = torch.nn.functional.pad(logits, (0, 1), value=_OTHER_TOKENS)

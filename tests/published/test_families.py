@@ -22,7 +22,7 @@ def job(shared, family, tmp_path):
     values = grounding_settings(shared, family)
     rows = write_jsonl(tmp_path / "rows.jsonl", read_jsonl(values["data_file_paths"])[:4])
     values |= {"model_name_or_path": published_model(shared, family), "data_file_paths": rows, "use_cpu": True}
-    values |= {"prompts_per_step": 2, "num_generations": 4, "max_steps": 2, "learning_rate": 1e-4}
+    values |= {"prompts_per_step": 2, "num_generations": 4, "max_steps": 2}
     return values | {"output_dir": tmp_path / "run"}
 
 
@@ -44,10 +44,6 @@ def test_it_checks_trains_on_cuda_earns_its_rewards_and_exports(job, shared, fam
     assert result.status == 0 and "on cuda:0 in bfloat16" in result.stderr, result.stderr
     assert ("plain-path" in result.codes()) == family.startswith("qwen3_5")
     steps = metrics_of(job)
-    print(
-        family,
-        [{name: round(step[name], 3) for name in step if "rewards/" in name or "gap" in name} for step in steps],
-    )
     assert len(steps) == 2 and all(step["grad_norm"] > 0 and step["rewards/accuracy"] > 0 for step in steps)
     assert min(step["rewards/format"] for step in steps) >= 0.75
     succeed("checkpoint", "export", job["output_dir"], output_dir=tmp_path / "out")
@@ -59,8 +55,8 @@ def test_it_checks_trains_on_cuda_earns_its_rewards_and_exports(job, shared, fam
 def test_it_plays_episodes_with_lora_and_exports(job, shared, family, tmp_path):
     kept = ("model_name_or_path", "output_dir", "max_anyres_num", "use_cpu")
     job = {name: job.get(name) for name in kept} | {"env": "maze", "max_turns": 2, "max_completion_length": 6}
-    job |= {"use_peft": True, "learning_rate": 1e-2, "reward_funcs": f"{REWARDS}:spread", "temperature": 3}
-    succeed("train", **job, prompts_per_step=1, num_generations=3, max_steps=1)
+    job |= {"use_peft": True, "learning_rate": 1e-2, "reward_funcs": f"{REWARDS}:spread", "temperature": 10}
+    succeed("train", **job, prompts_per_step=1, num_generations=4, max_steps=1)
     (step,), (group,) = metrics_of(job), read_jsonl(job["output_dir"] / "rollouts/step-000001.jsonl")
     assert step["grad_norm"] > 0 and step["sampler_gap"] < 1e-4
     assert all(0 in completion["loss_mask"] for completion in group["completions"])  # each has an observation

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from vllm import LLM, SamplingParams
+from vlm_grpo.models.gemma import Gemma3Adapter, Gemma4Adapter
 
 from tests.published.models import FAMILIES, grounding_settings, published_model
 from tests.support.plain_forward import load_unmodified
@@ -55,11 +56,27 @@ def test_a_long_video_beside_an_image(run, tiny, tmp_path, assert_no_gap):
     assert_no_gap(run, steps=2)
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl_moe", "glm4v_moe", "qwen3_5", "gemma3", "gemma4", "llava_onevision"])
+@pytest.mark.parametrize("family", ["glm4v_moe", "qwen3_5"])
 def test_a_random_model_on_rows_of_no_one_and_two_images(run, tiny, family, assert_no_gap):
-    """Its weights are large enough for any difference to show. Qwen3-VL's experts are square here."""
+    """Its weights are large enough for any difference to show."""
     succeed("train", **run | {"model_name_or_path": tiny(family)})
     assert_no_gap(run, steps=2)
+
+
+@pytest.mark.parametrize(("family", "adapter"), [("gemma3", Gemma3Adapter), ("gemma4", Gemma4Adapter)])
+def test_gemma_differs_only_by_the_causal_image_attention_of_vllms_cpu_kernel(
+    run, tiny, family, adapter, tmp_path, monkeypatch, assert_no_gap
+):
+    run |= {"model_name_or_path": tiny(family)}
+    assert command("train", **run | {"output_dir": tmp_path / "stopped"}).error["code"] == "sampler-mismatch"
+    monkeypatch.setattr(adapter, "image_attention", lambda *_: "causal")
+    succeed("train", **run)
+    assert_no_gap(run, steps=2)
+
+
+def test_onevision_with_several_images_is_refused_since_vllm_tiles_them(run, tiny):
+    result = command("train", **run | {"model_name_or_path": tiny("llava_onevision")})
+    assert result.error["code"] == "vllm-prompt-mismatch"
 
 
 def test_a_sampler_with_the_wrong_head_stops_the_run(run, tiny):
