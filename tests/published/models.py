@@ -7,11 +7,14 @@ prints the folder of each. They are built once, and kept in .pytest_cache until 
 
 import hashlib
 import itertools
+import math
 import os
 import random
 import shutil
 import sys
+from collections import deque
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from filelock import FileLock
@@ -39,7 +42,7 @@ _REPLIES = {
     **dict.fromkeys(("internvl", "internvl_original"), _INTERNVL),
     "llava_onevision": "<think>ok</think><answer>[%d, %d, %d, %d]</answer><|im_end|>",
 }
-_STEPS = 200
+_STEPS, _MOST_STEPS = 200, 1000
 _OTHER_TOKENS = 13.0  # the log of the summed weight of all tokens that no reply uses, at a logit near 0
 
 
@@ -101,7 +104,11 @@ def _teach(policy, encoder, reply):
     policy.shares_media = True  # each picture is then encoded once
     optimizer = torch.optim.Adam(policy.trainable().values(), 5e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, _STEPS)
-    for step in range(_STEPS):
+    # The least loss is that of choosing among the boxes. What lies above it is the chance of a malformed reply.
+    losses, enough = deque([math.inf], maxlen=2 * len(replies)), math.log(len(replies)) + 0.15
+    for step in range(_MOST_STEPS):
+        if fmean(losses) < enough:
+            break
         tokens = replies[step * 3 % len(replies)]  # each in turn, so that all stay likely
         inputs = policy.plain_inputs(generator.choice(prompts), torch.tensor([tokens[:-1]]), policy.features.get)
         logits = policy.adapter.head_inputs(policy.model, len(tokens), **inputs)[0] @ head[used].T
@@ -111,8 +118,9 @@ def _teach(policy, encoder, reply):
         loss.backward()
         optimizer.step()
         schedule.step()
+        losses.append(loss.item() * len(tokens))
     rows.close()
-    assert loss < 0.3, f"The reply was not learned: the loss is {loss.item():.2f}."
+    assert fmean(losses) < enough, f"The reply was not learned: its loss is {fmean(losses):.2f}."
 
 
 if __name__ == "__main__":
