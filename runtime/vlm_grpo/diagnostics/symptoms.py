@@ -55,6 +55,12 @@ def in_step(row: Row, setup: Setup) -> Iterator[Finding]:
     if row.get("reward_timeouts") or row.get("reward_errors"):
         message = "A reward timed out or failed on a reply. reward_timeouts and reward_errors count these."
         yield Finding("warning", "reward-unscored", message, "If they are many, raise --reward_timeout.")
+    elif unscored := row.get("reward_unscored"):
+        message = (
+            f"Every reward returned None for {unscored:.0f} replies of step {row['step']}, which teach nothing. "
+            "The mean reward leaves them out, and is logged as 0 in a step that has no others."
+        )
+        yield Finding("warning", "reward-unscored", message, "To count such a reply as wrong, return 0.")
     if row.get("rollout_is/masked_fraction", 0) > 0.5:
         message = "Importance sampling rejects most tokens, so little is learned."
         yield Finding("warning", "sampler-gap", message, "Widen the bounds, or use --rollout_is_level token.")

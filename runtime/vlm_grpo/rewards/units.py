@@ -55,9 +55,10 @@ _LAST_UNIT = re.compile(
 _SYMBOL = r"[kMGTmμ](?:[NJWVAΩB]|Hz|Pa)|Hz|Pa|Ω|μ[mgs]|(?<= )[NJWVK]"
 _LAST_SYMBOL = re.compile(rf"(?<=[\d}}]) ?({_SYMBOL})$")
 _MAGNITUDES = {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "billion": 9, "bn": 9, "trillion": 12}
-_MAGNITUDES |= {"万亿": 12, "千万": 7, "百万": 6, "亿": 8, "万": 4, "千": 3, "百": 2}
+_MAGNITUDES |= {"万亿": 12, "千亿": 11, "百亿": 10, "十亿": 9, "千万": 7, "百万": 6, "十万": 5}
+_MAGNITUDES |= {"亿": 8, "万": 4, "千": 3, "百": 2, "十": 1}
 _MAGNITUDE = re.compile(
-    rf"(?ai)(?<![\d.,])(\d{{1,15}}(?:\.\d{{1,15}})?) ?({'|'.join(_MAGNITUDES)})s?(?![a-z米克瓦卡帕焦分])"
+    rf"(?ai)(?<![\d.,])(\d{{1,15}}(?:\.\d{{1,15}})?) ?({'|'.join(_MAGNITUDES)})s?(?![a-z米克瓦卡帕焦分字])"
 )
 _CODE = re.compile(r"\d:\d\d\b|\d([-/.])\d{1,2}\1\d|^\d{3,}-\d{3,}$|\d年\d{1,2}月|\d月\d{1,2}[日号]")
 
