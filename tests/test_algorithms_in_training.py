@@ -199,7 +199,7 @@ def test_exports_at_intervals_leave_lora_training_untouched(run, tmp_path):
     assert_same_weights(run["output_dir"] / "hf-step-4", tmp_path / "four")
 
 
-def test_running_out_of_memory_within_a_step_saves_no_half_step(run, monkeypatch):
+def test_running_out_of_memory_between_two_updates_saves_and_says_that_the_step_is_unfinished(run, monkeypatch):
     accumulate, calls = Learner.accumulate_gradients, iter(range(1, 9))
 
     def fail_in_the_fourth(*arguments):
@@ -209,4 +209,6 @@ def test_running_out_of_memory_within_a_step_saves_no_half_step(run, monkeypatch
 
     monkeypatch.setattr(Learner, "accumulate_gradients", fail_in_the_fourth)
     result = command("train", **run, optimizer_steps=2)
-    assert result.error["code"] == "out-of-memory" and not list(run["output_dir"].glob("checkpoint-*"))
+    assert result.error["code"] == "out-of-memory" and "step-unfinished" in result.codes("warning")
+    assert "Step 2 failed after 1 of its updates" in result.stderr and "steps-lost" not in result.codes()
+    assert "checkpoint-1" in succeed("train", **run, optimizer_steps=2).stderr and len(metrics_of(run)) == 2

@@ -6,7 +6,7 @@ from PIL import Image
 from vlm_grpo.api import Failure, train
 
 from tests.support.rows import read_jsonl
-from tests.support.running import REWARDS, ROOT, succeed
+from tests.support.running import REWARDS, ROOT, command, succeed
 
 
 def test_the_manuals_example_trains(tiny, tmp_path, monkeypatch):
@@ -29,6 +29,13 @@ def test_closures_and_built_in_names_mix(run):
     rewards = [lambda completions, **_: seen.extend(completions) or [1.0] * len(completions), "format"]
     train(**run | {"reward_funcs": rewards})
     assert len(seen) == 16 and read_jsonl(run["output_dir"] / "metrics.jsonl")[0]["rewards/lambda"] == 1
+
+
+def test_eval_asks_for_a_reward_that_was_a_function(run, tmp_path):
+    train(**run | {"reward_funcs": lambda completions: [1] * len(completions), "val_split_ratio": 0.3})
+    error = command("eval", run["output_dir"], output_dir=tmp_path / "evaluation").error
+    assert "Python function" in error["message"] and "--reward_funcs" in error["fix"]
+    succeed("eval", run["output_dir"], output_dir=tmp_path / "evaluation", reward_funcs=f"{REWARDS}:spread")
 
 
 def test_rows_from_python_stay_with_the_run(run, tmp_path, monkeypatch):

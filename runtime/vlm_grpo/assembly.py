@@ -8,7 +8,13 @@ import torch
 
 from vlm_grpo.checkpoints.inputs import data_fingerprints
 from vlm_grpo.checkpoints.manifest import Checkpoint, Progress
-from vlm_grpo.checkpoints.resuming import require_same_rows, require_same_start
+from vlm_grpo.checkpoints.resuming import (
+    changed_settings,
+    earlier_split,
+    note_new_split,
+    require_same_rows,
+    require_same_start,
+)
 from vlm_grpo.checkpoints.run_folder import RunFolder, saved_rollout_files
 from vlm_grpo.checkpoints.saver import Saver
 from vlm_grpo.checkpoints.weights import UNFINISHED_ROLLOUT
@@ -72,7 +78,7 @@ def _confirm_starting_model(
         require_same_start(checkpoint, fingerprint(model))
 
 
-def _resumed_progress(checkpoint: Checkpoint, settings: Settings, total_steps: int) -> Progress:
+def _resumed_progress(checkpoint: Checkpoint, settings: Settings, total_steps: int, same_rows: bool) -> Progress:
     progress = replace(checkpoint.manifest.progress, total_steps=total_steps)
     measures = (
         "val_file_paths",
@@ -82,8 +88,11 @@ def _resumed_progress(checkpoint: Checkpoint, settings: Settings, total_steps: i
         "val_top_k",
         "val_max_rows",
     )
-    if any(checkpoint.manifest.settings[name] != getattr(settings, name) for name in measures):
+    has_other_split = settings.val_split_ratio and not same_rows
+    if has_other_split or any(checkpoint.manifest.settings[name] != getattr(settings, name) for name in measures):
         progress.best_reward = None  # the old best stays until a score of the new kind replaces it
+    if changed_settings(checkpoint, settings).keys() & {"beta", "kl_type"}:
+        progress.beta = None  # the adapted value gives way to the setting
     return progress
 
 
@@ -94,20 +103,27 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
     require_same_settings_on_all_ranks(world, settings)
     plan = plan_engine(settings, world.size, console.report)
     source, encoder = open_model(settings, checkpoint)
-    measured = measure_rows(inputs.rows, encoder, inputs.scorer, settings, console)
+    rows = replace(inputs.rows, split_keys=earlier_split(checkpoint, settings) if checkpoint else ())
+    measured = measure_rows(rows, encoder, inputs.scorer, settings, console)
     raise_errors(console.errors)
     require_encodable_videos(plan, settings, measured.prompts.has_video)
     if measured.prompts.has_video:
-        settings = rollout_for_videos(inputs.settings, encoder.adapter, console)
+        settings = rollout_for_videos(
+            inputs.settings, encoder.adapter, console, measured.prompts.has_video_after_text
+        )
     rows = measured.rows
     prompts_fingerprint = hashlib.sha256(
         f"{rows.fingerprint}{encoder.processor.chat_template}".encode()
     ).hexdigest()
     require_same_on_all_ranks(world, "rows", [prompts_fingerprint, len(rows.held_out)])
-    data = world.broadcast(world.is_main and data_fingerprints(rows.training, settings, world.tick))
+    data = world.broadcast(
+        world.is_main and data_fingerprints(rows.training, settings, rows.image_sizes.checksum_of, world.tick)
+    )
     same_rows = not checkpoint or require_same_rows(
         checkpoint, prompts_fingerprint, data, settings, console.report
     )
+    if checkpoint and not same_rows:
+        note_new_split(checkpoint, rows.split_keys, console.report)
     total_steps = count_steps(settings, len(rows.training))
     if settings.debug_train:
         total_steps = min(total_steps, _saved_steps(settings))
@@ -131,7 +147,10 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
     if world.size > 1 or plan.is_sharded:
         console.say(f"Engine: {plan.name} on {world.size} ranks")
     _describe_run(settings, policy, rows, total_steps, console)
-    progress = _resumed_progress(checkpoint, settings, total_steps) if checkpoint else Progress(total_steps)
+    progress = Progress(total_steps)
+    if checkpoint:
+        progress = _resumed_progress(checkpoint, settings, total_steps, same_rows)
+        learner.beta = progress.beta or learner.beta
     rollouts: RolloutSource = SavedRollouts(settings, rows.training, encoder)
     samplers = resources.enter_context(
         opened_samplers(
@@ -165,6 +184,7 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
             began_with,
             data,
             inputs.code_inputs,
+            list(rows.split_keys),
             progress.step,
         ),
         Journal(settings, folder, total_steps, console, world.is_main),
@@ -176,8 +196,9 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
     )
     if checkpoint:
         console.say(f"Resuming from {checkpoint.path}")
-        # With other rows, the unfinished rollout is sampled again.
-        if not samples_only and same_rows and progress.step % settings.num_iterations:
+        # With other rows or settings, the unfinished rollout is sampled again.
+        is_same_run = same_rows and not changed_settings(checkpoint, inputs.settings)
+        if not samples_only and is_same_run and progress.step % settings.num_iterations:
             unfinished = checkpoint.path / UNFINISHED_ROLLOUT
             trainer.groups = read_groups(unfinished, rows.training, encoder)
     return trainer

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from vlm_grpo.findings import InputError
@@ -48,6 +49,12 @@ def write_atomically(path: Path, text: str) -> None:
     partial.write_text(text, encoding="utf-8")
     flush_to_disk(partial)
     partial.replace(path)
+
+
+def give_usual_mode(path: Path) -> None:
+    """safetensors ignores the umask, which would keep other users from reading its files."""
+    with suppress(OSError):  # some network file systems have no modes, and the file is whole without one
+        path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def flush_to_disk(path: Path) -> None:

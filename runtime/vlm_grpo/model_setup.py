@@ -99,7 +99,6 @@ def load_learner(
     learner = Learner(engine, Workshare(world, encoder, settings), stop)
     if checkpoint and not settings.val_only:
         restore_training_state(learner, checkpoint.path)
-        learner.beta = checkpoint.manifest.progress.beta or settings.beta
     return learner, began_with
 
 
@@ -132,11 +131,14 @@ def opened_answerer(
     stop: StopRequest,
     console: Console,
     has_video: bool,
+    has_video_after_text: bool = False,
 ) -> Iterator[Answerer]:
     """A model that only answers rows, at policy version 0. Every rank gets all the groups."""
     settings = settings.model_copy(update={"beta": 0})
     settings = (
-        rollout_for_videos(settings, encoder.adapter, console) if has_video else choose_rollout(settings, console)
+        rollout_for_videos(settings, encoder.adapter, console, has_video_after_text)
+        if has_video
+        else choose_rollout(settings, console)
     )
     plan = for_sampling_only(plan_engine(settings, world.size, console.report), settings)
     placement, stop.on_check = choose_placement(settings, console.report), world.tick

@@ -66,6 +66,7 @@ class Trainer:
     workers_peak_gb: Callable[[], float]
     groups: list[Group] = field(default_factory=list)
     _is_sampler_checked: bool = False
+    _updates_of_failed_step: int = 0
 
     @property
     def world(self) -> World:
@@ -94,10 +95,10 @@ class Trainer:
             self._loop()
         except (Interrupted, Exception) as cause:
             harmless = not isinstance(cause, Failure) or cause.findings[0].code not in _DO_NOT_SAVE_AFTER
-            # The stop is held while a step is half applied.
+            # The stop is held while an update may be half applied.
             can_save = not self.stop.is_held and self.world.raised_together(cause)
             if harmless and can_save and not self.settings.debug_rollout:
-                self.saver.announce_last_save(self.progress.step)
+                self.saver.announce_last_save(self.progress.step, self._updates_of_failed_step)
                 self._save()
             raise
 
@@ -158,7 +159,13 @@ class Trainer:
                 rate = self.learning_rate(progress.step)
                 with clock.phase("update"):
                     metrics, updates = update_on_rollout(
-                        learner, self.groups, settings, rate, self.stop, self._check_sampler
+                        learner,
+                        self.groups,
+                        settings,
+                        rate,
+                        self.stop,
+                        self._check_sampler,
+                        self._after_failed_pass,
                     )
                 metrics |= {"learning_rate": rate, **gap_metrics(self.groups)}
         progress.step, progress.rounds = progress.step + 1, progress.rounds + rounds
@@ -174,6 +181,10 @@ class Trainer:
             learner.end_rollout()
         peaks = self.world.gather(peak_memory(learner.policy.device, self.workers_peak_gb()))
         return metrics | clock.metrics() | {name: max(one[name] for one in peaks) for name in peaks[0]}, updates
+
+    def _after_failed_pass(self, updates: int) -> None:
+        self._updates_of_failed_step = updates
+        self.stop.release()
 
     def _check_sampler(self) -> None:
         """On the first rollout that this process samples."""

@@ -1,14 +1,19 @@
 """A resumed run is the same run, or says that it is not."""
 
+import hashlib
+import json
 import os
+import re
 import shutil
+from functools import partial
 
 import pytest
 from safetensors.torch import load_file
-from vlm_grpo.checkpoints.inputs import _media_checksum
+from vlm_grpo.checkpoints.inputs import code_fingerprints
+from vlm_grpo.data.example import Media
 
 from tests.support.rows import picture, read_jsonl, row, write_jsonl
-from tests.support.running import ROOT, command, succeed
+from tests.support.running import ROOT, command, metrics_of, settings_of, succeed
 
 REWARD = """
 from scale import FACTOR
@@ -83,12 +88,55 @@ def test_changed_code_of_an_environment_is_named(run, tmp_path):
     assert "resume-changed" in result.codes("warning") and "the environment Gallery" in result.stderr
 
 
-def test_a_large_video_is_sampled_from_its_first_byte_to_its_last(tmp_path):
-    (path := tmp_path / "long.mp4").touch()
-    os.truncate(path, size := 1 << 33)
-    seen = {_media_checksum(path)}
-    for place in (0, size - 1):
-        with path.open("r+b") as stream:
-            os.pwrite(stream.fileno(), b"x", place)
-        seen.add(_media_checksum(path))
-    assert len(seen) == 3
+def test_any_byte_of_a_file_counts(tmp_path):
+    (path := tmp_path / "long.mp4").write_bytes(content := os.urandom(1 << 20))
+    assert Media(str(path), "video").checksum() == hashlib.sha256(content).digest()
+
+
+@pytest.mark.parametrize("edited", ["graders/__init__.py", "graders/maths.py", "graders/digits.py"])
+def test_a_package_beside_the_reward_file_counts(tmp_path, edited):
+    (tmp_path / "graders").mkdir()
+    sources = {"reward.py": "from graders import maths", "graders/maths.py": "from . import digits"}
+    for name in ("reward.py", "graders/__init__.py", "graders/maths.py", "graders/digits.py"):
+        (tmp_path / name).write_text(sources.get(name, ""))
+    settings = settings_of(reward_funcs=f"{tmp_path}/reward.py:score")
+    before = code_fingerprints(settings, {})
+    (tmp_path / edited).write_text(f"{sources.get(edited, '')}\nLEVEL = 2")
+    assert code_fingerprints(settings, {}) != before
+
+
+def test_a_partial_counts_by_its_function_and_arguments():
+    settings = settings_of(reward_funcs="<function>.py:score")
+    rewards = [partial(row, a=1), partial(row, a=2), partial(picture, a=1), partial(row, a=1)]
+    found = [json.dumps(code_fingerprints(settings, {settings.reward_funcs[0]: one})) for one in rewards]
+    assert len(set(found)) == 3 and found[0] == found[3]
+
+
+def test_held_out_rows_stay_held_out_when_a_row_is_lost(run, tmp_path):
+    rows = [row(f"Is it {n}?") for n in range(40)]
+    run |= {"data_file_paths": write_jsonl(tmp_path / "rows.jsonl", rows), "val_split_ratio": 0.2, "beta": 0}
+
+    def held_out(step):
+        found = (run["output_dir"] / f"validation/step-{step:06d}.jsonl").read_text()
+        return set(re.findall(r"Is it \d+\?", found))
+
+    succeed("train", **run | {"max_steps": 1})
+    kept = [one for one in rows if one != next(r for r in rows if not any(q in str(r) for q in held_out(1)))]
+    write_jsonl(run["data_file_paths"], kept)
+    result = succeed("train", **run, resume_from_checkpoint=True, resume_with_changes=True)
+    assert held_out(2) == held_out(1) and len(held_out(1)) == 8 and "drawn again" not in result.stderr
+    succeed("eval", run["output_dir"], output_dir=tmp_path / "eval", use_cpu=True)
+    evaluated = "".join(path.read_text() for path in tmp_path.glob("eval/*.jsonl"))
+    assert set(re.findall(r"Is it \d+\?", evaluated)) == held_out(1)
+
+    run |= {"max_steps": 3, "val_split_ratio": 0.3, "resume_from_checkpoint": True, "resume_with_changes": True}
+    assert "drawn again" in succeed("train", **run).stderr
+
+
+def test_accepted_settings_take_effect_in_the_middle_of_a_rollout(run):
+    run |= {"num_iterations": 2, "beta": 0}
+    succeed("train", **run | {"max_steps": 1})
+    run |= {"resume_from_checkpoint": True, "resume_with_changes": True, "kl_type": "adaptive"}
+    succeed("train", **run | {"beta": 0.04}, optimizer_steps=2)
+    succeed("train", **run | {"beta": 0.5, "max_steps": 3})
+    assert [(step["updates"], step.get("beta")) for step in metrics_of(run)] == [(1, None), (2, 0.04), (1, 0.5)]

@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import stat
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from vlm_grpo.checkpoints import weights
@@ -33,6 +35,25 @@ def test_the_clock_keeps_one_further_checkpoint_and_prunes_none_that_was_asked_f
     after_each_step(monkeypatch, lambda _: seen.append([name[-1] for name in names(run["output_dir"])]))
     succeed("train", **run | {"max_steps": 6}, save_steps=3, save_minutes=1e-9, save_total_limit=1)
     assert seen == [["1"], ["2"], ["3"], ["3", "4"], ["3", "5"], ["6"]]
+
+
+def test_a_timed_checkpoint_gives_way_on_a_disk_with_room_for_one(run, monkeypatch):
+    seen, save_policy = [], weights.save_policy
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    monkeypatch.setattr(
+        weights, "save_policy", lambda *a: (seen.extend(names(run["output_dir"])), save_policy(*a))
+    )
+    result = succeed("train", **run | {"max_steps": 3}, save_minutes=1e-9)
+    assert not seen and names(run["output_dir"]) == ["checkpoint-3"] and "disk-nearly-full" in result.codes()
+
+
+def test_a_file_system_without_modes_takes_checkpoints(run, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(1, "Operation not permitted")
+
+    monkeypatch.setattr(Path, "chmod", refuse)
+    succeed("train", **run)
+    assert names(run["output_dir"]) == ["checkpoint-2"]
 
 
 def test_the_clock_saves_nothing_when_checkpoints_are_off(run):
@@ -97,6 +118,7 @@ def test_overwriting_and_pruning_keep_what_the_user_put_in_a_run(run):
     run |= {"use_peft": True, "save_steps": 1}
     succeed("train", **run)
     files = [*FOREIGN, "checkpoint-1/scores.csv", "rollouts/notes.md", "validation/mine.jsonl"]
+    files += ["validation/validation.jsonl", "validation/config.json", "hf-step-1/README.md"]
     write_all(folder := run["output_dir"], files)
     succeed("train", **run, overwrite_output_dir=True)
     assert_all_kept(folder, files)
@@ -134,7 +156,11 @@ def test_an_image_that_is_lost_in_a_run_does_not_strand_it(run, tmp_path, monkey
     run |= {"data_file_paths": data / "rows.jsonl", "max_steps": 7, "beta": 0}
     after_each_step(monkeypatch, lambda _: (data / "a.png").unlink(missing_ok=True))
     skipping = run | {"output_dir": tmp_path / "skipping", "skip_bad_rows": True}
-    assert "image-missing" in succeed("train", **skipping).codes("warning") and len(metrics_of(skipping)) == 7
+    skipping["val_file_paths"] = run["data_file_paths"]
+    result = succeed("train", **skipping)
+    assert "image-missing" in result.codes("warning") and len(metrics_of(skipping)) == 7
+    before, after = result.json["validation"]
+    assert after["rows"] == before["rows"] - 1
 
     shutil.copy(data / "b.png", data / "a.png")
     assert command("train", **run).error["code"] == "image-missing" and names(run["output_dir"])

@@ -32,11 +32,12 @@ def die_in_second_save():
     write, calls = weights.write_safetensors, []
 
     def save_half_and_die(tensors, path, tick):
-        write(tensors, path, tick)
+        checksum = write(tensors, path, tick)
         calls.append(path)
         if len(calls) == 2:
             os.truncate(path, os.path.getsize(path) // 2)
             os.kill(os.getpid(), signal.SIGKILL)
+        return checksum
 
     weights.write_safetensors = save_half_and_die
 
@@ -187,7 +188,7 @@ def test_a_full_disk_loses_no_earlier_checkpoint(run, monkeypatch, tmp_path):
     def save_until_full(tensors, path, tick):
         if names(run["output_dir"]):
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(tensors, path, tick)
+        return write(tensors, path, tick)
 
     with monkeypatch.context() as patch:
         patch.setattr(weights, "write_safetensors", save_until_full)

@@ -106,6 +106,12 @@ def test_vlm_r1s_inputs_get_its_template_and_the_familys_frame(tiny, tmp_path):
     assert calls[-1].json["messages"][0]["content"][1]["text"].endswith("in JSON format.")
 
 
+def test_a_closing_tag_that_the_server_dropped_is_named(tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [row("2+1?", "3")])
+    with serving(chat("<answer>3")) as (url, _):
+        assert "reply-ending-lost" in succeed("eval", data_file_paths=rows, endpoint=url).codes("warning")
+
+
 def test_an_exports_own_box_frame_is_used(tiny, tmp_path):
     model = shutil.copytree(tiny("qwen2_5_vl"), tmp_path / "model")
     (model / "vlm_grpo.json").write_text('{"format_version": 1, "reply_box_frame": "unit"}')

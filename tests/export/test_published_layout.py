@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText
 from vlm_grpo.model_setup import open_model
 
 from tests.support.published_layouts import edit_json, layout_of, published_tensors, write_weights
-from tests.support.running import Parts, settings_of, succeed, weights_of
+from tests.support.running import Parts, command, settings_of, succeed, weights_of
 from tests.support.tiny_models import BUILDERS
 
 FAMILIES = ["qwen3_vl_moe", "qwen3_5", "glm4v_moe", "gemma3", "gemma4", "llava_onevision", "internvl"]
@@ -83,6 +83,7 @@ def test_glms_flat_config_is_read_and_exported_nested(tiny, run, tmp_path):
     succeed("train", **run | {"model_name_or_path": tiny("glm4v"), "output_dir": tmp_path / "twin"})
     succeed("train", **run | {"model_name_or_path": folder})
     torch.testing.assert_close(weights_of(run["output_dir"]), weights_of(tmp_path / "twin"), rtol=0, atol=0)
+    assert command("serve", folder).error["code"] == "export-needed"
     succeed("checkpoint", "export", folder, output_dir=tmp_path / "out")
     assert json.loads((tmp_path / "out/config.json").read_text())["text_config"]["hidden_size"] == 64
 

@@ -190,7 +190,7 @@ def gemma3(model_type):
     tokenizer = byte_tokenizer(["<eos>", "<start_of_turn>", "<end_of_turn>", *named.values()], "<eos>", **named)
     tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # vLLM looks these up
     template = chat_template(
-        "<start_of_turn>{{ message.role }} ", "<end_of_turn>", "<start_of_image>", "<start_of_turn>"
+        "<start_of_turn>{{ message.role }}\n", "<end_of_turn>", "<start_of_image>", "<start_of_turn>"
     )
     images = hf.Gemma3ImageProcessor(size={"height": 32, "width": 32})
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16, "head_dim": 16}

@@ -6,18 +6,23 @@ import httpx
 import pytest
 from transformers import AutoConfig
 from vlm_grpo.config.vllm_settings import wanted_rollout
+from vlm_grpo.data.example import Media
 from vlm_grpo.findings import InputError, RunError
+from vlm_grpo.model_setup import open_model
+from vlm_grpo.models.encoding import probe
 from vlm_grpo.models.registry import ADAPTERS
 from vlm_grpo.rollout.choice import rollout_for_videos
 from vlm_grpo.rollout.vllm.gateway import opened_gateway
 from vlm_grpo.rollout.vllm.memory import memory_share, start_up_fix
 from vlm_grpo.rollout.vllm.pool import Pool
+from vlm_grpo.rollout.vllm.prompts import Placeholders
 from vlm_grpo.rollout.vllm.remote import Remote
 from vlm_grpo.rollout.vllm.server_setup import checked_dtype
 from vlm_grpo.rollout.vllm.weights import Audit
 from vlm_grpo.tracking.console import Console
 
 from tests.support.loopback_server import serving
+from tests.support.rows import picture, video_rows, write_jsonl
 from tests.support.running import command, settings_of, succeed
 from tests.support.vllm import free_port
 
@@ -140,6 +145,27 @@ def test_the_gateway_stays_on_loopback_without_a_key(monkeypatch):
     settings = settings_of(vllm_gateway_host="0.0.0.0")
     with pytest.raises(InputError, match="VLM_GRPO_GATEWAY_KEY"), opened_gateway(settings, Pool([], print)):
         pass
+
+
+@pytest.mark.parametrize(("text", "falls_back"), [("Describe <video>", True), ("Describe\n<video>", False)])
+def test_qwen3_videos_after_text_get_the_built_in_sampler(tiny, tmp_path, text, falls_back):
+    video_rows(tmp_path)
+    rows = write_jsonl(tmp_path / "one.jsonl", [{"prompt": text, "videos": ["short.mp4"], "answer": "x"}])
+    values = {"model_name_or_path": tiny("qwen3_vl"), "data_file_paths": rows, "output_dir": tmp_path / "run"}
+    values |= {"prompts_per_step": 1, "max_steps": 1, "max_completion_length": 2, "num_generations": 2}
+    result = succeed("train", **values, use_vllm=True, use_cpu=True)
+    assert ("the text before a <video>" in result.stderr) == falls_back
+
+
+def test_gemma3_histories_lose_only_the_line_breaks_of_the_processor(tiny, tmp_path):
+    encoder, image = (
+        open_model(settings_of(model_name_or_path=tiny("gemma3")))[1],
+        Media(str(picture(tmp_path / "a.png"))),
+    )
+    prompt = encoder.encode(probe(image, image, "a\n", image, "\nb", image))
+    placeholders = Placeholders(encoder)
+    assert placeholders.in_history(prompt.token_ids.tolist(), []) == placeholders.in_prompt(prompt)
+    assert encoder.measure(prompt.example, [(64, 48)] * 4) == len(prompt)
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,10 @@ import inspect
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vlm_grpo.checkpoints.checksums import file_checksum
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.envs.catalog import file_and_class
@@ -21,14 +20,14 @@ from vlm_grpo.rewards.catalog import metric_name, plugin_name
 
 # By a name that a message can use, such as "the column 'weight'".
 Fingerprints = dict[str, str]
-_WHOLE_BYTES, _BLOCKS, _BLOCK_BYTES = 16 << 20, 64, 16 << 10
 
 
-def data_fingerprints(rows: Dataset, settings: Settings, tick: Callable[[], None]) -> Fingerprints:
+def data_fingerprints(
+    rows: Dataset, settings: Settings, checksum_of: Callable[[str], bytes], tick: Callable[[], None]
+) -> Fingerprints:
     """Columns count only where a reward file or an environment can read them."""
     digests: dict[str, Any] = defaultdict(hashlib.sha256)
     has_reward_code = any(map(plugin_name, settings.reward_funcs))
-    paths: dict[str, int] = {}
     for number, example in enumerate(rows):
         tick()
         values = {"the rows' reward methods": example.method, "the rows' tools": example.tools}
@@ -37,12 +36,7 @@ def data_fingerprints(rows: Dataset, settings: Settings, tick: Callable[[], None
         for name, value in values.items():
             digests[name].update(json.dumps([number, value], sort_keys=True, default=repr).encode())
         for source in (media.source for media in example.media):
-            known = source if isinstance(source, bytes) else b"%d," % paths.setdefault(source, len(paths))
-            digests["the images or videos"].update(known)
-    with ThreadPoolExecutor() as pool:
-        for checksum in pool.map(_media_checksum, map(Path, paths)):
-            tick()
-            digests["the images or videos"].update(checksum.encode())
+            digests["the images or videos"].update(source if isinstance(source, bytes) else checksum_of(source))
     return {name: digest.hexdigest()[:32] for name, digest in digests.items()}
 
 
@@ -68,35 +62,44 @@ def changed_names(then: Fingerprints, now: Fingerprints) -> list[str]:
     return sorted(name for name in then.keys() | now.keys() if then.get(name) != now.get(name))
 
 
-def _media_checksum(path: Path) -> str:
-    """Of a large file, the size and evenly spaced blocks: reading every video whole would delay each start."""
-    size = path.stat().st_size
-    if size <= _WHOLE_BYTES:
-        return file_checksum(path)
-    digest = hashlib.sha256(b"%d" % size)
-    with path.open("rb") as stream:
-        for block in range(_BLOCKS):
-            stream.seek(block * (size - _BLOCK_BYTES) // (_BLOCKS - 1))
-            digest.update(stream.read(_BLOCK_BYTES))
-    return digest.hexdigest()
-
-
-def _with_neighbours(path: Path, seen: set[Path]) -> Iterator[bytes]:
+def _with_neighbours(path: Path, seen: set[Path], root: Path | None = None) -> Iterator[bytes]:
     """The file's syntax tree, then those of the modules beside it that it imports. Comments do not count."""
     seen.add(path)
+    root = root or path.parent
     try:
         tree = ast.parse(path.read_bytes())
     except SyntaxError:  # importing it reports that, if it ever is imported
         return
     yield ast.unparse(tree).encode()
     for node in ast.walk(tree):
-        imported = [one.name for one in node.names] if isinstance(node, ast.Import) else []
-        for name in [node.module or ""] if isinstance(node, ast.ImportFrom) else imported:
-            if (neighbour := path.parent / f"{name.replace('.', '/')}.py").is_file() and neighbour not in seen:
-                yield from _with_neighbours(neighbour, seen)
+        for neighbour in _imported_files(node, path.parent, root):
+            if neighbour not in seen:
+                yield from _with_neighbours(neighbour, seen, root)
+
+
+def _imported_files(node: ast.AST, folder: Path, root: Path) -> Iterator[Path]:
+    """`folder` holds the importing file, and `root` the user's own, where absolute imports start."""
+    if isinstance(node, ast.Import):
+        start, names = root, [one.name for one in node.names]
+    elif isinstance(node, ast.ImportFrom):
+        start = [folder, *folder.parents][min(node.level - 1, len(folder.parents))] if node.level else root
+        names = [f"{node.module or ''}.{one.name}" for one in node.names]
+    else:
+        return
+    for name in names:
+        module = start
+        for part in filter(None, name.split(".")):
+            module /= part
+            yield from filter(Path.is_file, (module / "__init__.py", module.parent / f"{part}.py"))
 
 
 def _function_source(function: Callable[..., Any]) -> bytes:
+    if isinstance(function, partial):
+        # Other objects print their address, which differs from run to run, so only their type counts.
+        given = json.dumps(
+            [function.args, function.keywords], default=lambda one: type(one).__name__, skipkeys=True
+        )
+        return _function_source(function.func) + given.encode()
     try:
         return inspect.getsource(function if inspect.isroutine(function) else type(function)).encode()
     except (OSError, TypeError):  # typed at a prompt, or compiled: only its name is known

@@ -41,6 +41,7 @@ class Manifest:
     checksums: dict[str, str] = field(default_factory=dict)  # SHA-256 by relative path
     data_inputs: dict[str, str] | None = None  # fingerprints, by name
     code_inputs: dict[str, str] | None = None
+    split_keys: list[int] = field(default_factory=list)  # of the rows that val_split_ratio held out
     is_timed: bool = False  # written only because of save_minutes, and replaced by the next checkpoint
 
 
@@ -56,9 +57,10 @@ def step_of(path: Path) -> int | None:
 
 
 def seal(folder: Path, manifest: Manifest) -> None:
-    """List the folder's files in its manifest."""
+    """List the folder's files in its manifest. Those whose checksums it has already are not read."""
     files = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
-    manifest = replace(manifest, files=files, checksums=checksums_of(folder, files))
+    checksums = manifest.checksums | checksums_of(folder, files.keys() - manifest.checksums.keys())
+    manifest = replace(manifest, files=files, checksums=dict(sorted(checksums.items())))
     (folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=1), encoding="utf-8")
 
 

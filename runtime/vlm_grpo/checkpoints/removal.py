@@ -8,12 +8,17 @@ from pathlib import Path
 from vlm_grpo.checkpoints.manifest import MANIFEST
 
 # What a run writes into folders that have no manifest: models, adapters, rollouts and logs.
-_OUR_NAMES = re.compile(
+_MODEL = (
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|(adapter_|generation_|tokenizer_|processor_|(video_)?preprocessor_)?config\.json"
-    r"|tokenizer\.(json|model)|chat_template\.jinja|README\.md"
-    r"|(step-\d+|metrics|validation)\.jsonl"
+    r"|tokenizer\.(json|model)|chat_template\.jinja"
 )
+_OUR_FILES = {
+    r"rollouts|validation": r"step-\d+\.jsonl",
+    r"adapter": rf"{_MODEL}|README\.md",
+    r".*hf-step-\d+": _MODEL,
+    r"\d+": rf"{_MODEL}|(metrics|validation)\.jsonl",  # inside superseded/
+}
 
 
 def remove_our_files(folder: Path) -> bool:
@@ -21,7 +26,8 @@ def remove_our_files(folder: Path) -> bool:
     if folder.is_symlink():
         return False
     manifest = folder / MANIFEST
-    ours = [path for path in folder.iterdir() if _OUR_NAMES.fullmatch(path.name)]
+    names = next((files for kind, files in _OUR_FILES.items() if re.fullmatch(kind, folder.name)), "")
+    ours = [path for path in folder.iterdir() if re.fullmatch(names, path.name)]
     if manifest.is_file():
         listed = _listed(manifest)
         ours = [*(path for path in folder.rglob("*") if str(path.relative_to(folder)) in listed), manifest]

@@ -1,6 +1,8 @@
 """Whether a checkpoint and the present settings, rows and model are the same run. No torch."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
+from typing import Any
 
 from vlm_grpo.checkpoints.inputs import Fingerprints, changed_names
 from vlm_grpo.checkpoints.manifest import Checkpoint
@@ -11,16 +13,7 @@ from vlm_grpo.findings import Finding, InputError, excerpt
 _NEW_RUN = "For a new run from these weights, pass the checkpoint as --model_name_or_path with a new --output_dir."
 _GO_ON = "To go on with the change and keep the optimizer's state, add --resume_with_changes."
 # These decide which tensors a checkpoint holds, so its state fits no other value of them.
-_STRUCTURAL = (
-    "use_peft",
-    "use_rslora",
-    "lora_",
-    "freeze_",
-    "optim",
-    "bf16",
-    "model_init_kwargs",
-    "num_iterations",
-)
+_STRUCTURAL = re.compile(r"use_peft|use_rslora|lora_.*|freeze_.*|optim|bf16|model_init_kwargs|num_iterations")
 
 
 def as_it_was_run(checkpoint: Checkpoint, settings: Settings) -> Settings:
@@ -31,17 +24,35 @@ def as_it_was_run(checkpoint: Checkpoint, settings: Settings) -> Settings:
     )
 
 
+def changed_settings(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
+    """The present values of those that make it another run."""
+    then, now = Settings(**checkpoint.manifest.settings).model_dump(), settings.model_dump()
+    return {name: value for name, value in now.items() if value != then[name] and not may_change_on_resume(name)}
+
+
+def earlier_split(checkpoint: Checkpoint, settings: Settings) -> tuple[int, ...]:
+    """The rows that stay held out when others are lost or added. Another ratio or seed draws them anew."""
+    is_same = not changed_settings(checkpoint, settings).keys() & {"val_split_ratio", "seed", "data_seed"}
+    return tuple(checkpoint.manifest.split_keys) if is_same else ()
+
+
+def note_new_split(checkpoint: Checkpoint, keys: Collection[int], report: Callable[[Finding], None]) -> None:
+    """Call it when the rows have changed."""
+    if not set(keys) <= set(checkpoint.manifest.split_keys):
+        message = "The held-out share was drawn again, so it may hold rows that the run has trained on."
+        report(Finding("warning", "resume-changed", message, "Give held-out rows in --val_file_paths."))
+
+
 def require_same_settings(checkpoint: Checkpoint, settings: Settings, report: Callable[[Finding], None]) -> None:
     if not checkpoint.manifest.resumable and not settings.val_only:
         message = "The checkpoint was saved with save_only_model, so it has no optimizer state."
         raise InputError("cannot-resume", message, _NEW_RUN, str(checkpoint.path))
-    then, now = Settings(**checkpoint.manifest.settings).model_dump(), settings.model_dump()
+    then = Settings(**checkpoint.manifest.settings).model_dump()
     changes = {
         name: f"{name} was {excerpt(then[name])} and is {excerpt(value)}"
-        for name, value in now.items()
-        if value != then[name] and not may_change_on_resume(name)
+        for name, value in changed_settings(checkpoint, settings).items()
     }
-    if any(name.startswith(_STRUCTURAL) for name in changes):
+    if any(map(_STRUCTURAL.fullmatch, changes)):
         raise _mismatch(checkpoint, "; ".join(changes.values()), "Restore the settings.")
     if changes:
         _refuse_or_warn(checkpoint, "; ".join(changes.values()), "Restore the settings.", settings, report)

@@ -22,7 +22,7 @@ from vlm_grpo.checkpoints.manifest import (
 from vlm_grpo.checkpoints.removal import keep_aside, remove_our_files
 from vlm_grpo.config.resolve import saved_settings_yaml
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.files import flush_to_disk, write_atomically
+from vlm_grpo.files import flush_to_disk, give_usual_mode, write_atomically
 from vlm_grpo.findings import Finding, InputError, RunError, describe
 
 _LOGS = ("metrics.jsonl", "validation.jsonl")
@@ -40,6 +40,7 @@ _OURS = (
 )
 _A_MODEL = ("config.json", "adapter_config.json", "*.safetensors", "model.safetensors.index.json", "adapter")
 _PARTIAL = ".partial"
+_ROOM_FOR_A_SAVE = 1.05  # times the size of the last one
 
 
 def rollout_name(step: int) -> str:
@@ -171,8 +172,25 @@ class RunFolder:
         others = [path for path in counted[:-1] if step_of(path) != best_step]
         surplus = others[: max(0, len(counted) - keep)] if keep else []
         for path in [*surplus, *(path for path in timed if path != found[-1])]:
-            # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-            self._remove_ours(path.rename(self.path / f"{_PARTIAL}-old-{path.name}"))
+            self._discard(path)
+
+    def make_room(self, report: Callable[[Finding], None]) -> bool:
+        """Removes a timed checkpoint that would keep the next one off the disk. Returns whether it did."""
+        for path in filter(_is_timed, self.checkpoints()):
+            size = sum(open_checkpoint(path, verify=False).manifest.files.values())
+            if shutil.disk_usage(self.path).free < _ROOM_FOR_A_SAVE * size:
+                message = (
+                    f"The disk has no room for another save, so the timed {path.name} is removed first. "
+                    "If the job is killed during the save, its steps are lost."
+                )
+                report(Finding("warning", "disk-nearly-full", message, "Free some disk space.", str(self.path)))
+                self._discard(path)
+                return True
+        return False
+
+    def _discard(self, path: Path) -> None:
+        # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+        self._remove_ours(path.rename(self.path / f"{_PARTIAL}-old-{path.name}"))
 
     @contextmanager
     def final_model(self, step: int, best_step: int | None, start_fingerprint: str) -> Iterator[Path]:
@@ -203,7 +221,8 @@ class RunFolder:
             yield folder
         except (OSError, SafetensorError) as error:
             message = f"Cannot write {what} ({describe(error)}). Earlier checkpoints are untouched."
-            raise RunError("save-failed", message, "Free some disk space, then resume.", str(self.path)) from error
+            fix = "Free some disk space, then resume. --save_minutes 0 needs room for one checkpoint less."
+            raise RunError("save-failed", message, fix, str(self.path)) from error
         finally:
             if folder.exists():
                 shutil.rmtree(folder)
@@ -321,6 +340,6 @@ def _is_timed(path: Path) -> bool:
 
 
 def _finish(path: Path) -> None:
-    if path.is_file():  # safetensors ignores the umask, which would keep other users from reading its files
-        path.chmod(path.parent.stat().st_mode & 0o666)
+    if path.is_file():
+        give_usual_mode(path)
     flush_to_disk(path)

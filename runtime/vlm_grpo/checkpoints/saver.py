@@ -3,14 +3,14 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vlm_grpo.checkpoints import weights
 from vlm_grpo.checkpoints.inputs import Fingerprints
-from vlm_grpo.checkpoints.manifest import Manifest, Progress, seal
+from vlm_grpo.checkpoints.manifest import Manifest, Progress, seal, step_of
 from vlm_grpo.checkpoints.run_folder import RunFolder
 from vlm_grpo.config.resolve import saved_settings_yaml
 from vlm_grpo.config.schema import Settings
@@ -32,6 +32,7 @@ class Saver:
     start_fingerprint: str
     data_inputs: Fingerprints
     code_inputs: Fingerprints
+    split_keys: list[int]
     saved_step: int = 0
     _saved_at: float = field(default_factory=time.monotonic)
 
@@ -43,10 +44,16 @@ class Saver:
             time.monotonic() - self._saved_at > 60 * self.settings.save_minutes
         )
 
-    def announce_last_save(self, step: int) -> None:
+    def announce_last_save(self, step: int, further_updates: int) -> None:
         """A scheduler may kill the job before the save ends, and then nothing else says what that cost."""
         if step > self.saved_step:
             self.console.say(f"Saving before the stop. If the job is killed first, {self._loss(step)}.")
+            if further_updates:
+                message = (
+                    f"Step {step + 1} failed after {further_updates} of its updates, which checkpoint-{step} "
+                    "includes. Resuming takes that step again, so it differs slightly from an unbroken run."
+                )
+                self.console.report(Finding("warning", "step-unfinished", message, "None needed."))
 
     def report_lost_steps(self, step: int) -> None:
         if step > self.saved_step and not self.settings.debug_rollout:
@@ -74,17 +81,19 @@ class Saver:
             resumable,
             data_inputs=self.data_inputs,
             code_inputs=self.code_inputs,
+            split_keys=self.split_keys,
             is_timed=is_timed,
         )
-        with self._staging(step, lambda: self.folder.new_folder(f"checkpoint-{step}")) as staging:
+        with self._staging(step, partial(self._new_checkpoint, step)) as staging:
             weights.save_policy(self.learner.engine, self.processor, staging)
+            checksums = {}
             if resumable:
-                weights.save_training_state(self.learner, staging, settings.sync_ref_model)
+                checksums = weights.save_training_state(self.learner, staging, settings.sync_ref_model)
             if staging:
                 (staging / "config.yaml").write_text(saved_settings_yaml(settings), encoding="utf-8")
                 if resumable and unfinished:
                     write_groups(staging / weights.UNFINISHED_ROLLOUT, unfinished, with_experts=True)
-                seal(staging, manifest)
+                seal(staging, replace(manifest, checksums=checksums))
         self.saved_step, self._saved_at = step, time.monotonic()
         if staging:
             best = progress.best_step if settings.keep_best_checkpoint else None
@@ -92,6 +101,11 @@ class Saver:
                 self.folder.prune("checkpoint", settings.save_total_limit, best)
             self.console.say(f"Saved {self.folder.path / f'checkpoint-{step}'}")
         self.learner.engine.world.barrier()
+
+    def _new_checkpoint(self, step: int) -> AbstractContextManager[Path]:
+        if self.folder.make_room(self.console.report):
+            self.saved_step = max((step_of(path) or 0 for path in self.folder.checkpoints()), default=0)
+        return self.folder.new_folder(f"checkpoint-{step}")
 
     def export(self, step: int) -> None:
         if self.learner.engine.world.broadcast((self.folder.path / f"hf-step-{step}").exists()):

@@ -1,10 +1,12 @@
 """Writing tensors that are gathered one at a time, without ever holding them all."""
 
+import hashlib
 import json
 import math
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import BinaryIO
@@ -18,8 +20,8 @@ _FLUSH_BYTES = 2**30
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 
 
-def write_safetensors(tensors: Mapping[str, PendingTensor], path: Path | None, tick: Callable[[], None]) -> None:
-    """Every rank calls this; those without a path only take part in the gathering.
+def write_safetensors(tensors: Mapping[str, PendingTensor], path: Path | None, tick: Callable[[], None]) -> str:
+    """Returns the file's SHA-256. Every rank calls this; those without a path only take part in the gathering.
 
     The library's own writer wants all tensors in memory. The format is a JSON header, then their bytes.
     """
@@ -31,15 +33,20 @@ def write_safetensors(tensors: Mapping[str, PendingTensor], path: Path | None, t
         header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") if path else nullcontext() as stream:
+    start_of_file = len(text).to_bytes(8, "little") + text
+    digest = hashlib.sha256(start_of_file)
+    with path.open("wb") if path else nullcontext() as stream, ThreadPoolExecutor(1) as hashing:
         if stream:
-            stream.write(len(text).to_bytes(8, "little") + text)
+            stream.write(start_of_file)
         for _, tensor in ordered:
             tick()
             whole = tensor.fetch()
             if stream:
-                _write(whole, stream)
+                hashed = hashing.submit(digest.update, content := _bytes_of(whole))
+                stream.write(content)
                 _flush_now_and_then(stream, whole.nbytes)
+                hashed.result()
+    return digest.hexdigest()
 
 
 @contextmanager
@@ -50,7 +57,7 @@ def spilled(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> Iterator[dic
         for number, (name, tensor) in enumerate(tensors):
             path = Path(scratch, str(number))
             with path.open("wb") as stream:
-                _write(tensor, stream)
+                stream.write(_bytes_of(tensor))
             mapped[name] = torch.from_file(str(path), size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
         try:
             yield mapped
@@ -65,5 +72,5 @@ def _flush_now_and_then(stream: BinaryIO, written: int) -> None:
         os.fsync(stream.fileno())
 
 
-def _write(tensor: Tensor, stream: BinaryIO) -> None:
-    stream.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data

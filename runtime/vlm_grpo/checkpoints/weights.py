@@ -49,16 +49,18 @@ def save_merged_model(engine: Engine, processor: Any, folder: Path | None) -> No
     processor.save_pretrained(folder)
 
 
-def save_training_state(learner: Learner, folder: Path | None, reference_moves: bool) -> None:
+def save_training_state(learner: Learner, folder: Path | None, reference_moves: bool) -> dict[str, str]:
+    """Returns the files' checksums, taken on the way: reading an optimizer back would take minutes."""
     if folder:
         (folder / OPTIMIZER).parent.mkdir()
-    write_safetensors(learner.optimizer.whole_state(), folder and folder / OPTIMIZER, learner.engine.world.tick)
+    files = {OPTIMIZER: learner.optimizer.whole_state()}
     if reference_moves and learner.reference:
-        weights = {
+        files[MOVED_REFERENCE] = {
             name: PendingTensor(weight.shape, weight.dtype, partial(learner.engine.reference_weight, name))
             for name, weight in learner.policy.trainable().items()
         }
-        write_safetensors(weights, folder and folder / MOVED_REFERENCE, learner.engine.world.tick)
+    tick = learner.engine.world.tick
+    return {name: write_safetensors(tensors, folder and folder / name, tick) for name, tensors in files.items()}
 
 
 def restore_lora(policy: Policy, folder: Path) -> None:

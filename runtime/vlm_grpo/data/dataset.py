@@ -66,11 +66,25 @@ class Dataset:
         digests = None if self.digests is None else self.digests[indices]
         return replace(self, rows=self.rows[indices], digests=digests)
 
-    def split(self, ratio: float, seed: int) -> tuple[Dataset, Dataset]:
-        """The rows that stay, and a random share that is held out."""
+    def held_out_share(self, ratio: float, seed: int) -> NDArray[np.bool_]:
+        """True for a random share of the rows."""
         held_out = np.zeros(len(self), bool)
         held_out[np.random.RandomState(seed).permutation(len(self))[: max(1, round(ratio * len(self)))]] = True
+        return held_out
+
+    def split(self, ratio: float, seed: int) -> tuple[Dataset, Dataset]:
+        """The rows that stay, and a random share that is held out."""
+        held_out = self.held_out_share(ratio, seed)
         return self.select(~held_out), self.select(held_out)
+
+    def keys(self) -> NDArray[np.uint64]:
+        """A number for each scanned row, by its content. Copies of a row are numbered apart."""
+        assert self.digests is not None
+        order = np.argsort(self.digests, kind="stable")
+        ranked = self.digests[order]
+        keys = np.empty_like(ranked)
+        keys[order] = ranked + (np.arange(len(ranked)) - np.searchsorted(ranked, ranked)).astype(np.uint64)
+        return keys
 
     def resampled(self, seed: int) -> Dataset:
         """Each source's rows times its sample_ratio: whole copies, then a remainder drawn without replacement."""

@@ -1,5 +1,7 @@
 """The one form of a row, whichever file it came from."""
 
+import hashlib
+import itertools
 import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -40,6 +42,12 @@ class Media:
     def label(self) -> str:
         return self.source if isinstance(self.source, str) else f"<embedded {self.kind}>"
 
+    def checksum(self) -> bytes:
+        if isinstance(self.source, bytes):
+            return hashlib.sha256(self.source).digest()
+        with open(self.source, "rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
 
 @dataclass(frozen=True, slots=True)
 class Inspected:
@@ -47,6 +55,7 @@ class Inspected:
 
     size: tuple[int, int]  # upright width and height
     digest: bytes  # equal for equal content, whatever the file's name
+    checksum: bytes  # SHA-256 of the file
 
 
 Part = str | Media
@@ -60,6 +69,14 @@ class Message:
     @property
     def text(self) -> str:
         return "".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def has_video_after_text(self) -> bool:
+        """On the same line."""
+        return any(
+            isinstance(text, str) and text[-1:] not in "\n" and isinstance(part, Media) and part.kind == "video"
+            for text, part in itertools.pairwise(self.parts)
+        )
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def inspect_image(media: Media, origin: Origin) -> Inspected:
         image.load()
         shown = image if image.mode == "RGB" and not image.getexif() else to_rgb(image)
         size = (height, width) if turned else (width, height)
-        return Inspected(size, hashlib.sha256(shown.tobytes()).digest() + b"%dx%d" % size)
+        return Inspected(size, hashlib.sha256(shown.tobytes()).digest() + b"%dx%d" % size, media.checksum())
 
 
 @contextmanager

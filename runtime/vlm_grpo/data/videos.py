@@ -1,6 +1,5 @@
 """Decoding videos, and choosing their frames."""
 
-import hashlib
 import io
 import math
 from collections.abc import Iterator
@@ -63,11 +62,8 @@ def verify_video(media: Media, origin: Origin) -> tuple[int, int]:
 
 
 def inspect_video(media: Media, origin: Origin) -> Inspected:
-    size, digest = verify_video(media, origin), hashlib.sha256()
-    with open(media.source, "rb") if isinstance(media.source, str) else io.BytesIO(media.source) as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return Inspected(size, digest.digest())
+    size, checksum = verify_video(media, origin), media.checksum()
+    return Inspected(size, checksum, checksum)
 
 
 @contextmanager

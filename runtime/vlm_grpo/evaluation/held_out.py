@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.evaluation.estimates import pass_at_k, reported_ks
+from vlm_grpo.findings import InputError
 from vlm_grpo.rewards.task_reward import TaskRule, blended_task_findings, unknown_task_finding
 from vlm_grpo.rollout.answering import Answerer, Task
 from vlm_grpo.rollout.group import Group, completions_of
+from vlm_grpo.rollout.lost_rows import LostRows
 from vlm_grpo.tracking.console import Console
 from vlm_grpo.tracking.metrics import Metrics, Stopwatch, reward_metrics
 
@@ -42,8 +45,7 @@ class Validator:
         indices = [number * len(self.rows) // count for number in range(count)]
         with self.console.counting("Evaluating", count) as advance:
             for start in range(0, count, size):
-                tasks = [held_out_task(settings, index) for index in indices[start : start + size]]
-                groups = self.answerer.answer(tasks, step, start, Stopwatch())
+                groups = self._answer(indices[start : start + size], step, start)
                 self.end_batch()
                 answered += [replace(group, prompt=group.prompt.without_tensors()) for group in groups]
                 advance(by=len(groups))
@@ -56,7 +58,28 @@ class Validator:
         right = (one.score.parts for one in completions_of(judged) if one.score.correct)
         for finding in blended_task_findings(rule, right):
             self.console.report(finding)
-        return {"step": step, "rows": count, **(_accuracies(judged) if judged else {}), **rewards}, answered
+        return {
+            "step": step,
+            "rows": len(answered),
+            **(_accuracies(judged) if judged else {}),
+            **rewards,
+        }, answered
+
+    @cached_property
+    def _lost(self) -> LostRows:
+        return LostRows(self.rows, self.settings.skip_bad_rows, self.console.report)
+
+    def _answer(self, indices: list[int], step: int, seed: int) -> list[Group]:
+        failures = 0
+        while indices := [index for index in indices if index not in self._lost.indices]:
+            try:
+                return self.answerer.answer(
+                    [held_out_task(self.settings, one) for one in indices], step, seed, Stopwatch()
+                )
+            except InputError as error:  # every rank gets it
+                failures += 1
+                self._lost.add(error, indices, failures, "Validation leaves this row out from here on.")
+        return []
 
 
 def held_out_task(settings: Settings, row: int) -> Task:

@@ -49,12 +49,21 @@ def measured_rows(settings: Settings, collector: Collector) -> tuple[ModelSource
 def _asking(
     settings: Settings, source: ModelSource, encoder: Encoder, measured: Measured, collector: Collector
 ) -> Iterator[Ask]:
-    rows, has_video = measured.rows.held_out, measured.prompts.has_video
+    rows, prompts = measured.rows.held_out, measured.prompts
     scorer, stop, world = collector.inputs.scorer, collector.inputs.stop, collector.world
     gc.collect()  # another model's weights may still be held
     with (
         opened_answerer(
-            settings, source, encoder, rows, scorer, world, stop, collector.console, has_video
+            settings,
+            source,
+            encoder,
+            rows,
+            scorer,
+            world,
+            stop,
+            collector.console,
+            prompts.has_video,
+            prompts.has_video_after_text,
         ) as answerer,
         naming_out_of_memory(lambda: "sample"),
         stop.listening(),

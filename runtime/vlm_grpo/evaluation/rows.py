@@ -6,6 +6,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vlm_grpo.checkpoints.manifest import MANIFEST
+from vlm_grpo.checkpoints.run_folder import RunFolder
 from vlm_grpo.config.recipes import TEMPLATES
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset, Source
@@ -14,6 +16,7 @@ from vlm_grpo.data.templates import FormatPrompt, Templates
 from vlm_grpo.evaluation.coco import CocoRows, Truth, read_truth
 from vlm_grpo.evaluation.predictions import box_method
 from vlm_grpo.evaluation.request import Request, evaluated_files
+from vlm_grpo.export.stored_json import optional_object
 from vlm_grpo.findings import Finding, InputError, raise_errors
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.preflight.labels import LabelCheck
@@ -72,8 +75,19 @@ def opened_inputs(request: Request, console: Console) -> Iterator[Inputs]:
         if annotations and evaluated_files(request.settings) == [options.coco_annotations]:
             rows = replace(rows, held_out=_coco_rows(str(options.coco_annotations), annotations, request.settings))
         training, held_out = (_adapted(one, settings, console) for one in (rows.training, rows.held_out))
-        rows = replace(rows, training=training, held_out=held_out)
+        rows = replace(rows, training=training, held_out=held_out, split_keys=_split_of_the_run(settings))
         yield Inputs(request, settings, rows, scorer, annotations, stop)
+
+
+def _split_of_the_run(settings: Settings) -> tuple[int, ...]:
+    """The rows that the model's run held out, which a new draw would miss once the data has changed."""
+    if not (settings.val_split_ratio and settings.model_name_or_path):
+        return ()
+    folder = Path(settings.model_name_or_path).expanduser()
+    stored = optional_object([folder, *RunFolder(folder).checkpoints()][-1] / MANIFEST)
+    then = stored.get("settings", {})
+    is_same = all(then.get(name) == getattr(settings, name) for name in ("val_split_ratio", "seed", "data_seed"))
+    return tuple(stored.get("split_keys", ())) if is_same else ()
 
 
 def _as_held_out(request: Request) -> Settings:

@@ -17,7 +17,7 @@ from vlm_grpo.evaluation.predictions import Prediction, Sample
 from vlm_grpo.evaluation.rescoring import require_one_turn, score_pairs
 from vlm_grpo.evaluation.results_folder import source_of
 from vlm_grpo.export.usage import Usage, read_usage
-from vlm_grpo.findings import InputError
+from vlm_grpo.findings import Finding, InputError
 from vlm_grpo.serving.endpoint import Endpoint
 
 if TYPE_CHECKING:
@@ -42,6 +42,10 @@ def ask_server(url: str, model: str | None, collector: Collector) -> tuple[str, 
             examples = [rows[place] for place in places]
             with ThreadPoolExecutor(at_once) as pool:
                 replies = list(pool.map(partial(_replies, endpoint, settings), places, examples))
+            if not encoder and any(_stops_inside_answer(one) for group in replies for one in group):
+                message = "Replies lack their </answer>. A server drops it if it is an end token, as GLM's is."
+                fix = "Add --model_name_or_path, so that such a token is put back."
+                collector.console.report(Finding("warning", "reply-ending-lost", message, fix))
             predictions = [collector.prediction(*pair, encoder) for pair in zip(examples, replies, strict=True)]
             score_pairs(list(zip(predictions, examples, strict=True)), collector.inputs)
             return predictions
@@ -61,6 +65,10 @@ def _replies(endpoint: Endpoint, settings: Settings, place: int, example: Exampl
         seed=zlib.crc32(f"{settings.seed} {place}".encode()) >> 2,
     )
     return [Sample(text=one.text, finished=one.finished) for one in replies]
+
+
+def _stops_inside_answer(reply: Sample) -> bool:
+    return bool(reply.finished) and reply.text.rfind("<answer>") > reply.text.rfind("</answer>")
 
 
 def _rows(collector: Collector) -> tuple[Dataset, Encoder | None]:

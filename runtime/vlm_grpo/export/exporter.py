@@ -43,7 +43,7 @@ def export_checkpoint(
     checkpoint: str | Path, output_dir: str | Path, console: Console, options: ExportOptions | None = None
 ) -> Exported:
     options, output = options or ExportOptions(), Path(output_dir).expanduser().resolve()
-    found = inspect_checkpoint(checkpoint, verify=True)
+    found = inspect_checkpoint(checkpoint, verify=True, with_optimizer=options.dtype == "float32")
     if options.keep_adapter and not found.adapter_config and (found.path / "adapter").is_dir():
         found = inspect_checkpoint(found.path / "adapter")
     raise_errors(found.findings)

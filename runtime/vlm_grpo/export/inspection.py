@@ -67,13 +67,14 @@ class Inspection:
         return all(finding.level != "error" for finding in self.findings)
 
 
-def inspect_checkpoint(path: str | Path, verify: bool = False) -> Inspection:
+def inspect_checkpoint(path: str | Path, verify: bool = False, with_optimizer: bool = True) -> Inspection:
     """A run's folder stands for its final model, or without one for its newest checkpoint.
 
-    `verify` reads every file of a checkpoint of ours, to compare its checksum.
+    `verify` reads every file of a checkpoint of ours, to compare its checksum. Without `with_optimizer`,
+    the training state is left unread.
     """
     found = _recognised(Path(path).expanduser())
-    found = _verified(found) if verify else found
+    found = _verified(found, with_optimizer) if verify else found
     if found.complete:
         return found
     step_folder = found.path.parent if found.path.name == "actor" else found.path
@@ -81,8 +82,10 @@ def inspect_checkpoint(path: str | Path, verify: bool = False) -> Inspection:
     return replace(found, newest_whole=next(filter(_is_whole, others), None))
 
 
-def _verified(found: Inspection) -> Inspection:
-    changed = changed_files(found.path, optional_object(found.path / MANIFEST).get("checksums") or {})
+def _verified(found: Inspection, with_optimizer: bool) -> Inspection:
+    stored = optional_object(found.path / MANIFEST).get("checksums") or {}
+    read = {name: one for name, one in stored.items() if with_optimizer or not name.startswith("training/")}
+    changed = changed_files(found.path, read)
     problems = [damaged(found.path / name, "its checksum is not the one that was saved") for name in changed]
     problems = [
         problem if name.endswith(".safetensors") and "/" not in name else replace(problem, level="warning")

@@ -15,6 +15,7 @@ from torch import Tensor
 from vlm_grpo.export.layout import Layout
 from vlm_grpo.export.stored_json import write_object
 from vlm_grpo.export.tensors import Weights, read_files
+from vlm_grpo.files import give_usual_mode
 from vlm_grpo.findings import InputError, RunError
 from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.models.source import ModelSource, reading_model
@@ -68,8 +69,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> list[str]:
         tensors[name] = tensor.clone(memory_format=torch.contiguous_format) if is_shared else tensor.contiguous()
         storages.add(storage)
     save_file(tensors, path, metadata={"format": "pt"})
-    # safetensors ignores the umask, which would keep a server of another user from reading the file.
-    path.chmod(path.parent.stat().st_mode & 0o666)
+    give_usual_mode(path)
     written = read_files([path])
     for name, tensor in tensors.items():
         if name not in written or not torch.equal(written[name].read(), tensor):

@@ -4,8 +4,10 @@ import json
 import logging
 import os
 import shutil
+import signal
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +25,16 @@ def main() -> None:
 
     folder, launcher = Path(sys.argv[1]), int(sys.argv[2])
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    # torchrun would kill the ranks 30 s after a signal. The launcher stops them, and waits for their save.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, partial(_pass_on, launcher))
     ending: dict[str, Any] = {}
     try:
         _torchrun(Seat(**json.loads((folder / JOB_FILE).read_bytes())["seat"]), folder)
     except ChildFailedError as error:
         ending["exit_codes"] = {rank: failure.exitcode for rank, failure in error.failures.items()}
-    except SignalException as stop:  # a scheduler signals every process of the job
+    except SignalException as stop:
         ending["signal"] = int(stop.sigval)
     except (OSError, RuntimeError) as error:  # torch's errors of the rendezvous are RuntimeErrors
         ending["error"] = describe(error, 300)
@@ -36,6 +42,11 @@ def main() -> None:
     if os.getppid() != launcher:  # it was killed, so nobody else will tidy up
         kill_ranks(folder)
         shutil.rmtree(folder)
+
+
+def _pass_on(launcher: int, number: int, _frame: object) -> None:
+    if os.getppid() == launcher:
+        os.kill(launcher, number)
 
 
 def _torchrun(seat: Seat, folder: Path) -> None:
@@ -49,6 +60,7 @@ def _torchrun(seat: Seat, folder: Path) -> None:
         "master_addr": bracketed(seat.master_addr),
         "master_port": store.port if store else seat.master_port,
         "log_dir": folder / "torchrun",
+        "signals_to_handle": "SIGQUIT",
     }
     program = map(through_torchrun, python_command("vlm_grpo.launch.rank", folder))
     run.run(run.parse_args([*(f"--{name}={value}" for name, value in options.items()), "--no_python", *program]))

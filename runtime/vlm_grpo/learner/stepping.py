@@ -40,11 +40,20 @@ def update_on_rollout(
     learning_rate: float,
     stop: StopRequest,
     before_first_update: Callable[[], object] = lambda: None,
+    after_failed_pass: Callable[[int], object] = lambda _: None,
 ) -> tuple[Metrics, list[Update]]:
-    """Once a weight has moved the step cannot be dropped, so `stop` is held until the caller releases it."""
-    losses, updates = [], []
+    """Once a weight has moved the step cannot be dropped, so `stop` is held until the caller releases it.
+
+    `after_failed_pass` is told how many updates were made. Each is whole, so the weights can still be saved.
+    """
+    losses = []
+    updates: list[Update] = []
     for part in plan_updates(groups, settings) * settings.ppo_epochs:
-        losses.append(learner.accumulate_gradients(part))
+        try:
+            losses.append(learner.accumulate_gradients(part))
+        except Exception:
+            after_failed_pass(len(updates))
+            raise
         if len(losses) == 1:
             before_first_update()
         stop.hold()

@@ -47,6 +47,10 @@ class Adapter:
     tiles_only_single_images: ClassVar[bool] = False
     # Whether a video's frames fill image tokens, and go through the model as images do.
     frames_are_images: ClassVar[bool] = False
+    # Whether the processor writes a time as text at the start of a video, where it can merge with earlier text.
+    video_starts_with_text: ClassVar[bool] = False
+    # The line breaks that the processor puts on both sides of an image. They merge with those next to them.
+    image_spacing: ClassVar[str] = ""
     # The two tokens that the model writes around its final answer, if it does.
     answer_markers: ClassVar[tuple[str, ...]] = ()
     # The family's own tokens for <think> and the other tags that rewards read.

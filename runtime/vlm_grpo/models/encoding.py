@@ -182,7 +182,7 @@ class Encoder:
             return len(self.encode(example))
         count = 2 if len(sizes) > 1 and self.adapter.tiles_only_single_images else 1
         costs = (self._cost(size, count, example.origin) for size in sizes)
-        return self._count(self._render_prompt(example)) + sum(cost.tokens for cost in costs)
+        return self._count(self._spaced(self._render_prompt(example))) + sum(cost.tokens for cost in costs)
 
     def image_cost(self, size: Size, origin: Origin = PROBE) -> ImageCost:
         """As the only image of a prompt."""
@@ -193,10 +193,15 @@ class Encoder:
         if (size, count) not in self._costs:
             text = self.render(replace(probe(*[Media(b"")] * count, "?"), origin=origin))
             inputs = self._process(text, [self._fit(Image.new("RGB", size))] * count, [], origin)
-            tokens = (inputs["input_ids"].shape[1] - self._count(text)) // count
+            tokens = (inputs["input_ids"].shape[1] - self._count(self._spaced(text))) // count
             grid = inputs["image_grid_thw"][0].tolist() if "image_grid_thw" in inputs else None
             self._costs[size, count] = ImageCost(tokens, self.adapter.resized_size(self.processor, inputs), grid)
         return self._costs[size, count]
+
+    def _spaced(self, text: str) -> str:
+        if not (spacing := self.adapter.image_spacing):
+            return text
+        return text.replace(self.processor.boi_token, f"{spacing}{self.processor.boi_token}{spacing}")
 
     def _render_prompt(self, example: Example) -> str:
         """Tokenising takes 300 times a text's memory, so a long one is first counted in pieces."""

@@ -16,6 +16,7 @@ class Gemma3Adapter(Adapter):
     tower = ("model.vision_tower",)
     projector = ("model.multi_modal_projector",)
     tower_prefix_in_files = "vision_model"
+    image_spacing = "\n\n"
     turn_end_tokens = ("<end_of_turn>",)
     adds_start_token = True
     shares_sliding_windows = True

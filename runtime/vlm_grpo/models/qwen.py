@@ -76,6 +76,7 @@ class Qwen3VLAdapter(GridAdapter):
 
     model_types = ("qwen3_vl", "qwen3_vl_moe")
     projector = ("model.visual.merger", "model.visual.deepstack_merger_list")
+    video_starts_with_text = True
     transposed_in_files = _STACKED_EXPERTS
 
     def encode_media(self, model: Any, kind: str, inputs: Mapping[str, Tensor]) -> Features:
@@ -91,6 +92,7 @@ class Qwen35Adapter(GridAdapter):
     """Its linear-attention layers carry state from token to token, so it shares images but not prompts."""
 
     model_types = ("qwen3_5", "qwen3_5_moe")
+    video_starts_with_text = True
     unconverted_in_files = _STACKED_EXPERTS
     gpu_kernel_packages: ClassVar[dict[str, str]] = {
         "fla": "flash-linear-attention",

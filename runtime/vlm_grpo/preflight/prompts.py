@@ -27,11 +27,13 @@ class PromptCheck(RowCheck):
         self._longest = 0
         self.worst: Example | None = None
         self.has_video = False
+        self.has_video_after_text = False
 
     def check(self, row: Row) -> None:
         length = self._encoder.measure(row.example, row.sizes)
         self._encoder.check_length(row.example, length)
         self.has_video |= len(row.example.media) > len(row.sizes)
+        self.has_video_after_text |= any(message.has_video_after_text for message in row.example.messages)
         if row.example.question != STUB_PROMPT:
             self.count(row.example, length)
 

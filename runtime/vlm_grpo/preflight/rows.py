@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from vlm_grpo.config.batch import count_steps
 from vlm_grpo.config.rules import longer_than_the_run
 from vlm_grpo.config.schema import Settings
@@ -23,6 +25,8 @@ class RunRows:
     columns: frozenset[str] = frozenset()
     fingerprint: str = ""
     skipped: int = 0
+    # Of the rows that val_split_ratio holds out. A resumed run starts with those of its checkpoint.
+    split_keys: tuple[int, ...] = ()
 
     def passing(self, checks: Sequence[RowCheck], activity: str, settings: Settings, console: Console) -> RunRows:
         """The rows that pass. The others are reported: as errors, or as warnings when they are to be skipped."""
@@ -43,13 +47,18 @@ class RunRows:
             columns,
             training.fingerprint,
             self.skipped + rejected,
+            self.split_keys,
         )
 
     def for_training(self, settings: Settings, console: Console) -> RunRows:
         """Split first, so that no copy of a held-out row is trained on."""
-        training, held_out = self.training, self.held_out
+        training, held_out, split_keys = self.training, self.held_out, ()
         if settings.val_split_ratio and len(training):
-            training, held_out = training.split(settings.val_split_ratio, settings.order_seed)
+            keys = training.keys()
+            if not (chosen := np.isin(keys, np.array(self.split_keys, np.uint64))).any():
+                chosen = training.held_out_share(settings.val_split_ratio, settings.order_seed)
+            training, held_out = training.select(~chosen), training.select(chosen)
+            split_keys = tuple(keys[chosen].tolist())
         training = training.resampled(settings.order_seed)
         if len(training) < (settings.prompts_per_step or 1) and not (console.errors or settings.val_only):
             message = f"{len(training)} training rows are usable, and a step needs {settings.prompts_per_step}."
@@ -62,7 +71,7 @@ class RunRows:
         if not (settings.val_only or settings.max_steps > 0):
             for finding in longer_than_the_run(settings, count_steps(settings, len(training))):
                 console.report(finding)
-        return replace(self, training=training, held_out=held_out)
+        return replace(self, training=training, held_out=held_out, split_keys=split_keys)
 
     def without_task_template(self) -> RunRows:
         return replace(

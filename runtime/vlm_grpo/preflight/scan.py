@@ -87,6 +87,10 @@ class ImageSizes:
     def of(self, example: Example) -> list[tuple[int, int]]:
         return _image_sizes(example, self.inspect(example))
 
+    def checksum_of(self, path: str) -> bytes:
+        """Of a file that has been inspected."""
+        return self._by_path[path].checksum
+
     def inspect(self, example: Example) -> list[Inspected]:
         """One for each image and video."""
         inspected = []

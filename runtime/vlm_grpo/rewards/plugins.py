@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from vlm_grpo.findings import Failure, did_you_mean, excerpt
-from vlm_grpo.rewards.catalog import plugin_name
+from vlm_grpo.findings import Failure, InputError, did_you_mean, excerpt
+from vlm_grpo.rewards.catalog import FUNCTION_FILE, plugin_name
 from vlm_grpo.rewards.reply import Grade
 from vlm_grpo.user_code import import_file, user_code
 
@@ -113,6 +113,9 @@ def load_plugin(reward: str, reward_type: str | None = None, keywords: frozenset
     """`keywords` are the names in reward_function_kwargs."""
     named = plugin_name(reward)
     assert named is not None
+    if named.path.name == FUNCTION_FILE:
+        message = f"The reward {named.function} was given to the run as a Python function, so the run has no copy."
+        raise InputError("file-missing", message, "Put it in a file, and pass --reward_funcs FILE.py:NAME.")
     module = import_file(named.path, "reward file", "reward-raised")
     function = getattr(module, named.function, None)
     if not callable(function):

@@ -55,9 +55,9 @@ def choose_rollout(settings: Settings, console: Console) -> Settings:
     return settings.model_copy(update={"rollout": rollout})
 
 
-def rollout_for_videos(asked: Settings, adapter: Adapter, console: Console) -> Settings:
+def rollout_for_videos(asked: Settings, adapter: Adapter, console: Console, follow_text: bool = False) -> Settings:
     """Where vLLM cannot take the videos, the built-in sampler runs, unless --rollout named vLLM."""
-    obstacle = video_obstacle(wanted_rollout(asked), adapter)
+    obstacle = video_obstacle(wanted_rollout(asked), adapter, follow_text)
     if obstacle is None or asked.debug_train:
         return choose_rollout(asked, console)
     if asked.rollout:
@@ -100,7 +100,7 @@ def opened_samplers(
         from vlm_grpo.rollout.vllm.served import Servers  # it imports vLLM
 
         command = serve_command(settings, encoder, source.weights, dtype)
-        if source.is_original_internvl:  # a server would give its weights other names than the learner's
+        if source.is_config_repaired:  # a server would read the files as they are, and build another model
             export = shlex.join(["vlm-grpo", "checkpoint", "export", source.weights, "--output_dir", "converted"])
             command = f"{export} && {serve_command(settings, encoder, 'converted', dtype)}"
         opened = Servers(settings, command, weights, world, stop, console).opened()

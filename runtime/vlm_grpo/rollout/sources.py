@@ -1,26 +1,24 @@
 """Where a step's scored groups come from: the sampler, or the files of an earlier run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
 from typing import Protocol
 
 from vlm_grpo.checkpoints.run_folder import saved_rollout_files
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.data.dataset import Dataset
-from vlm_grpo.data.example import Origin
 from vlm_grpo.data.order import rows_of_rollout
 from vlm_grpo.findings import Finding, InputError, RunError
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.rewards.scorer import Score
 from vlm_grpo.rollout.answering import Answerer, Task
 from vlm_grpo.rollout.group import Group, completions_of
+from vlm_grpo.rollout.lost_rows import LostRows
 from vlm_grpo.rollout.records import read_groups
 from vlm_grpo.tracking.console import Console
 from vlm_grpo.tracking.metrics import Metrics, Stopwatch, reward_metrics, spread_metrics
-
-_LOST_MEDIA = ("image-missing", "image-broken", "video-missing", "video-broken")
-_MOST_LOST = 0.1  # of the rows. More than that is a disk that has gone, not a bad file
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,10 @@ class SampledRollouts:
     console: Console
     # Is told the rows of the next round as soon as they are known.
     expect: Callable[[list[int]], None] = lambda _: None
-    _lost_rows: set[int] = field(default_factory=set)
+
+    @cached_property
+    def _lost(self) -> LostRows:
+        return LostRows(self.rows, self.settings.skip_bad_rows, self.console.report)
 
     def collect(self, step: int, rounds_so_far: int, clock: Stopwatch) -> Rollout:
         settings, wanted = self.settings, self.settings.prompts_per_step or 1
@@ -75,29 +76,15 @@ class SampledRollouts:
             Task(index, settings.num_generations, (settings.seed, step, slot), settings.adv_estimator == "remax")
             for slot, index in enumerate(self._rows_of(number), start=first_slot)
         ]
+        failures = 0
         while True:
+            tasks = [replace(task, row=self._lost.next_usable(task.row)) for task in tasks]
             try:
                 return self.answerer.answer(tasks, step, (settings.seed * 1_000_003 + number) % 2**32, clock)
             except InputError as error:  # every rank gets it
-                tasks = self._without_lost_row(tasks, error)
-
-    def _without_lost_row(self, tasks: list[Task], error: InputError) -> list[Task]:
-        """With skip_bad_rows, a row whose file has gone since the start gives way to the next row."""
-        finding, count = error.findings[0], len(self.rows)
-        place = Origin(finding.file or "", finding.line or 0)
-        if not self.settings.skip_bad_rows or finding.code not in _LOST_MEDIA:
-            raise error
-        lost = {task.row for task in tasks if self.rows[task.row].origin == place}
-        self._lost_rows.update(lost)
-        if not lost or len(self._lost_rows) > min(count - 1, max(1, _MOST_LOST * count)):
-            raise error
-        message = f"{finding.message} The next row is trained on in its place."
-        self.console.report(replace(finding, level="warning", message=message))
-        return [replace(task, row=self._next_usable(task.row)) for task in tasks]
-
-    def _next_usable(self, row: int) -> int:
-        following = (index % len(self.rows) for index in range(row, row + len(self.rows)))
-        return next((index for index in following if index not in self._lost_rows), row)
+                failures += 1
+                tried = (task.row for task in tasks)
+                self._lost.add(error, tried, failures, "The next row is trained on in its place.")
 
     def _is_informative(self, group: Group) -> bool:
         low, high = self.settings.filter_low, self.settings.filter_high

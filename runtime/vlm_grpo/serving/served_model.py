@@ -47,6 +47,8 @@ def checked_model(name: str, report: Callable[[Finding], None]) -> ServedModel:
     if not (folder / "config.json").exists():
         raise _needs_export(folder, "config.json")
     model = ServedModel(str(folder), folder, read_object(folder / "config.json"), found.usage)
+    if model.config.get("model_type") == "glm4v" and "text_config" not in model.config:
+        raise _needs_export(folder, "text_config in its config.json, without which vLLM loses the rotary settings")
     if not (folder / "tokenizer_config.json").exists():
         raise _needs_export(folder, "tokenizer")
     if model.sees and not any(folder.glob("*processor_config.json")):

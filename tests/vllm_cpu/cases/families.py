@@ -6,6 +6,7 @@ from vllm import LLM, SamplingParams
 from vlm_grpo.models.gemma import Gemma3Adapter, Gemma4Adapter
 
 from tests.published.models import FAMILIES, grounding_settings, published_model
+from tests.support.episodes import GAMES
 from tests.support.plain_forward import load_unmodified
 from tests.support.rows import read_jsonl, video_rows, write_jsonl
 from tests.support.running import command, succeed
@@ -71,6 +72,13 @@ def test_gemma_differs_only_by_the_causal_image_attention_of_vllms_cpu_kernel(
     assert command("train", **run | {"output_dir": tmp_path / "stopped"}).error["code"] == "sampler-mismatch"
     monkeypatch.setattr(adapter, "image_attention", lambda *_: "causal")
     succeed("train", **run)
+    assert_no_gap(run, steps=2)
+
+
+def test_gemma3_plays_episodes_with_new_images(run, tiny, monkeypatch, assert_no_gap):
+    monkeypatch.setattr(Gemma3Adapter, "image_attention", lambda *_: "causal")  # as vLLM's CPU kernel is
+    run |= {"model_name_or_path": tiny("gemma3"), "data_file_paths": None, "question_template": None}
+    succeed("train", **run, env=f"{GAMES}:Gallery", max_turns=3)
     assert_no_gap(run, steps=2)
 
 

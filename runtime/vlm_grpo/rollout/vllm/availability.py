@@ -13,12 +13,14 @@ VIDEO_FIX = "Use --rollout builtin, or --rollout vllm with a Qwen-VL model."
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
 
 
-def video_obstacle(rollout: str | None, adapter: Adapter) -> str | None:
-    """Why this sampler cannot take videos."""
+def video_obstacle(rollout: str | None, adapter: Adapter, follow_text: bool = False) -> str | None:
+    """Why this sampler cannot take videos. `follow_text`: some have text before them on their line."""
     if rollout == "vllm_server":
         return "a vLLM server would choose other frames than the learner"
     if rollout == "vllm" and adapter.frames_are_images:
         return f"vLLM takes no video for {adapter.config.model_type}"
+    if rollout == "vllm" and follow_text and adapter.video_starts_with_text:
+        return "vLLM tokenises the text before a <video> differently unless a line break stands between them"
     return None
 
 

@@ -25,6 +25,8 @@ class Placeholders:
 
     def in_history(self, history: Sequence[int], images: Sequence[Image.Image]) -> list[int]:
         """Sampled tokens must not pass through text, so each image's own tokens are found and replaced."""
+        if self._encoder.adapter.image_spacing:
+            return self._without_spaced_images(history)
         tokens, start = list(history), 0
         for image in images:
             placeholder, expansion = self._expansion(image.size)
@@ -32,6 +34,17 @@ class Placeholders:
                 if tokens[index] == expansion[0] and tokens[index : index + len(expansion)] == expansion:
                     tokens[index : index + len(expansion)], start = [placeholder], index + 1
                     break
+        return tokens
+
+    def _without_spaced_images(self, history: Sequence[int]) -> list[int]:
+        """Gemma 3's line breaks around an image share a token with those of the template and the row."""
+        tokenizer, spacing = self._encoder.tokenizer, self._encoder.adapter.image_spacing
+        tokens = [token for token in history if token != tokenizer.image_token_id]
+        while tokenizer.eoi_token_id in tokens:
+            end = tokens.index(tokenizer.eoi_token_id)
+            before, after = (tokenizer.decode(tokens[place]) for place in (end - 2, end + 1))
+            text = f"{before.removesuffix(spacing)}{tokenizer.boi_token}{after.removeprefix(spacing)}"
+            tokens[end - 2 : end + 2] = self._tokens(text)
         return tokens
 
     def _expansion(self, size: Size) -> tuple[int, list[int]]:
