@@ -68,8 +68,10 @@ def test_a_score_function_takes_one_reply_also_without_reward_type():
 def test_a_config_of_release_0_3_2_is_checked_with_its_own_reward_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "reward.py").write_text(
+        "import re\n"
         "def compute_score(reward_inputs):\n"
-        "    return [{'overall': float(one['ground_truth'] in one['response'])} for one in reward_inputs]"
+        "    numbers = [re.findall('-?[0-9.]+', one['response']) for one in reward_inputs]\n"
+        "    return [{'overall': float(n == [one['ground_truth']])} for n, one in zip(numbers, reward_inputs)]"
     )
     write_jsonl(tmp_path / "train.jsonl", [{"prompt": "What is 2 + 2?", "answer": "4"}])
     text = "data: {train_files: train.jsonl, rollout_batch_size: 1}\nworker:\n  actor: {global_batch_size: 1}\n"

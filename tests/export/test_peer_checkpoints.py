@@ -21,6 +21,7 @@ from vlm_grpo.export.usage import read_usage
 
 from tests.support.exports import assert_close, contents, export, load, logits, refused
 from tests.support.network import isolated
+from tests.support.published_layouts import published_tensors
 from tests.support.running import ROOT, command, succeed, weights_of
 
 ACTOR, RANK_1 = "global_step_5/actor", "model_world_size_2_rank_1.pt"
@@ -57,7 +58,9 @@ def test_real_shards_give_the_trained_logits(peers, tiny, base, tmp_path, name):
     trained = torch.load(Path(found["path"]) / "logits.pt")
     assert (trained - logits(origin)).abs().max() > 0.1
     assert_close(logits(out, load(out, "auto")).float(), trained, 2e-5 if "lora" in name else 0)
-    if name != "zero3":
+    if "moe" in name:  # its origin has a tensor for each expert, and the published model stacks them
+        assert weights_of(out).keys() == {key for key in published_tensors(load(origin)) if "mtp." not in key}
+    elif name != "zero3":
         assert weights_of(out).keys() == weights_of(origin).keys()
     if "lora" in name:
         export(run, kept := tmp_path / "kept", keep_adapter=True)
