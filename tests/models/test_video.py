@@ -1,6 +1,10 @@
 import pytest
 import torch
+from vlm_grpo.data.example import Media
+from vlm_grpo.data.videos import load_video
+from vlm_grpo.models.encoding import PROBE
 
+from tests.pretend_cuda.running import in_child_process
 from tests.support.rows import read_jsonl, video_rows, write_jsonl
 from tests.support.running import Parts, assert_same_gradients, command, succeed
 from tests.support.tiny_models import QWEN_VL
@@ -48,6 +52,13 @@ def test_smolvlm2_reads_a_video_as_its_own_forward_pass_does(tiny, videos, tmp_p
     values = {"data_file_paths": write_jsonl(rows, [alone, several]), "prompts_per_step": 1}
     result = command("check", model_name_or_path=tiny("smolvlm"), **values)
     assert (result.error["code"], result.error["line"]) == ("media-unsupported", 2)
+
+
+def test_a_video_decodes_in_a_fork_of_a_process_that_has_decoded_one(videos, tmp_path):
+    def frames():
+        return load_video(Media(str(tmp_path / "long.mp4"), "video"), PROBE, 2, 8, 32 * 24).frames.tolist()
+
+    assert frames() == in_child_process(frames)
 
 
 def test_broken_videos_and_models_without_video_are_named(run, videos, tiny, tmp_path):

@@ -164,7 +164,9 @@ def test_gemma3_histories_lose_only_the_line_breaks_of_the_processor(tiny, tmp_p
     )
     prompt = encoder.encode(probe(image, image, "a\n", image, "\nb", image))
     placeholders = Placeholders(encoder)
-    assert placeholders.in_history(prompt.token_ids.tolist(), []) == placeholders.in_prompt(prompt)
+    sampled = [encoder.tokenizer.eoi_token_id, 5]
+    history = prompt.token_ids.tolist() + sampled
+    assert placeholders.in_history(history, []) == placeholders.in_prompt(prompt) + sampled
     assert encoder.measure(prompt.example, [(64, 48)] * 4) == len(prompt)
 
 

@@ -36,6 +36,9 @@ class Video:
 
 
 def load_video(media: Media, origin: Origin, fps: float, max_frames: int, max_pixels: int | None) -> Video:
+    from av.video.reformatter import VideoReformatter
+
+    reformatter = VideoReformatter()  # the one that PyAV shares has threads, and hangs in a forked process
     with _opened(media, origin) as (container, stream):
         total = sum(1 for packet in container.demux(stream) if packet.size and not packet.is_discard)
         rate = float(stream.average_rate or stream.guessed_rate or 24)
@@ -44,7 +47,7 @@ def load_video(media: Media, origin: Origin, fps: float, max_frames: int, max_pi
     wanted = np.linspace(0, total - 1, count).round().astype(int).tolist()
     with _opened(media, origin) as (container, stream):
         frames = {
-            index: _upright(frame, max_pixels or FRAME_PIXELS)
+            index: _upright(frame, reformatter, max_pixels or FRAME_PIXELS)
             for index, frame in enumerate(container.decode(stream))
             if index in wanted
         }
@@ -87,7 +90,8 @@ def _opened(media: Media, origin: Origin) -> Iterator[tuple[Any, Any]]:
         raise origin.error("video-broken", message, "Replace the file or remove the row.") from error
 
 
-def _upright(frame: Any, max_pixels: int) -> NDArray[np.uint8]:
+def _upright(frame: Any, reformatter: Any, max_pixels: int) -> NDArray[np.uint8]:
     scale = min(1.0, math.sqrt(max_pixels / (frame.width * frame.height)))
     width, height = max(1, int(frame.width * scale)), max(1, int(frame.height * scale))
-    return np.rot90(frame.to_ndarray(format="rgb24", width=width, height=height), round(frame.rotation / 90))
+    shrunk = reformatter.reformat(frame, format="rgb24", width=width, height=height)
+    return np.rot90(shrunk.to_ndarray(), round(frame.rotation / 90))

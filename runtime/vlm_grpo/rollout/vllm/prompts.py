@@ -39,12 +39,14 @@ class Placeholders:
     def _without_spaced_images(self, history: Sequence[int]) -> list[int]:
         """Gemma 3's line breaks around an image share a token with those of the template and the row."""
         tokenizer, spacing = self._encoder.tokenizer, self._encoder.adapter.image_spacing
-        tokens = [token for token in history if token != tokenizer.image_token_id]
-        while tokenizer.eoi_token_id in tokens:
-            end = tokens.index(tokenizer.eoi_token_id)
-            before, after = (tokenizer.decode(tokens[place]) for place in (end - 2, end + 1))
+        tokens, image = list(history), tokenizer.image_token_id
+        # An image is found by its own tokens, which are never sampled. Its markers may be.
+        while image in tokens:
+            first = tokens.index(image)
+            end = tokens.index(tokenizer.eoi_token_id, first)
+            before, after = (tokenizer.decode(tokens[place]) for place in (first - 2, end + 1))
             text = f"{before.removesuffix(spacing)}{tokenizer.boi_token}{after.removeprefix(spacing)}"
-            tokens[end - 2 : end + 2] = self._tokens(text)
+            tokens[first - 2 : end + 2] = self._tokens(text)
         return tokens
 
     def _expansion(self, size: Size) -> tuple[int, list[int]]:
