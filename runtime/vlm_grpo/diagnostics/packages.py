@@ -47,6 +47,7 @@ PACKAGES = (
     Package("json-repair", "0.40", "import json_repair"),
     Package("httpx", "0.27", "import httpx"),
     Package("psutil", "5.9", "import psutil"),
+    Package("packaging", "23", "import packaging.version"),
     Package("tensordict", "0.10", "import tensordict"),
     Package("num2words", "0.5", "import num2words"),
     Package(

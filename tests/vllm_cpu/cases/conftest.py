@@ -34,6 +34,7 @@ def assert_no_gap():
 def train_on_two_ranks(tmp_path):
     def train(run, fault=None, status=0):
         job = {"words": ["train", *flags(**run, engine="fsdp")], "own_words": {}, "fault": fault}
+        job["pretend_cuda"] = False
         statuses = run_job(job | {"ranks": 2, "logs": tmp_path, "stuck": 0, "timeout": 600})
         assert statuses == [status] * 2, [log.read_text() for log in tmp_path.glob("*.err")]
 
