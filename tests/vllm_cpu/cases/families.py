@@ -1,5 +1,8 @@
 """Each family on vLLM: after a sync the sampler is the learner, and vLLM loads the export."""
 
+import json
+import shutil
+
 import pytest
 import torch
 from vllm import LLM, SamplingParams
@@ -8,6 +11,7 @@ from vlm_grpo.models.gemma import Gemma3Adapter, Gemma4Adapter
 from tests.published.models import FAMILIES, grounding_settings, published_model
 from tests.support.episodes import GAMES
 from tests.support.plain_forward import load_unmodified
+from tests.support.published_layouts import edit_json
 from tests.support.rows import read_jsonl, video_rows, write_jsonl
 from tests.support.running import command, succeed
 
@@ -68,7 +72,10 @@ def test_a_random_model_on_rows_of_no_one_and_two_images(run, tiny, family, asse
 def test_gemma_differs_only_by_the_causal_image_attention_of_vllms_cpu_kernel(
     run, tiny, family, adapter, tmp_path, monkeypatch, assert_no_gap
 ):
-    run |= {"model_name_or_path": tiny(family)}
+    run |= {"model_name_or_path": (model := shutil.copytree(tiny(family), tmp_path / "model"))}
+    # For Gemma 4's per-layer inputs an image token counts as padding, which vLLM takes to be token 0.
+    text = json.loads((model / "config.json").read_text())["text_config"]
+    edit_json(model / "config.json", text_config=text | {"pad_token_id": 0})
     assert command("train", **run | {"output_dir": tmp_path / "stopped"}).error["code"] == "sampler-mismatch"
     monkeypatch.setattr(adapter, "image_attention", lambda *_: "causal")
     succeed("train", **run)
@@ -77,6 +84,10 @@ def test_gemma_differs_only_by_the_causal_image_attention_of_vllms_cpu_kernel(
 
 def test_gemma3_plays_episodes_with_new_images(run, tiny, monkeypatch, assert_no_gap):
     monkeypatch.setattr(Gemma3Adapter, "image_attention", lambda *_: "causal")  # as vLLM's CPU kernel is
+    # A random model samples the image's start marker, which vLLM would take for an image.
+    monkeypatch.setattr(
+        Gemma3Adapter, "placeholder_ids", lambda self: {self.config.image_token_id, self.config.boi_token_id}
+    )
     run |= {"model_name_or_path": tiny("gemma3"), "data_file_paths": None, "question_template": None}
     succeed("train", **run, env=f"{GAMES}:Gallery", max_turns=3)
     assert_no_gap(run, steps=2)
