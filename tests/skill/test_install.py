@@ -43,9 +43,9 @@ def small(monkeypatch, tmp_path):
     return files, tmp_path / "vlm-grpo"
 
 
-def test_all_nine_skills_meet_the_specification(installed):
+def test_all_ten_skills_meet_the_specification(installed):
     skills = skills_in(installed)
-    assert len(skills) == 9 and [error for skill in skills for error in skills_ref.validate(skill)] == []
+    assert len(skills) == 10 and [error for skill in skills for error in skills_ref.validate(skill)] == []
     for front in map(front_matter, skills):
         assert (front["license"], front["metadata"]) == ("Apache-2.0", {"disco-role": "operating"})
 
@@ -75,7 +75,7 @@ def test_manual_only_adds_one_key_to_each_skill_and_can_be_taken_back(installed,
     for skill in skills_in(installed):
         manual = tmp_path / skill.relative_to(installed.parent)
         assert front_matter(manual) == front_matter(skill) | {"disable-model-invocation": True}
-    assert len(install(tmp_path)["written"]) == 9
+    assert len(install(tmp_path)["written"]) == 10
     assert (tmp_path / "vlm-grpo/SKILL.md").read_bytes() == (ROOT / "SKILL.md").read_bytes()
 
 
