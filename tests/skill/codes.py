@@ -102,7 +102,7 @@ def troubleshooting_page():
         if page != TROUBLESHOOTING
     ]
     own = TROUBLESHOOTING.read_text().partition(_INDEX)[0]
-    return f"{own}{_INDEX}\n| Open | For |\n|---|---|\n{''.join(rows)}"
+    return f"{own}{_INDEX}\n| Section | Codes |\n|---|---|\n{''.join(rows)}"
 
 
 if __name__ == "__main__":
