@@ -4,17 +4,18 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
-# Checked first, since a .venv of an older Python would stay, and fail every later install.
+# Check the version before creating .venv. A .venv with an older Python would remain and break every later install.
 require_python() {
     "$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))' && return
-    echo "vlm-grpo needs Python 3.11 or later, and $1 is not. Name one in PYTHON, as in PYTHON=python3.12." >&2
+    echo "vlm-grpo needs Python 3.11 or later, and $1 is not. Set PYTHON to a newer one, as in PYTHON=python3.12." >&2
     exit 3
 }
 
 # Make .venv if it is missing, and install again whenever pyproject.toml has changed or the folder has moved.
 ensure_venv() {
     local extras=${1:-} stamp wanted
-    # Only a small part of what is installed is ever imported, so Python compiles that on first use, and not pip.
+    # Let Python compile modules on first use instead of pip, because few of the installed modules are ever
+    # imported.
     unset PYTHONDONTWRITEBYTECODE
     stamp=$venv/.installed${extras:+-$extras}
     wanted="$root $(cksum <"$root/pyproject.toml")"
@@ -29,7 +30,7 @@ ensure_venv() {
     fi
 }
 
-# Replace this shell by vlm-grpo: the one on PATH, else the one in .venv.
+# Replace this shell with vlm-grpo. Use the vlm-grpo on PATH if there is one, and otherwise the one in .venv.
 exec_runtime() {
     local program
     for program in "$(command -v vlm-grpo || true)" "$venv/bin/vlm-grpo"; do

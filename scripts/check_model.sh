@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Check a family's adapter against the model's own forward pass; --help says more.
+# Check a model family's class against the model's own forward pass. See --help.
 set -euo pipefail
 # shellcheck source=scripts/_common.sh
 source "$(dirname "$(realpath "$0")")/_common.sh"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Hold a run against a baseline; --help says more.
+# Compare a run with a baseline. See --help.
 set -euo pipefail
 # shellcheck source=scripts/_common.sh
 source "$(dirname "$(realpath "$0")")/_common.sh"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Say whether a run is learning, or why it failed; --help says more.
+# Say whether a run is learning, or why it failed. See --help.
 set -euo pipefail
 # shellcheck source=scripts/_common.sh
 source "$(dirname "$(realpath "$0")")/_common.sh"

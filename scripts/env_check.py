@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Report what this Python has, what works and what to install. Needs only the standard library.
+"""Report which packages this Python has, which work and what to install. Needs only the standard library.
 
-Run it with the interpreter that will train. Exit status: 0 ready, 1 the rendezvous failed, 3 a package is
-missing or broken.
+Run this script with the interpreter that will train. The exit status is 0 if everything is ready, 1 if the
+rendezvous failed, and 3 if a package is missing or broken.
 """
 
 import argparse
@@ -13,8 +13,8 @@ from pathlib import Path
 sys.dont_write_bytecode = True
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "runtime"))
 
-from vlm_grpo.diagnostics.environment import exit_status, inspect_environment, summary  # noqa: E402
-from vlm_grpo.diagnostics.rendezvous import add_options, parse_options  # noqa: E402
+from vlm_grpo.tools.diagnostics.environment import exit_status, inspect_environment, summary  # noqa: E402
+from vlm_grpo.tools.diagnostics.rendezvous import add_options, parse_options  # noqa: E402
 
 
 def main() -> int:

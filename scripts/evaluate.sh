@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Evaluate a model, a server or saved predictions; --help says more.
+# Evaluate a model, a server or saved predictions. See --help.
 set -euo pipefail
 # shellcheck source=scripts/_common.sh
 source "$(dirname "$(realpath "$0")")/_common.sh"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Make a verified Hugging Face folder from a checkpoint; --help says more.
+# Make a verified Hugging Face folder from a checkpoint. See --help.
 set -euo pipefail
 # shellcheck source=scripts/_common.sh
 source "$(dirname "$(realpath "$0")")/_common.sh"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Name a checkpoint's kind, step and missing files; --help says more.
+# Show a checkpoint's kind, step and missing files. See --help.
 set -euo pipefail
 # shellcheck source=scripts/_common.sh
 source "$(dirname "$(realpath "$0")")/_common.sh"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Check the settings and data, and print the training command. --execute runs it; --help says more.
+# Check the settings and data, and print the training command. --execute runs it. See --help.
 set -euo pipefail
 # shellcheck source=scripts/_common.sh
 source "$(dirname "$(realpath "$0")")/_common.sh"

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Check a host map, and print each node's torchrun command or an sbatch file. --help says more."""
+"""Check a host map, and print each node's torchrun command or an sbatch file. See --help."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 if __name__ == "__main__":
-    # This interpreter if it has the runtime, or else the one that the shell scripts would take.
+    # Use this interpreter if it has vlm_grpo. Otherwise find vlm-grpo in the same way as the shell scripts.
     script = 'source "$0" && exec_runtime "$@"'
     common = str(Path(__file__).resolve().with_name("_common.sh"))
     program = [sys.executable, "-m", "vlm_grpo"] if find_spec("vlm_grpo") else ["bash", "-c", script, common]

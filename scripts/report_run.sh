@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Write one HTML page about a run; --help says more.
+# Write one HTML page about a run. See --help.
 set -euo pipefail
 # shellcheck source=scripts/_common.sh
 source "$(dirname "$(realpath "$0")")/_common.sh"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Try the Python API on the CPU, with a random model and no download; --help says more.
+# Try the Python API on the CPU, with a random model and no download. See --help.
 set -euo pipefail
 # shellcheck source=scripts/_common.sh
 source "$(dirname "$(realpath "$0")")/_common.sh"

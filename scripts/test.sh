@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Make .venv if it is missing, then run the tests. --quick leaves out the slow ones; the rest goes to pytest.
+# Make .venv if it is missing, then run the tests. --quick skips slow tests. Other arguments go to pytest.
 set -euo pipefail
 # shellcheck source=scripts/_common.sh
 source "$(dirname "$(realpath "$0")")/_common.sh"

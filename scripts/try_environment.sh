@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Play one episode with replies of your own, and no model. --help says more.
+# Run one episode with your own replies instead of a model's. See --help.
 set -euo pipefail
 # shellcheck source=scripts/_common.sh
 source "$(dirname "$(realpath "$0")")/_common.sh"

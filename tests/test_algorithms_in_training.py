@@ -1,4 +1,4 @@
-"""The algorithms, through the trainer."""
+"""Tests of the algorithms that run the complete trainer."""
 
 import signal
 from statistics import fmean
@@ -7,14 +7,14 @@ import pytest
 import torch
 from PIL import Image
 from vlm_grpo.config.algorithm_settings import PRESETS
-from vlm_grpo.learner.learner import Learner
+from vlm_grpo.training.learner.learner import Learner
 
 from tests.support.rows import read_jsonl, row, write_jsonl
 from tests.support.running import REWARDS, assert_same_weights, command, metrics_of, succeed
 
 VARIANTS = {
     **{name: {"algorithm": name} for name in PRESETS},
-    # By step 40 it gets every reply right, which leaves its filter nothing to keep.
+    # By step 40, DAPO gets every reply right, so its filter would keep no group.
     "dapo": {"algorithm": "dapo", "max_steps": 20},
     "dr_grpo": {"adv_estimator": "dr_grpo"},
     "grpo_passk": {"adv_estimator": "grpo_passk", "num_generations": 2, "prompts_per_step": 64},
@@ -53,12 +53,12 @@ def test_token_budgets_and_the_plain_path_give_the_same_run(run, tmp_path, value
         succeed("train", **own | {"max_completion_length": 12})
         return [metrics[key] for metrics in metrics_of(own) for key in ("reward", "grad_norm")]
 
-    whole = outcome("whole", pack_max_length=9999)
-    assert outcome("budget", pack_max_length=85) == pytest.approx(whole, rel=2e-4)
-    assert outcome("plain", share_prompt=False) == pytest.approx(whole, rel=2e-4)
+    one_batch = outcome("whole", pack_max_length=9999)
+    assert outcome("budget", pack_max_length=85) == pytest.approx(one_batch, rel=2e-4)
+    assert outcome("plain", share_prompt=False) == pytest.approx(one_batch, rel=2e-4)
 
 
-def test_later_updates_are_measured_against_the_weights_that_sampled(run):
+def test_later_updates_use_the_sampling_weights_as_the_old_policy(run):
     succeed(
         "train", **run | {"prompts_per_step": 5, "max_steps": 1}, optimizer_steps=4, ppo_epochs=2, epsilon=0.01
     )
@@ -66,7 +66,7 @@ def test_later_updates_are_measured_against_the_weights_that_sampled(run):
     assert metrics["updates"] == 8 and metrics["sampler_gap"] < 1e-5 and metrics["clip_ratio"] > 0.1
 
 
-def test_the_gap_is_logged_even_when_no_group_is_updated_on(run):
+def test_sampler_gap_is_logged_even_when_no_group_has_a_learning_signal(run):
     succeed("train", **run | {"reward_funcs": f"{REWARDS}:constant"}, beta=0)
     assert [0 <= metrics["sampler_gap"] < 1e-5 for metrics in metrics_of(run)] == [True, True]
 
@@ -91,7 +91,7 @@ def test_an_adaptive_beta_follows_the_kl(run):
 
 
 @pytest.fixture
-def half_dead(run, tmp_path):
+def partial_signal(run, tmp_path):
     """Only rows whose answer is `live` have rewards that differ."""
     source = """
 def main(completion_ids, solution):
@@ -107,22 +107,25 @@ def main(completion_ids, solution):
     }
 
 
-def test_filtering_refills_the_step_and_goes_on_where_it_stopped(half_dead):
-    succeed("train", **half_dead, prompts_per_round=1)
-    assert [[group["line"] for group in groups_of(half_dead, step)] for step in (1, 2)] == [[1, 4], [7, 10]]
-    assert [(m["filter/rounds"], m["filter/kept_share"]) for m in metrics_of(half_dead)] == [(4, 0.5), (6, 1 / 3)]
+def test_filtering_refills_the_step_and_the_next_step_continues_from_the_next_row(partial_signal):
+    succeed("train", **partial_signal, prompts_per_round=1)
+    assert [[group["line"] for group in groups_of(partial_signal, step)] for step in (1, 2)] == [[1, 4], [7, 10]]
+    assert [(m["filter/rounds"], m["filter/kept_share"]) for m in metrics_of(partial_signal)] == [
+        (4, 0.5),
+        (6, 1 / 3),
+    ]
 
 
-def test_filtering_has_a_bounded_number_of_tries(half_dead, tmp_path):
-    short = succeed("train", **half_dead | {"max_steps": 1}, max_try_make_batch=1)
-    assert "filter-exhausted" in short.codes("warning") and len(groups_of(half_dead, 1)) == 1
-    half_dead["output_dir"] = tmp_path / "other"
-    result = command("train", **half_dead, filter_low=5, max_try_make_batch=3)
+def test_filtering_has_a_bounded_number_of_tries(partial_signal, tmp_path):
+    short = succeed("train", **partial_signal | {"max_steps": 1}, max_try_make_batch=1)
+    assert "filter-exhausted" in short.codes("warning") and len(groups_of(partial_signal, 1)) == 1
+    partial_signal["output_dir"] = tmp_path / "other"
+    result = command("train", **partial_signal, filter_low=5, max_try_make_batch=3)
     assert (result.status, result.error["code"]) == (1, "filter-exhausted") and "none of 6" in result.stderr
-    assert "main" in command("train", **half_dead, filter_key="acuracy").error["message"]
+    assert "main" in command("train", **partial_signal, filter_key="acuracy").error["message"]
 
 
-def test_long_replies_are_penalised_and_cut_ones_masked(run):
+def test_long_replies_are_penalised_and_truncated_replies_are_masked(run):
     values = {"overlong_buffer_length": 4, "overlong_penalty_factor": 2, "mask_truncated_completions": True}
     succeed("train", **run | {"prompts_per_step": 6}, **values)
     completions = [c for group in groups_of(run, 1) for c in group["completions"]]

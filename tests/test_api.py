@@ -24,21 +24,21 @@ def test_the_manuals_example_trains(tiny, tmp_path, monkeypatch):
     )
 
 
-def test_closures_and_built_in_names_mix(run):
+def test_functions_and_built_in_rewards_can_be_combined(run):
     seen = []
     rewards = [lambda completions, **_: seen.extend(completions) or [1.0] * len(completions), "format"]
     train(**run | {"reward_funcs": rewards})
     assert len(seen) == 16 and read_jsonl(run["output_dir"] / "metrics.jsonl")[0]["rewards/lambda"] == 1
 
 
-def test_eval_asks_for_a_reward_that_was_a_function(run, tmp_path):
+def test_eval_asks_for_a_reward_file_if_the_run_used_a_function(run, tmp_path):
     train(**run | {"reward_funcs": lambda completions: [1] * len(completions), "val_split_ratio": 0.3})
     error = command("eval", run["output_dir"], output_dir=tmp_path / "evaluation").error
     assert "Python function" in error["message"] and "--reward_funcs" in error["fix"]
     succeed("eval", run["output_dir"], output_dir=tmp_path / "evaluation", reward_funcs=f"{REWARDS}:spread")
 
 
-def test_rows_from_python_stay_with_the_run(run, tmp_path, monkeypatch):
+def test_rows_from_python_are_saved_in_the_run_folder(run, tmp_path, monkeypatch):
     rows = [
         {"problem": f"Is it {c}?", "image": Image.new("RGB", (64, 64), c), "answer": c} for c in ("red", "blue")
     ]

@@ -12,7 +12,7 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from vlm_grpo.skill.bundle import bundle_files
+from vlm_grpo.tools.skill.bundle import bundle_files
 
 from tests.support.running import ROOT, flags, succeed
 

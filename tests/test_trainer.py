@@ -1,4 +1,4 @@
-"""Whole runs through the command, on tiny models."""
+"""Complete runs of `vlm-grpo train`, on tiny models."""
 
 import json
 from statistics import fmean
@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from PIL import Image
-from vlm_grpo.learner.learner import Learner
+from vlm_grpo.training.learner.learner import Learner
 
 from tests.support.plain_forward import load_unmodified
 from tests.support.rows import read_jsonl, row, write_jsonl
@@ -45,7 +45,7 @@ def test_the_saved_config_repeats_the_run(run, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_it_learns_a_task_that_needs_the_image(run, tiny, tmp_path, family):
+def test_the_model_learns_a_task_that_needs_the_image(run, tiny, tmp_path, family):
     for answer, colour in enumerate(("red", "blue")):
         Image.new("RGB", (32, 32), colour).save(tmp_path / f"{answer}.png")
     rows = write_jsonl(tmp_path / "colours.jsonl", [row("?", answer, image=f"{answer}.png") for answer in (0, 1)])
@@ -89,12 +89,12 @@ def test_any_micro_batch_size_gives_the_same_run(run, tmp_path):
         rows = read_jsonl(tmp_path / str(size) / "metrics.jsonl")
         return [metrics[name] for metrics in rows for name in ("reward", "grad_norm")]
 
-    whole = norms(8)
-    assert norms(1) == pytest.approx(whole, rel=1e-4) and norms(3) == pytest.approx(whole, rel=1e-4)
+    unsplit = norms(8)
+    assert norms(1) == pytest.approx(unsplit, rel=1e-4) and norms(3) == pytest.approx(unsplit, rel=1e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_bf16_starts_on_its_reference_and_keeps_tiny_updates(run, tiny, family):
+def test_bf16_starts_with_zero_kl_and_keeps_tiny_updates(run, tiny, family):
     run |= {"model_name_or_path": tiny(family), "learning_rate": 1e-6}
     succeed("train", **run, bf16=True, gradient_checkpointing=True)
     first = metrics_of(run)[0]
@@ -111,7 +111,7 @@ def test_each_rollout_serves_num_iterations_steps(run):
     assert sorted(lines) == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_reference_that_takes_the_policys_place_has_no_kl(run):
+def test_the_kl_is_zero_after_the_reference_is_synced_to_the_policy(run):
     succeed(
         "train", **run | {"max_steps": 3}, sync_ref_model=True, ref_model_sync_steps=2, ref_model_mixup_alpha=1
     )
@@ -137,7 +137,7 @@ def test_a_non_finite_gradient_skips_its_update(run, monkeypatch):
     assert all(weight.isfinite().all() for weight in weights_of(run["output_dir"]).values())
 
 
-def test_several_in_a_row_stop_the_run_with_the_cause(run, monkeypatch):
+def test_consecutive_non_finite_gradients_stop_the_run_with_the_cause(run, monkeypatch):
     poison(monkeypatch, {3, 4, 5})
     result = command("train", **run | {"max_steps": 9}, save_steps=1, save_total_limit=1)
     assert (result.status, result.error["code"]) == (1, "non-finite")
@@ -159,7 +159,7 @@ def test_held_out_rows_are_scored_and_not_trained_on(run):
     assert trained == {1, 2, 3, 4, 5, 6} - held_out
 
 
-def test_replies_cannot_drive_the_terminal(run):
+def test_control_characters_in_logged_replies_are_escaped(run):
     result = succeed(
         "train", **run | {"max_completion_length": 40}, log_completions=True, min_completion_length=40
     )

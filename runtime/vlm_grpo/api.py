@@ -13,14 +13,14 @@ from typing import Any
 
 from PIL import Image
 
-from vlm_grpo.checkpoints.checksums import file_checksum
-from vlm_grpo.config.resolve import resolve_values
-from vlm_grpo.cpu_threads import limit_spin_waiting
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Failure, InputError
+from vlm_grpo.core.processes import limit_spin_waiting
 from vlm_grpo.data.images import to_rgb
-from vlm_grpo.findings import Failure, InputError
+from vlm_grpo.resolver.resolve import resolve_values
 from vlm_grpo.rewards.catalog import FUNCTION_FILE
-from vlm_grpo.session import RunResult, run_training
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.training.checkpoints.manifest import file_checksum
+from vlm_grpo.training.session import RunResult, run_training
 
 __all__ = ["Failure", "RunResult", "train"]
 
@@ -34,41 +34,47 @@ def train(
     reward_funcs: Sequence[str | Callable[..., Any]] | str | Callable[..., Any] | None = None,
     **settings: Any,
 ) -> RunResult:
-    """`vlm-grpo train`, with its flags as keywords. Raises Failure, whose `findings` say what went wrong.
+    """Runs `vlm-grpo train`, with its flags as keyword arguments.
 
-    `rows` and `val_rows` stand in for files: dicts in any row form, with images as paths, bytes or PIL images.
-    A reward may be a function, called as one in a reward file is, but in this process, with no time limit.
+    Pass `rows` and `val_rows` instead of data files. Each row is a dict in any supported row format, with images
+    as paths, bytes or PIL images.
+
+    A reward may be a function. The function gets the same arguments as a function in a reward file, but it runs in
+    this process and has no time limit.
+
+    Raises Failure, whose `findings` say what went wrong.
     """
     rewards = (
         [reward_funcs] if isinstance(reward_funcs, str) or callable(reward_funcs) else list(reward_funcs or [])
     )
-    names = [one if isinstance(one, str) else f"{FUNCTION_FILE}:{_name_of(one)}" for one in rewards]
+    names = [reward if isinstance(reward, str) else f"{FUNCTION_FILE}:{_name_of(reward)}" for reward in rewards]
     values = {
         name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()
     }
     values |= {"reward_funcs": names} if names else {}
     limit_spin_waiting()
     console = Console()
-    with ExitStack() as written:
-        for given, files, images in (
-            (rows, "data_file_paths", "image_folders"),
-            (val_rows, "val_file_paths", "val_image_folders"),
+    with ExitStack() as stack:
+        for argument, passed_rows, files_setting, images_setting in (
+            ("rows", rows, "data_file_paths", "image_folders"),
+            ("val_rows", val_rows, "val_file_paths", "val_image_folders"),
         ):
-            if given is not None:
-                if files in values:
-                    raise InputError("settings-conflict", f"Both rows and {files} are given.", "Keep one of them.")
-                run = _run_folder({files: ["rows.jsonl"]} | values)
-                path = written.enter_context(_rows_file(given, run, files.partition("_")[0]))
-                values = {images: [os.getcwd()], **values, files: [str(path)]}
+            if passed_rows is not None:
+                if files_setting in values:
+                    message = f"Both {argument} and {files_setting} are set."
+                    raise InputError("settings-conflict", message, "Keep one of them.")
+                run = _run_folder({files_setting: ["rows.jsonl"]} | values)
+                path = stack.enter_context(_rows_file(passed_rows, run, files_setting.partition("_")[0]))
+                values = {images_setting: [os.getcwd()], **values, files_setting: [str(path)]}
         resolved = resolve_values(values)
         for finding in resolved.findings:
             console.report(finding)
-        functions = {name: one for name, one in zip(names, rewards, strict=True) if callable(one)}
+        functions = {name: reward for name, reward in zip(names, rewards, strict=True) if callable(reward)}
         return run_training(replace(resolved, functions=functions), console)
 
 
 def _run_folder(values: dict[str, Any]) -> Path:
-    if not values.get("output_dir"):  # a config may name it
+    if not values.get("output_dir"):  # a config file may set it
         resolved = resolve_values(values)
         resolved.require("output_dir")
         values = {"output_dir": resolved.settings.output_dir}
@@ -81,9 +87,12 @@ def _name_of(function: Callable[..., Any]) -> str:
 
 @contextmanager
 def _rows_file(rows: Rows, run: Path, kind: str) -> Iterator[Path]:
-    """In the run folder, where `eval` and `report` find it. Its name follows its content, so none is replaced."""
+    """Writes the rows to a file in the run folder, where `eval` and `report` can find them.
+
+    The file's name includes a checksum of its content, so different rows never overwrite an earlier file.
+    """
     folder = run / "rows"
-    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f".{kind}-{os.getpid()}.partial"
     try:
@@ -94,7 +103,9 @@ def _rows_file(rows: Rows, run: Path, kind: str) -> Iterator[Path]:
     finally:
         if path.suffix == ".partial" or not (run / "run.json").exists():  # the run was refused before it began
             path.unlink(missing_ok=True)
-            for empty in itertools.takewhile(lambda one: one.is_dir() and not any(one.iterdir()), made):
+            for empty in itertools.takewhile(
+                lambda parent: parent.is_dir() and not any(parent.iterdir()), created
+            ):
                 empty.rmdir()
 
 

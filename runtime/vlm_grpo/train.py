@@ -1,4 +1,4 @@
-"""`python -m vlm_grpo.train SETTINGS`, the form that torchrun starts."""
+"""The entry point for torchrun: `python -m vlm_grpo.train SETTINGS`."""
 
 import sys
 

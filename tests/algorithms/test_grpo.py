@@ -1,4 +1,4 @@
-"""Cases worked by hand from the formulas. tests/easyr1 holds the same functions to EasyR1's own values."""
+"""Expected values derived from the formulas. tests/easyr1 compares the same functions with EasyR1's values."""
 
 import math
 
@@ -10,7 +10,7 @@ from vlm_grpo.algorithms.kl import adapted_coefficient, kl_estimate
 from vlm_grpo.algorithms.losses import LossOptions, policy_loss
 
 
-def test_advantages_use_the_sample_deviation_or_none():
+def test_grpo_divides_by_the_sample_standard_deviation_and_dr_grpo_does_not():
     rewards = torch.tensor([[1.0, 0.0, 0.0, 0.0]])
     assert grpo_advantages(rewards)[0].tolist() == pytest.approx([0.75 / 0.5001, *[-0.25 / 0.5001] * 3])
     assert centred_advantages(rewards)[0].tolist() == [0.75, -0.25, -0.25, -0.25]
@@ -21,7 +21,7 @@ def test_equal_rewards_give_exactly_no_advantage(estimator):
     assert not estimator(torch.full((1, 7), 0.1, dtype=torch.float64)).any()
 
 
-def test_gae_steps_over_masked_tokens():
+def test_gae_skips_masked_tokens():
     rewards, values = torch.tensor([[0.0, 0, 1], [2, 0, 0]]), torch.tensor([[0.5, 9, 0.25], [1, 9, 9]])
     mask = torch.tensor([[1.0, 0, 1], [1, 0, 0]])
     advantages, returns = gae_advantages(rewards, values, mask, gamma=0.5, lam=0.8)
@@ -31,7 +31,7 @@ def test_gae_steps_over_masked_tokens():
     assert advantages[mask.bool()].tolist() == pytest.approx(((raw - raw.mean()) / raw.std()).tolist())
 
 
-def test_the_clips_remove_only_gradients_that_push_further_out():
+def test_clipping_removes_only_gradients_that_move_the_ratio_further_out_of_range():
     logprobs = torch.tensor([[1.5, 1.5, 0.5, 0.5, 1.25, 4.0]]).log().requires_grad_()
     advantages, options = torch.tensor([[1.0, -1, 1, -1, 1, -1]]), LossOptions(clip_high=0.28, clip_dual=3)
     tokens = policy_loss(logprobs, torch.zeros(1, 6), advantages, torch.ones(1, 6), options)

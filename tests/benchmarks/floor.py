@@ -6,7 +6,7 @@ from statistics import fmean, median
 
 import torch
 from transformers import AutoConfig, AutoProcessor
-from vlm_grpo.models.registry import adapter_for
+from vlm_grpo.models.families.registry import family_for
 
 from tests.benchmarks.workloads import QUESTION
 
@@ -64,7 +64,7 @@ def _operations(workload, config, matrices, ids):
 
 
 def _sizes(config):
-    adapter, matrices = adapter_for(config), Counter()
+    adapter, matrices = family_for(config), Counter()
     with torch.device("meta"):
         model = adapter.auto_class.from_config(config)
     for name, module in model.named_modules():

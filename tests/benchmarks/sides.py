@@ -58,12 +58,12 @@ def write_result(folder, result):
 
 def run_ours(workload, folder, steps, share_prompt=True):
     import torch
-    from vlm_grpo import model_setup
-    from vlm_grpo.checkpoints.saver import Saver
     from vlm_grpo.cli.main import main
+    from vlm_grpo.models.varlen import use_windowed_attention
     from vlm_grpo.models.varlen_kernels import choose_kernel
-    from vlm_grpo.models.windows import use_windowed_attention
-    from vlm_grpo.trainer import Trainer
+    from vlm_grpo.training import model_setup
+    from vlm_grpo.training.checkpoints.saver import Saver
+    from vlm_grpo.training.trainer import Trainer
 
     from tests.benchmarks.floor import rates
 
@@ -138,8 +138,8 @@ def run_trl(workload, folder, steps, options):
     from datasets import Image as ImageColumn
     from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
+    from vlm_grpo.models.varlen import use_windowed_attention
     from vlm_grpo.models.varlen_kernels import flash_attn_kernel, obstacle_to, torch_kernel
-    from vlm_grpo.models.windows import use_windowed_attention
 
     phases = []
 

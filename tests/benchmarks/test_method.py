@@ -11,7 +11,7 @@ from statistics import fmean
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from vlm_grpo.models import causal
+from vlm_grpo.models import masks as causal
 
 from tests.benchmarks import against_trl, floor
 from tests.benchmarks.sides import JobFailed, in_own_process

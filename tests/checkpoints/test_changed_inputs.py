@@ -1,4 +1,4 @@
-"""A resumed run is the same run, or says that it is not."""
+"""A resumed run has the same inputs as before, or reports what changed."""
 
 import hashlib
 import json
@@ -9,8 +9,8 @@ from functools import partial
 
 import pytest
 from safetensors.torch import load_file
-from vlm_grpo.checkpoints.inputs import code_fingerprints
 from vlm_grpo.data.example import Media
+from vlm_grpo.training.checkpoints.inputs import code_fingerprints
 
 from tests.support.rows import picture, read_jsonl, row, write_jsonl
 from tests.support.running import ROOT, command, metrics_of, settings_of, succeed
@@ -18,7 +18,7 @@ from tests.support.running import ROOT, command, metrics_of, settings_of, succee
 REWARD = """
 from scale import FACTOR
 
-def weighed(completion_ids, weight, **_):
+def weighted(completion_ids, weight, **_):
     return [FACTOR * w * (sum(ids) % 7) for ids, w in zip(completion_ids, weight)]
 """
 
@@ -35,12 +35,12 @@ def stopped(run, tmp_path):
     picture(tmp_path / "a.png")
     (tmp_path / "reward.py").write_text(REWARD)
     (tmp_path / "scale.py").write_text("FACTOR = 1\n")
-    run |= {"data_file_paths": write_rows(tmp_path), "reward_funcs": f"{tmp_path}/reward.py:weighed", "beta": 0}
+    run |= {"data_file_paths": write_rows(tmp_path), "reward_funcs": f"{tmp_path}/reward.py:weighted", "beta": 0}
     succeed("train", **run | {"max_steps": 1})
     return run | {"resume_from_checkpoint": True}
 
 
-def assert_goes_on_with_its_optimizer(settings, named):
+def assert_resumes_with_its_optimizer(settings, named):
     result = succeed("train", **settings)
     (finding,) = [f for f in result.json["findings"] if f["code"] == "resume-changed"]
     assert named in finding["message"] and finding["level"] == "warning"
@@ -60,21 +60,21 @@ def test_a_change_is_refused_by_name_until_the_user_accepts_it(stopped, tmp_path
     error = command("train", **stopped).error
     assert error["code"] == "resume-mismatch" and named in error["message"]
     assert "--resume_with_changes" in error["fix"]
-    assert_goes_on_with_its_optimizer(stopped | {"resume_with_changes": True}, named)
+    assert_resumes_with_its_optimizer(stopped | {"resume_with_changes": True}, named)
     assert "resume_with_changes: true" not in (stopped["output_dir"] / "config.yaml").read_text()
 
 
-def test_a_change_of_what_trains_is_refused_even_then(stopped):
+def test_changing_the_trainable_weights_is_refused_even_with_resume_with_changes(stopped):
     error = command("train", **stopped, freeze_vision_modules=True, resume_with_changes=True).error
     assert error["code"] == "resume-mismatch" and "--resume_with_changes" not in error["fix"]
 
 
 def test_changed_code_beside_the_reward_file_is_named(stopped, tmp_path):
     (tmp_path / "scale.py").write_text("FACTOR = 10\n")
-    assert_goes_on_with_its_optimizer(stopped, "the reward weighed")
+    assert_resumes_with_its_optimizer(stopped, "the reward weighted")
 
 
-def test_a_comment_is_no_change(stopped, tmp_path):
+def test_a_new_comment_does_not_count_as_changed_code(stopped, tmp_path):
     (tmp_path / "reward.py").write_text(f"# My reward\n{REWARD}")
     assert "resume-changed" not in succeed("train", **stopped).codes()
 
@@ -88,13 +88,13 @@ def test_changed_code_of_an_environment_is_named(run, tmp_path):
     assert "resume-changed" in result.codes("warning") and "the environment Gallery" in result.stderr
 
 
-def test_any_byte_of_a_file_counts(tmp_path):
+def test_a_media_checksum_covers_the_complete_file(tmp_path):
     (path := tmp_path / "long.mp4").write_bytes(content := os.urandom(1 << 20))
     assert Media(str(path), "video").checksum() == hashlib.sha256(content).digest()
 
 
 @pytest.mark.parametrize("edited", ["graders/__init__.py", "graders/maths.py", "graders/digits.py"])
-def test_a_package_beside_the_reward_file_counts(tmp_path, edited):
+def test_the_fingerprint_covers_a_package_beside_the_reward_file(tmp_path, edited):
     (tmp_path / "graders").mkdir()
     sources = {"reward.py": "from graders import maths", "graders/maths.py": "from . import digits"}
     for name in ("reward.py", "graders/__init__.py", "graders/maths.py", "graders/digits.py"):
@@ -105,7 +105,7 @@ def test_a_package_beside_the_reward_file_counts(tmp_path, edited):
     assert code_fingerprints(settings, {}) != before
 
 
-def test_a_partial_counts_by_its_function_and_arguments():
+def test_the_fingerprint_of_a_partial_covers_its_function_and_arguments():
     settings = settings_of(reward_funcs="<function>.py:score")
     rewards = [partial(row, a=1), partial(row, a=2), partial(picture, a=1), partial(row, a=1)]
     found = [json.dumps(code_fingerprints(settings, {settings.reward_funcs[0]: one})) for one in rewards]

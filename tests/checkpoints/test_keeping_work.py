@@ -1,4 +1,4 @@
-"""Saving by the clock, checksums, and deleting only what a run wrote."""
+"""Timed checkpoints, checksums, and deleting only what a run wrote."""
 
 import hashlib
 import json
@@ -9,8 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from vlm_grpo.checkpoints import weights
-from vlm_grpo.trainer import Trainer
+from vlm_grpo.training.checkpoints import weights
+from vlm_grpo.training.trainer import Trainer
 
 from tests.support.rows import read_jsonl
 from tests.support.running import command, metrics_of, succeed
@@ -30,14 +30,14 @@ def after_each_step(monkeypatch, action):
     monkeypatch.setattr(Trainer, "_after_step", after_step)
 
 
-def test_the_clock_keeps_one_further_checkpoint_and_prunes_none_that_was_asked_for(run, monkeypatch):
+def test_one_timed_checkpoint_is_kept_and_it_never_prunes_a_regular_one(run, monkeypatch):
     seen = []
     after_each_step(monkeypatch, lambda _: seen.append([name[-1] for name in names(run["output_dir"])]))
     succeed("train", **run | {"max_steps": 6}, save_steps=3, save_minutes=1e-9, save_total_limit=1)
     assert seen == [["1"], ["2"], ["3"], ["3", "4"], ["3", "5"], ["6"]]
 
 
-def test_a_timed_checkpoint_gives_way_on_a_disk_with_room_for_one(run, monkeypatch):
+def test_a_timed_checkpoint_is_removed_first_when_the_disk_is_nearly_full(run, monkeypatch):
     seen, save_policy = [], weights.save_policy
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     monkeypatch.setattr(
@@ -47,7 +47,7 @@ def test_a_timed_checkpoint_gives_way_on_a_disk_with_room_for_one(run, monkeypat
     assert not seen and names(run["output_dir"]) == ["checkpoint-3"] and "disk-nearly-full" in result.codes()
 
 
-def test_a_file_system_without_modes_takes_checkpoints(run, monkeypatch):
+def test_checkpoints_are_saved_on_a_file_system_that_refuses_chmod(run, monkeypatch):
     def refuse(*_):
         raise PermissionError(1, "Operation not permitted")
 
@@ -56,7 +56,7 @@ def test_a_file_system_without_modes_takes_checkpoints(run, monkeypatch):
     assert names(run["output_dir"]) == ["checkpoint-2"]
 
 
-def test_the_clock_saves_nothing_when_checkpoints_are_off(run):
+def test_save_minutes_saves_nothing_when_checkpoints_are_off(run):
     result = succeed("train", **run, save_strategy="no", save_minutes=1e-9)
     assert not names(run["output_dir"]) and "save_minutes" in result.stderr
 
@@ -72,7 +72,7 @@ def test_a_save_that_fails_says_how_many_steps_are_lost(run, monkeypatch):
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "training/optimizer.safetensors"])
-def test_a_file_with_a_third_zeroed_is_found_by_every_reader(run, tmp_path, file):
+def test_every_command_detects_a_partly_zeroed_checkpoint_file(run, tmp_path, file):
     succeed("train", **run, save_steps=1)
     checkpoint = run["output_dir"] / "checkpoint-2"
     content = bytearray((checkpoint / file).read_bytes())
@@ -108,7 +108,7 @@ def assert_all_kept(folder, files):
 FOREIGN = ["checkpoint-900/model.safetensors", "sft_final.safetensors", "adapter/mine.py", "checkpoint-notes.txt"]
 
 
-def test_overwriting_refuses_a_folder_that_is_not_a_runs(run):
+def test_overwriting_refuses_a_folder_that_is_not_a_run_folder(run):
     write_all(run["output_dir"], FOREIGN)
     assert command("train", **run, overwrite_output_dir=True).error["code"] == "output-dir-in-use"
     assert all((run["output_dir"] / name).exists() for name in FOREIGN)
@@ -151,7 +151,7 @@ def test_rollouts_keep_to_their_disk_budget_over_the_whole_run(run, tmp_path):
     assert files[0].name == "step-000001.jsonl" and files[-1].name >= "step-000006.jsonl"
 
 
-def test_an_image_that_is_lost_in_a_run_does_not_strand_it(run, tmp_path, monkeypatch):
+def test_a_run_can_continue_after_an_image_is_deleted(run, tmp_path, monkeypatch):
     data = shutil.copytree(run["data_file_paths"].parent, tmp_path / "data")
     run |= {"data_file_paths": data / "rows.jsonl", "max_steps": 7, "beta": 0}
     after_each_step(monkeypatch, lambda _: (data / "a.png").unlink(missing_ok=True))

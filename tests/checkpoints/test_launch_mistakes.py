@@ -1,10 +1,10 @@
-"""Second launches that could lose work or go on with something else."""
+"""Relaunches that could lose work, or continue with a different model or different data."""
 
 import signal
 
 import pytest
 import torch
-from vlm_grpo.evaluation.held_out import Validator
+from vlm_grpo.training.validation import Validator
 
 from tests.support.rows import read_jsonl
 from tests.support.running import command, metrics_of, succeed
@@ -21,7 +21,7 @@ def test_without_a_reference_another_model_is_still_noticed(run, tiny):
     assert command("train", **run, beta=0, resume_from_checkpoint=True).error["code"] == "resume-mismatch"
 
 
-def test_another_chat_template_is_another_run(run, tmp_path):
+def test_resuming_with_a_different_chat_template_is_refused(run, tmp_path):
     succeed("train", **run)
     (tmp_path / "t.jinja").write_text("Hello " + (run["output_dir"] / "chat_template.jinja").read_text())
     result = command(
@@ -31,7 +31,7 @@ def test_another_chat_template_is_another_run(run, tmp_path):
 
 
 @pytest.mark.parametrize("cause", ["signal", "memory"])
-def test_a_stop_during_validation_loses_neither_it_nor_the_export(run, mixed, monkeypatch, cause):
+def test_a_run_stopped_during_validation_validates_and_exports_on_resume(run, mixed, monkeypatch, cause):
     run |= {"val_file_paths": mixed, "eval_steps": 1, "hf_interval": 2, "max_steps": 3}
     evaluate = Validator.evaluate
 
@@ -58,13 +58,13 @@ def test_val_only_leaves_a_runs_records_alone(run, mixed):
     assert len(read_jsonl(run["output_dir"] / "val_only-1.jsonl")) == 1
 
 
-def test_a_checkpoint_older_than_the_finished_model_is_not_taken_for_it(run):
+def test_a_finished_run_does_not_resume_from_a_checkpoint_older_than_its_model(run):
     succeed("train", **run | {"max_steps": 1})
     succeed("train", **run, resume_from_checkpoint=True, save_strategy="no")
     assert "finished at step 2" in command("train", **run | {"max_steps": 3}, resume_from_checkpoint=True).stderr
 
 
-def test_every_saved_rollout_is_used_and_none_of_an_overwritten_run(run, tmp_path):
+def test_debug_train_uses_every_saved_rollout_but_none_from_an_overwritten_run(run, tmp_path):
     run |= {"debug_rollout_dir": tmp_path / "saved"}
     succeed("train", **run | {"max_steps": 3}, debug_rollout=True)
     succeed("train", **run, debug_rollout=True, overwrite_output_dir=True)

@@ -8,16 +8,16 @@ import sys
 import time
 
 import pytest
-from vlm_grpo.checkpoints import weights
-from vlm_grpo.checkpoints.run_folder import RunFolder
 from vlm_grpo.cli.main import main
+from vlm_grpo.training.checkpoints import weights
+from vlm_grpo.training.checkpoints.run_folder import RunFolder
 
 from tests.support.rows import read_jsonl, row, write_jsonl
 from tests.support.running import REWARDS, assert_same_weights, command, flags, succeed
 
 
 def forked(run, before=lambda: None):
-    """`vlm-grpo train` in a process of its own, which has no need to import torch again."""
+    """`vlm-grpo train` in a forked process, which does not need to import torch again."""
 
     def train():
         before()
@@ -52,7 +52,7 @@ def log_of(folder):
     return [{k: v for k, v in metrics.items() if not k.startswith(("time/", "memory/"))} for metrics in rows]
 
 
-def assert_same_as_unbroken(run, tmp_path):
+def assert_same_as_uninterrupted(run, tmp_path):
     succeed("train", **run | {"output_dir": tmp_path / "unbroken"})
     assert_same_weights(run["output_dir"], tmp_path / "unbroken")
     assert log_of(run["output_dir"]) == log_of(tmp_path / "unbroken")
@@ -76,7 +76,7 @@ def test_a_run_killed_while_saving_resumes_to_the_same_weights(run, tiny, tmp_pa
     assert killed.exitcode == -signal.SIGKILL
     assert names(run["output_dir"]) == ["checkpoint-2"] and len(log_of(run["output_dir"])) == 4
     assert "checkpoint-2" in succeed("train", **run, resume_from_checkpoint=True).stderr
-    assert_same_as_unbroken(run, tmp_path)
+    assert_same_as_uninterrupted(run, tmp_path)
     assert not list(run["output_dir"].glob(".partial*"))
 
 
@@ -95,7 +95,7 @@ def test_going_back_to_an_earlier_checkpoint_repeats_the_run_and_loses_nothing(r
     run |= values
     succeed("train", **run)
     succeed("train", **run, resume_from_checkpoint=run["output_dir"] / "checkpoint-3")
-    assert_same_as_unbroken(run, tmp_path)
+    assert_same_as_uninterrupted(run, tmp_path)
     aside = run["output_dir"] / "superseded/1"
     assert names(aside) == ["checkpoint-4", "checkpoint-5"] and (aside / "model.safetensors").exists()
     assert [metrics["step"] for metrics in log_of(aside)] == [4, 5]
@@ -103,7 +103,7 @@ def test_going_back_to_an_earlier_checkpoint_repeats_the_run_and_loses_nothing(r
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_exits_and_the_same_command_goes_on(run, tmp_path, number):
+def test_a_signal_saves_and_exits_and_the_same_command_resumes(run, tmp_path, number):
     run |= {"max_steps": 24, "save_steps": 500, "num_iterations": 2}
     process = forked(run)
     while not (run["output_dir"] / "rollouts/step-000003.jsonl").exists():
@@ -114,10 +114,10 @@ def test_a_signal_saves_and_exits_and_the_same_command_goes_on(run, tmp_path, nu
     assert process.exitcode == 128 + number  # an exception would give 1
     assert names(run["output_dir"]) == [f"checkpoint-{len(log_of(run['output_dir']))}"]
     succeed("train", **run)
-    assert_same_as_unbroken(run, tmp_path)
+    assert_same_as_uninterrupted(run, tmp_path)
 
 
-def test_a_checkpoint_resumes_after_it_the_data_and_the_model_moved(run, tmp_path):
+def test_a_run_resumes_after_its_checkpoint_data_and_model_have_moved(run, tmp_path):
     run |= {"beta": 0}
     succeed("train", **run)
     moved = {
@@ -131,7 +131,7 @@ def test_a_checkpoint_resumes_after_it_the_data_and_the_model_moved(run, tmp_pat
     assert_same_weights(tmp_path / "second", run["output_dir"])
 
 
-def test_a_resume_that_would_be_another_run_is_refused(run, tiny, tmp_path):
+def test_resuming_with_different_settings_rows_or_weights_is_refused(run, tiny, tmp_path):
     succeed("train", **run)
     before = snapshot(run["output_dir"])
     changes = {
@@ -148,7 +148,7 @@ def test_a_resume_that_would_be_another_run_is_refused(run, tiny, tmp_path):
 
 
 def test_a_finished_run_changes_only_when_asked(run):
-    succeed("train", **run, resume_from_checkpoint=True)  # with no checkpoint, this starts afresh
+    succeed("train", **run, resume_from_checkpoint=True)  # with no checkpoint, this starts a new run
     folder = run["output_dir"]
     (folder / "notes.txt").write_text("mine")
     before = snapshot(folder)
@@ -174,12 +174,12 @@ def test_other_peoples_folders_and_busy_ones_are_left_alone(run, tmp_path):
         assert "Another run" in command("train", **run).error["message"]
 
 
-def test_a_damaged_checkpoint_is_passed_over_with_a_warning(run, tmp_path):
+def test_a_damaged_checkpoint_is_skipped_with_a_warning(run, tmp_path):
     succeed("train", **run)
     (run["output_dir"] / "checkpoint-5/model.safetensors").write_bytes(b"cut")
     result = succeed("train", **run, resume_from_checkpoint=True)
     assert "checkpoint-incomplete" in result.codes("warning") and "checkpoint-4" in result.stderr
-    assert_same_as_unbroken(run, tmp_path)
+    assert_same_as_uninterrupted(run, tmp_path)
 
 
 def test_a_full_disk_loses_no_earlier_checkpoint(run, monkeypatch, tmp_path):
@@ -196,10 +196,10 @@ def test_a_full_disk_loses_no_earlier_checkpoint(run, monkeypatch, tmp_path):
     assert (result.status, result.error["code"], names(run["output_dir"])) == (1, "save-failed", ["checkpoint-1"])
     succeed("train", **run, save_total_limit=2)
     assert names(run["output_dir"]) == ["checkpoint-4", "checkpoint-5"]
-    assert_same_as_unbroken(run, tmp_path)
+    assert_same_as_uninterrupted(run, tmp_path)
 
 
-def test_save_only_model_warns_at_launch_and_is_not_resumed_wrongly(run):
+def test_save_only_model_warns_at_launch_and_refuses_to_resume(run):
     assert "cannot-resume" in succeed("train", **run, save_only_model=True).codes("warning")
     assert command("train", **run | {"max_steps": 6}, resume_from_checkpoint=True).error["code"] == "cannot-resume"
 

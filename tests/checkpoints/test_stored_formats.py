@@ -1,5 +1,8 @@
-"""What a release stored must open in every later one. Each folder in stored/ was written by its format's first
-release, with a model of width 8, and is never rewritten. Of its three checkpoints the first is kept."""
+"""Files that one release stored must open in every later release.
+
+Each folder in stored/ was written by the first release of its format, with a model of width 8, and is never
+rewritten. Only the first of the run's three checkpoints is kept.
+"""
 
 import json
 import shutil
@@ -28,21 +31,21 @@ def test_a_checkpoint_within_a_rollout_resumes_to_the_same_run():
     torch.testing.assert_close(weights_of("resumed"), weights_of("run"), rtol=0, atol=1e-5)
 
 
-def test_saved_rollouts_train():
+def test_stored_rollouts_can_be_trained_on():
     replay = {"debug_train": True, "debug_rollout_dir": "run/rollouts", "num_iterations": 1, "max_steps": 2}
     succeed("train", config="run/config.yaml", model_name_or_path="run", output_dir="replayed", **replay)
     rewards = [[row["reward"] for row in read_jsonl(Path(run, "metrics.jsonl"))] for run in ("replayed", "run")]
     assert rewards[0] == pytest.approx(rewards[1][::2])
 
 
-def test_the_other_commands_read_it():
+def test_diagnose_report_and_export_read_a_stored_run():
     assert succeed("diagnose", "run").json["verdict"] == "too_early"
     succeed("report", "run")
     succeed("checkpoint", "export", "run/checkpoint-1", output_dir="export")
     torch.testing.assert_close(weights_of("export"), weights_of("run/checkpoint-1"), rtol=0, atol=0)
 
 
-def test_rows_that_name_an_environment_go_on_as_single_turns(run, tmp_path):
+def test_rows_that_name_an_environment_resume_as_single_turns(run, tmp_path):
     chat = {"prompt": [{"role": "user", "content": "2 + 2?"}], "reward_spec": {"ground_truth": "4"}}
     rows = write_jsonl(tmp_path / "skyrl.jsonl", [chat | {"env_class": "geometry3k"}] * 2)
     run |= {"data_file_paths": rows, "question_template": None}

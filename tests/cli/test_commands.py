@@ -4,7 +4,7 @@ import subprocess
 import pytest
 from vlm_grpo.cli.command import Parser
 from vlm_grpo.cli.main import COMMANDS, main
-from vlm_grpo.demo.reward import stated_count
+from vlm_grpo.tools.demo.reward import stated_count
 
 from tests.support.running import PROGRAM, assert_same_weights, command, flags, succeed
 
@@ -25,7 +25,7 @@ def test_required_settings_are_named_together():
     assert command("train").codes() == ["setting-missing"] * 3
 
 
-def test_a_rank_that_cannot_find_the_others_does_not_train_apart(run):
+def test_a_rank_that_cannot_find_the_others_does_not_train_alone(run):
     environment = {**os.environ, "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
     words = [*PROGRAM[:2], "vlm_grpo.train", *flags(**run)]
     done = subprocess.run(words, env=environment, capture_output=True, text=True)

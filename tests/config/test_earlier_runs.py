@@ -1,10 +1,10 @@
-"""A run goes on as it began, although a later release reads the same command in another way."""
+"""A resumed run keeps its behaviour, even if a later release reads the same command differently."""
 
 import json
 
 import pytest
 import yaml
-from vlm_grpo.config.earlier_runs import kept_on_resume
+from vlm_grpo.resolver.earlier_runs import kept_on_resume
 
 from tests.support.rows import picture, row, write_jsonl
 from tests.support.running import command, settings_of, succeed
@@ -12,7 +12,7 @@ from tests.support.running import command, settings_of, succeed
 NEEDS_TEXT = "def main(reward_input):\n    return len(reward_input['response'] + reward_input['ground_truth'])"
 
 
-def forget(setting, folder):
+def remove_stored_setting(setting, folder):
     """Store the run as a release without that setting did."""
     for manifest in folder.glob("*/checkpoint.json"):
         stored = json.loads(manifest.read_text())
@@ -28,7 +28,7 @@ def test_a_run_that_began_with_text_labels_keeps_them(run, tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": f"{n} + 2?", "answer": n + 2} for n in range(2)])
     run |= {"data_file_paths": rows, "reward_funcs": tmp_path / "mine.py"}
     succeed("train", **run | {"max_steps": 1}, labels_as_text=True)
-    forget("labels_as_text", run["output_dir"])
+    remove_stored_setting("labels_as_text", run["output_dir"])
     assert "labels_as_text is on" in succeed("eval", run["output_dir"]).stderr
     changed = command("train", **run, resume_from_checkpoint=True, labels_as_text=False)
     assert "labels_as_text was True" in changed.stderr and changed.error["code"] == "reward-raised"
@@ -41,7 +41,7 @@ def test_a_detection_run_keeps_the_prompt_that_it_began_with(run, tmp_path):
     label = '[{"bbox_2d": [4, 6, 40, 40], "label": "lamp"}]'
     rows = write_jsonl(tmp_path / "rows.jsonl", [row(f"Find lamp {n}.", label, image="a.png") for n in range(2)])
     run |= {"recipe": "detection", "data_file_paths": rows, "question_template": None}
-    succeed("train", **run | {"max_steps": 1}, task_type="odLength")  # as the recipe was
+    succeed("train", **run | {"max_steps": 1}, task_type="odLength")  # as in the earlier recipe
     resumed = succeed("train", **run, resume_from_checkpoint=True)
     assert resumed.json["step"] == 2 and "keeps the prompt that it began with" in resumed.stderr
 

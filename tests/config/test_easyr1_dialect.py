@@ -5,9 +5,9 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 from vlm_grpo.config.algorithm_settings import PRESETS
-from vlm_grpo.config.easyr1_keys import DERIVED, DIRECT
 from vlm_grpo.config.recipes import RECIPES
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.resolver.easyr1_keys import DERIVED, DIRECT
 
 from tests.support.rows import picture, read_jsonl, row, write_jsonl
 from tests.support.running import command, succeed
@@ -64,7 +64,7 @@ def test_defaults_then_the_file_then_overrides_then_flags(config):
     assert result.codes() == ["setting-no-effect"] and "offload_params" in result.stderr
 
 
-def test_keys_that_are_worked_out(config):
+def test_derived_keys_are_translated(config):
     has(config("algorithm.disable_kl=true"), beta=0)
     has(
         config("worker.actor.model.lora.rank=8"),
@@ -111,7 +111,7 @@ def test_every_key_leads_to_a_declared_setting():
         ("trainer.logger=[a", "bad-value", "YAML"),
     ],
 )
-def test_refusals(config, word, code, said):
+def test_a_bad_override_is_refused_with_a_helpful_message(config, word, code, said):
     result = config(word)
     assert (result.status, result.error["code"]) == (2, code) and said in result.stderr
 
@@ -140,14 +140,14 @@ def test_example_paths_fall_back_only_when_absent(config, tmp_path, monkeypatch)
     has(config(*words), format_prompt="./examples/format_prompt/r1v.jinja")
 
 
-def test_an_algorithm_lies_above_files_and_beneath_the_command_line(config):
+def test_an_algorithm_overrides_files_but_not_the_command_line(config):
     has(config("--algorithm", "dapo"), epsilon_high=0.28, beta=0, online_filtering=True)
     has(config("--algorithm", "dapo", "worker.actor.clip_ratio_high=0.5"), epsilon_high=0.5)
     has(command("config", algorithm="gspo", epsilon=0.1), loss_type="gspo_token", epsilon=0.1, epsilon_high=4e-4)
 
 
 @pytest.mark.parametrize("name", PRESETS)
-def test_every_algorithm_resolves_quietly(name):
+def test_every_algorithm_resolves_without_findings(name):
     assert succeed("config", algorithm=name).codes() == []
 
 
@@ -274,10 +274,10 @@ def test_overrides_never_bring_easyr1s_defaults_into_a_recipe():
     assert result.json["settings"]["reward_function_kwargs"]["max_response_length"] == 8192
 
 
-def test_mixes_that_would_surprise_are_reported():
+def test_mixing_algorithms_or_dialects_is_reported():
     assert command("config", recipe="geometry3k-gspo", algorithm="grpo").error["code"] == "settings-conflict"
     assert "dialects-mixed" in succeed("config", "trainer.max_steps=3", num_generations=4).codes("warning")
 
 
-def test_flags_reach_the_values_that_are_worked_out(config):
+def test_flags_are_used_when_derived_values_are_computed(config):
     has(config("--max_completion_length", "4096", "--overwrite_output_dir"), pack_max_length=4 * (512 + 4096))

@@ -45,7 +45,7 @@ def test_the_keys_of_the_first_release(tmp_path):
     assert result.codes() == ["example-replaced"] * 2 + ["setting-no-effect"] and "warmup_style" in result.stderr
 
 
-def test_an_override_replaces_a_key_under_either_name_and_a_file_has_only_one(tmp_path):
+def test_an_override_replaces_a_renamed_key_but_a_file_may_not_use_both_names(tmp_path):
     assert config(tmp_path, "trainer.total_epochs=7").json["settings"]["num_train_epochs"] == 7
     assert config(tmp_path, text=RELEASE_0_3_0 + "  total_epochs: 7\n").error["code"] == "settings-conflict"
 
@@ -111,7 +111,7 @@ def test_every_signature_scores_right_above_wrong(tmp_path, signature, result, r
     assert score(tmp_path, source, reward_type=reward_type).json["scores"] == [1, 0]
 
 
-def test_a_signature_that_does_not_fit_is_told_the_ones_that_do(tmp_path):
+def test_the_error_for_an_unsupported_signature_lists_the_supported_ones(tmp_path):
     error = score(tmp_path, "def main(a, b): ...").error
     assert "'b'" in error["message"] and "(predicts, ground_truths)" in error["fix"]
     source = "REWARD_TYPE = 'sequential'\ndef main(one): ..."
@@ -155,7 +155,7 @@ def test_a_reward_file_gets_the_image_size_from_score_as_from_data(tmp_path):
     succeed("check", "--data_only", data_file_paths=path, reward_funcs=tmp_path / "mine.py")
 
 
-def test_a_reward_file_that_needs_text_is_told_the_setting(tmp_path):
+def test_the_error_of_a_reward_file_that_needs_text_suggests_labels_as_text(tmp_path):
     source = "def main(reward_input):\n    return reward_input['ground_truth'] in reward_input['response']"
     rows = [{"response": reply, "ground_truth": 48} for reply in ("48", "12")]
     refused = score(tmp_path, source, rows, labels_as_text=False)

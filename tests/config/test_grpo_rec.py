@@ -4,6 +4,7 @@ import json
 from contextlib import closing
 
 import pytest
+from vlm_grpo.config.components import DataConfig
 from vlm_grpo.data.dataset import open_training_rows
 from vlm_grpo.data.templates import DEFAULT_TEMPLATE, TASK_TEMPLATES
 
@@ -26,22 +27,22 @@ def project(tmp_path, monkeypatch):
 def lamps(tmp_path, *strategies, **values):
     entries = "".join(f"- json_path: boxes.json\n  sampling_strategy: {one}\n" for one in strategies)
     (tmp_path / "rec.yaml").write_text(f"datasets:\n{entries}")
-    with closing(open_training_rows(settings_of(**SCRIPT, **values))) as rows:
+    with closing(open_training_rows(DataConfig.of(settings_of(**SCRIPT, **values)))) as rows:
         return [int(example.question[-2]) for example in rows]
 
 
-def test_the_scripts_rows_are_asked_for_a_box_and_graded_by_iou():
+def test_grpo_rec_prompts_ask_for_a_box_and_are_graded_by_iou():
     result = succeed("check", "--data_only", **SCRIPT)
     assert (result.json["rows"], result.codes()) == (10, ["settings-inferred"])
     settings = settings_of(**SCRIPT)
     assert settings.is_reward_customized_from_vlm_module and settings.reward_funcs == ["accuracy", "format"]
-    with closing(open_training_rows(settings)) as rows:
+    with closing(open_training_rows(DataConfig.of(settings))) as rows:
         asked, asked_of_internvl = (one[0].messages[0].text for one in (rows, rows.without_task_template()))
     assert asked == TASK_TEMPLATES["rec"].replace("{Question}", "Where is lamp 0?")
     assert asked_of_internvl == DEFAULT_TEMPLATE.replace("{Question}", "Where is lamp 0?")
 
 
-def test_its_run_trains_and_its_saved_config_means_the_same(run):
+def test_grpo_rec_flags_train_and_the_saved_config_is_equivalent(run):
     del run["data_file_paths"], run["question_template"], run["reward_funcs"]
     succeed("train", **run | SCRIPT | {"max_steps": 1})
     saved = settings_of(config=run["output_dir"] / "config.yaml")
@@ -84,7 +85,7 @@ def test_a_misspelt_key_is_named(tmp_path):
     assert "Did you mean sampling_strategy?" in succeed("check", "--data_only", **SCRIPT).stderr
 
 
-def test_the_flags_beside_those_of_grpo_jsonl():
+def test_grpo_rec_flags_combine_with_grpo_jsonl_flags():
     settings = settings_of(**SCRIPT, data_file_paths="a.jsonl:b.jsonl", val_file_paths="c.jsonl")
     assert (settings.data_file_paths, settings.task_type) == (["a.jsonl", "b.jsonl"], None)
     assert (settings.image_folders, settings.val_image_folders) == (["images"] * 2, ["images"])

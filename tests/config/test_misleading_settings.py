@@ -1,14 +1,15 @@
-"""Settings that cannot do what they seem to, and the advice that goes with them."""
+"""Settings that do not have the effect that a user would expect, and the fixes that are suggested for them."""
 
 import os
 import subprocess
 from contextlib import closing
 
 import pytest
-from vlm_grpo.config.resolve import settings_yaml
-from vlm_grpo.cpu_threads import limit_spin_waiting
+from vlm_grpo.config.components import DataConfig
+from vlm_grpo.core.findings import InputError
+from vlm_grpo.core.processes import limit_spin_waiting
 from vlm_grpo.data.dataset import open_training_rows
-from vlm_grpo.findings import InputError
+from vlm_grpo.resolver.resolve import settings_yaml
 
 from tests.support.rows import picture, row, write_jsonl
 from tests.support.running import PROGRAM, REWARDS, command, settings_of, succeed
@@ -27,7 +28,7 @@ def check(**values):
     return succeed("check", "--data_only", **{"data_file_paths": "boxes.jsonl", "prompts_per_step": 2} | values)
 
 
-def test_a_recipes_held_out_rows_go_with_its_training_rows():
+def test_replacing_a_recipes_training_rows_drops_its_held_out_rows():
     result = succeed("config", recipe="geometry3k-dapo", data_file_paths="mine.jsonl")
     assert result.json["settings"]["val_file_paths"] == [] and result.codes() == ["settings-inferred"]
     assert "--val_split_ratio" in result.stderr
@@ -55,12 +56,12 @@ def test_flags_may_name_held_out_rows_for_the_data_of_a_file(tmp_path):
         ("detection", {"task_type": "odLength"}, "question_template"),
     ],
 )
-def test_a_flag_replaces_a_recipes_other_way_of_saying_it(recipe, flag, replaced):
+def test_a_flag_replaces_the_alternative_setting_of_a_recipe(recipe, flag, replaced):
     result = succeed("config", recipe=recipe, **flag)
     assert result.json["settings"][replaced] is None and result.codes() == ["settings-inferred"]
 
 
-def test_nobody_is_told_to_remove_what_a_recipe_set():
+def test_unused_values_from_a_recipe_are_not_reported():
     assert succeed("config", recipe="rec", max_steps=20).codes() == []
     assert succeed("config", recipe="rec-lora", use_peft=False).codes() == []
     assert succeed("config", num_train_epochs=1, max_steps=20).json["findings"][0]["fix"] == "Remove it."
@@ -75,7 +76,7 @@ def test_nobody_is_told_to_remove_what_a_recipe_set():
         ("geometry3k-grpo", {"task_type": "rec"}),
     ],
 )
-def test_a_flag_that_loses_to_a_recipe_gets_advice_that_works(recipe, flag):
+def test_a_flag_that_a_recipe_overrides_gets_a_fix_that_works(recipe, flag):
     (note,) = succeed("config", recipe=recipe, **flag).json["findings"]
     advised = note["fix"].removesuffix(".").split()[-2:]
     assert succeed("config", *advised, recipe=recipe, **flag).codes() == []
@@ -96,7 +97,7 @@ def test_the_detection_recipe_asks_for_the_json_that_it_grades():
 def test_the_named_answer_field_is_the_answer_and_a_field_that_no_row_has_is_reported(tmp_path):
     rows = [{"prompt": "?", "label": "b", "reward_model": {"ground_truth": "a"}}] * 2
     values = {"data_file_paths": write_jsonl(tmp_path / "rows.jsonl", rows), "reward_funcs": "all_match"}
-    with closing(open_training_rows(settings_of(**values, answer_key="label"))) as read:
+    with closing(open_training_rows(DataConfig.of(settings_of(**values, answer_key="label")))) as read:
         assert read[0].answer == "b"
     assert check(**values, answer_key="label").codes() == []
     for name in ("answer_key", "video_key"):
@@ -126,12 +127,12 @@ def test_the_named_answer_field_is_the_answer_and_a_field_that_no_row_has_is_rep
         (["accuracy", "penalty.py"], {"reward_weights": [1, -1]}, []),
     ],
 )
-def test_weights_with_which_a_right_answer_does_not_win(rewards, values, expected):
+def test_weights_that_do_not_favour_a_right_answer_get_a_warning(rewards, values, expected):
     findings = command("config", reward_funcs=rewards, **values).json["findings"]
     assert [(finding["level"], finding["code"]) for finding in findings] == expected
 
 
-def test_intervals_longer_than_the_run():
+def test_a_warm_up_or_sync_interval_longer_than_the_run_is_reported():
     assert "only reaches 19%" in succeed("config", max_steps=20, warmup_steps=100).stderr
     assert succeed("config", max_steps=20, warmup_steps=19).codes() == []
     six_steps = {"recipe": "detection", "num_train_epochs": 3}
@@ -145,7 +146,7 @@ def test_intervals_longer_than_the_run():
 )
 def test_a_run_name_is_kept_as_written(tmp_path, name):
     (tmp_path / "flat.yaml").write_text(f"run_name: {name}")
-    (tmp_path / "saved.yaml").write_text(settings_yaml(settings_of(config="flat.yaml")))
+    (tmp_path / "saved.yaml").write_text(settings_yaml(settings_of(config="flat.yaml").model_dump()))
     assert settings_of(config="flat.yaml").run_name == settings_of(config="saved.yaml").run_name == name
 
 
@@ -164,7 +165,7 @@ def test_an_environment_variable_that_cannot_be_set(tmp_path, entry):
 
 
 @pytest.mark.parametrize("name", ["config", "--help"])
-def test_a_reader_that_has_left_causes_no_traceback(name):
+def test_a_closed_stdout_pipe_causes_no_traceback(name):
     reader, writer = os.pipe()
     os.close(reader)
     ended = subprocess.run([*PROGRAM, name], stdout=writer, stderr=subprocess.PIPE, check=False)
@@ -189,8 +190,8 @@ def test_several_nodes_cannot_share_a_loopback_server(urls, nodes, refused):
 
 
 def test_a_huge_prompt_is_refused_without_tokenising_all_of_it(tiny, tmp_path, monkeypatch):
-    from vlm_grpo.model_setup import open_model
     from vlm_grpo.models.encoding import probe
+    from vlm_grpo.training.model_setup import open_model
 
     _, encoder = open_model(settings_of(model_name_or_path=tiny("qwen2_5_vl"), max_prompt_length=1000))
     tokenizer, lengths = encoder.tokenizer, []

@@ -1,3 +1,4 @@
+import dataclasses
 import inspect
 import json
 import re
@@ -5,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from vlm_grpo.config.components import Config
 from vlm_grpo.config.foreign import FOREIGN
 from vlm_grpo.config.schema import Settings
 
@@ -23,7 +25,7 @@ def test_flags_are_spelled_as_in_vlm_r1():
     assert found["data_file_paths"] == ["a b.jsonl", "c.jsonl"]
 
 
-def test_defaults_are_what_vlm_r1_really_did():
+def test_defaults_match_vlm_r1s_actual_behaviour():
     expected = {"temperature": 1, "top_k": None, "max_prompt_length": None, "beta": 0.04, "learning_rate": 1e-6}
     assert settings().items() >= (expected | {"num_generations": 8, "lr_scheduler_type": "linear"}).items()
 
@@ -47,7 +49,7 @@ def test_batch_arithmetic(words, prompts, micro):
 def test_an_impossible_batch_gets_the_arithmetic_and_fixes_that_work(size):
     words = ["--per_device_train_batch_size", size, "--gradient_accumulation_steps", 3]
     error = command("config", *words).error
-    assert f"= {size * 3} completions" in error["message"]
+    assert f"= {size * 3} replies" in error["message"]
     fixes = re.findall(r"(--\w+) (\d+)", error["fix"])
     assert len(fixes) >= 3
     for fix in fixes:
@@ -90,11 +92,11 @@ def test_a_setting_without_effect_is_reported(words):
     assert succeed("config", *words.split()).codes() == ["setting-no-effect"]
 
 
-def test_asking_for_what_happens_anyway_is_quiet():
+def test_values_that_match_the_default_behaviour_cause_no_finding():
     assert succeed("config", "--use_vllm", "False", "--report_to", "none", "--optim", "adamw_torch").codes() == []
 
 
-def test_narrowed_sampling_is_honoured_with_a_warning():
+def test_a_sampling_filter_is_accepted_with_a_warning():
     assert succeed("config", top_p=0.9).codes("warning") == ["sampling-truncated"]
 
 
@@ -128,7 +130,7 @@ def test_a_config_file_gives_defaults_that_flags_override(tmp_path, encoding):
         ("processor_kwargs: &a {b: *a}", None),
     ],
 )
-def test_a_bad_config_file_is_placed(tmp_path, text, line):
+def test_an_error_in_a_config_file_names_the_file_and_line(tmp_path, text, line):
     (tmp_path / "c.yaml").write_text(text)
     error = command("config", config=tmp_path / "c.yaml").error
     assert (error["file"], error.get("line")) == (str(tmp_path / "c.yaml"), line)
@@ -138,6 +140,10 @@ def test_every_setting_is_read_by_something():
     declaring = ("schema.py", "rules.py", "unused.py", "reference.py")
     source = "".join(path.read_text() for path in (ROOT / "runtime").rglob("*.py") if path.name not in declaring)
     unread = {name for name in Settings.model_fields if not re.search(rf"settings\.{name}\b", source)}
+    in_a_config = {field.name for kind in Config.__subclasses__() for field in dataclasses.fields(kind)}
+    read_from_a_config = {name for name in in_a_config if re.search(rf"(config(\.\w+)?|loss)\.{name}\b", source)}
+    assert in_a_config == read_from_a_config
+    unread -= read_from_a_config
     read_by_properties = set(re.findall(r"self\.(\w+)", inspect.getsource(Settings)))
     assert unread <= read_by_properties
     assert not FOREIGN.keys() & Settings.model_fields.keys()

@@ -9,10 +9,11 @@ import jsonschema
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from vlm_grpo.config.components import DataConfig
+from vlm_grpo.core.findings import InputError
 from vlm_grpo.data import json_values
 from vlm_grpo.data.dataset import open_training_rows
 from vlm_grpo.data.tables import DatasetRows
-from vlm_grpo.findings import InputError
 
 from tests.support.forms import FORMS
 from tests.support.rows import picture, read_jsonl, row, write_jsonl
@@ -22,7 +23,7 @@ SCHEMAS = ROOT / "sub-skills/data-and-rewards/references/schemas"
 
 
 def examples(path, **values):
-    with closing(open_training_rows(settings_of(data_file_paths=path, **values))) as dataset:
+    with closing(open_training_rows(DataConfig.of(settings_of(data_file_paths=path, **values)))) as dataset:
         return list(dataset.resampled(seed=0))
 
 
@@ -66,7 +67,7 @@ def test_the_four_forms_agree_on_real_micrographs(shared, tmp_path, name):
     assert_forms_agree(read_jsonl(shared / f"data/bccd/{name}.jsonl"), shared / "data/bccd", tmp_path)
 
 
-def kinds(example):
+def part_names(example):
     return [part if isinstance(part, str) else Path(part.label).name for part in example.messages[-1].parts]
 
 
@@ -75,7 +76,7 @@ def test_easyr1_markers_keys_and_jinja(tmp_path):
     rows = [{"q": " Is <image> like <image>? ", "a": 1, "pics": ["a.png", "b.png"], "level": 3}]
     keys = {"prompt_key": "q", "answer_key": "a", "image_key": "pics"}
     (example,) = examples(write_jsonl(tmp_path / "r.jsonl", rows), format_prompt=tmp_path / "t.jinja", **keys)
-    assert kinds(example) == ["Solve: Is ", "a.png", " like ", "b.png", "? Use \\boxed{}."]
+    assert part_names(example) == ["Solve: Is ", "a.png", " like ", "b.png", "? Use \\boxed{}."]
     assert (example.answer, example.columns["level"]) == ("1", 3)
 
 
@@ -110,9 +111,9 @@ def test_a_bad_jinja_template_is_named(tmp_path, text):
         ({**row("Plural"), "images": ["a.png"]}, ["a.png", "Plural"]),
     ],
 )
-def test_images_find_their_place(tmp_path, record, parts):
+def test_images_are_placed_at_their_markers_or_first(tmp_path, record, parts):
     path = write_jsonl(tmp_path / "r.jsonl", [{**record, "answer": "x"}])
-    assert kinds(examples(path, question_template="{Question}")[0]) == parts
+    assert part_names(examples(path, question_template="{Question}")[0]) == parts
 
 
 @pytest.mark.parametrize(
@@ -176,14 +177,14 @@ WRITERS = {
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_container_gives_the_same_rows(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(json_values, "_CHUNK", 37)  # so that values straddle the reads
+    monkeypatch.setattr(json_values, "_CHUNK", 37)  # so that values cross chunk boundaries
     WRITERS[name](tmp_path / name, ROWS)
     assert [(e.question, e.answer) for e in examples(tmp_path / name)] == [
         (r["problem"], r["answer"]) for r in ROWS
     ]
 
 
-def test_splits(tmp_path):
+def test_a_folder_split_is_selected_by_name(tmp_path):
     to_folder(tmp_path / "set", ROWS)
     assert len(examples(f"{tmp_path}/set@test")) == 3
     with pytest.raises(InputError, match="validation"):
@@ -212,7 +213,7 @@ def test_a_hub_name_goes_to_the_datasets_library(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "expected"),
     [
         ('[\n{"a": 1},\n{"a": \'x\'}\n]', r"bad-json.*:3: "),
         ('[\n{"a": 1},\n', "never closed"),
@@ -220,18 +221,18 @@ def test_a_hub_name_goes_to_the_datasets_library(tmp_path, monkeypatch):
         ("PAR1 cut", "Parquet"),
     ],
 )
-def test_a_broken_container_names_the_cause(tmp_path, text, said):
+def test_a_broken_container_names_the_cause(tmp_path, text, expected):
     (tmp_path / "r.json").write_text(text)
-    with pytest.raises(InputError, match=said):
+    with pytest.raises(InputError, match=expected):
         examples(tmp_path / "r.json")
 
 
-def test_a_row_of_an_array_is_placed_on_its_own_line(tmp_path):
+def test_a_row_of_a_json_array_reports_its_first_line(tmp_path):
     (tmp_path / "r.json").write_text(json.dumps(ROWS[:2], indent=1))
     assert [example.origin.line for example in examples(tmp_path / "r.json")] == [2, 7]
 
 
-def test_row_8_a_field_that_changes_type_late_in_the_file(tmp_path):
+def test_a_field_may_change_type_late_in_the_file(tmp_path):
     picture(tmp_path / "a.png")
     rows = [row(image="a.png")] * 600 + [row(image=["a.png", "a.png"]), row(image=None), row(answer={"k": 1})]
     path = write_jsonl(tmp_path / "r.jsonl", rows)
@@ -256,7 +257,7 @@ def meta(tmp_path):
     return tmp_path / "meta.json"
 
 
-def test_a_meta_file_sets_shares_folders_and_system_messages(meta):
+def test_a_meta_file_sets_sample_ratios_folders_and_system_messages(meta):
     found = examples(meta)
     copies = Counter(example.question for example in found)
     assert sorted(n for q, n in copies.items() if q[0] == "a") == [2] * 5 + [3] * 5
@@ -283,17 +284,17 @@ def test_no_copy_of_a_held_out_row_is_trained_on(meta, run):
     ("old", "new", "code"),
     [("2.5", "-1", "bad-meta"), ('"second"', '"first"', "bad-meta"), ("a.jsonl", "c.jsonl", "file-missing")],
 )
-def test_a_bad_meta_file(meta, old, new, code):
+def test_a_bad_meta_file_is_refused(meta, old, new, code):
     meta.write_text(meta.read_text().replace(old, new))
     assert command("check", "--data_only", data_file_paths=meta).error["code"] == code
 
 
-def test_a_misspelt_meta_key_is_not_ignored_in_silence(meta):
+def test_a_misspelt_meta_key_gets_a_suggestion(meta):
     meta.write_text(meta.read_text().replace("sample_ratio", "sample_rate"))
     assert "Did you mean sample_ratio" in succeed("check", "--data_only", data_file_paths=meta).stderr
 
 
-def test_rows_as_other_tools_write_them(tmp_path):
+def test_rows_written_by_other_tools_are_read(tmp_path):
     bare = base64.b64encode(picture(tmp_path / "a.png").read_bytes()).decode()
     rows = [
         {"problem": "?", "solution": "<think>2 and 1.</think>\n<answer>3</answer>", "image": float("nan")},
@@ -305,7 +306,7 @@ def test_rows_as_other_tools_write_them(tmp_path):
         assert (example.question, example.answer, len(example.media)) == ("?", "3", number % 2)
 
 
-def test_a_folder_gives_each_side_its_own_files_and_says_what_it_left_out(tmp_path):
+def test_a_folder_is_split_into_training_and_held_out_files_and_reports_files_left_out(tmp_path):
     (tmp_path / "train.json").write_text(json.dumps(ROWS[:3]))
     write_jsonl(tmp_path / "train_more.jsonl", ROWS[3:5])
     write_jsonl(tmp_path / "validation.jsonl", ROWS[5:6])

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
+from vlm_grpo.core.findings import InputError
 from vlm_grpo.data import images
 from vlm_grpo.data.example import Media, Origin
-from vlm_grpo.findings import InputError
 
 HERE = Origin("rows.jsonl", 1)
 

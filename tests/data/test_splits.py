@@ -1,4 +1,4 @@
-"""Splits and slices after the @ of a data name."""
+"""Splits and slices after the @ of a data path."""
 
 import random
 from contextlib import closing
@@ -6,8 +6,9 @@ from contextlib import closing
 import datasets
 import pytest
 from datasets.arrow_reader import ReadInstruction
+from vlm_grpo.config.components import DataConfig
+from vlm_grpo.data.containers import parse_split
 from vlm_grpo.data.dataset import open_held_out_rows, open_training_rows
-from vlm_grpo.data.splits import parse_split
 
 from tests.support.rows import write_jsonl
 from tests.support.running import command, settings_of, succeed
@@ -43,21 +44,21 @@ def test_one_file_is_sliced_into_training_and_held_out_rows():
 
 
 def test_slices_take_the_rows_that_the_datasets_library_takes():
-    draw = random.Random(0)
+    rng = random.Random(0)
     for _ in range(500):
-        count, unit = draw.randint(100, 999), draw.choice(["%", ""])
-        start, stop = (draw.choice(["", f"{draw.randint(-100, 100)}{unit}"]) for _ in range(2))
-        rounding = draw.choice(["", "(pct1_dropremainder)"]) if "%" in start + stop else ""
+        count, unit = rng.randint(100, 999), rng.choice(["%", ""])
+        start, stop = (rng.choice(["", f"{rng.randint(-100, 100)}{unit}"]) for _ in range(2))
+        rounding = rng.choice(["", "(pct1_dropremainder)"]) if "%" in start + stop else ""
         text = f"train[{start}:{stop}]{rounding}"
         (theirs,) = ReadInstruction.from_spec(text).to_absolute({"train": count})
         assert parse_split(text, "")[0].rows(count) == range(theirs.from_, theirs.to), text
 
 
-def test_a_slice_counts_through_a_folders_files_and_keeps_their_lines(tmp_path):
+def test_a_slice_spans_the_files_of_a_folder_and_keeps_line_numbers(tmp_path):
     (tmp_path / "set").mkdir()
     for number in range(3):
         write_jsonl(tmp_path / f"set/train-{number}.jsonl", [*ROWS[3 * number : 3 * number + 3]])
-    with closing(open_training_rows(settings_of(data_file_paths="set@train[2:4]"))) as rows:
+    with closing(open_training_rows(DataConfig.of(settings_of(data_file_paths="set@train[2:4]")))) as rows:
         assert [str(example.origin) for example in rows] == ["set/train-0.jsonl:3", "set/train-1.jsonl:1"]
 
 
@@ -70,7 +71,7 @@ def test_a_slice_counts_through_a_folders_files_and_keeps_their_lines(tmp_path):
         ("train[:1%]", "no-rows"),
     ],
 )
-def test_a_bad_slice_is_quoted_whole(split, code):
+def test_a_bad_slice_is_reported_with_the_complete_path(split, code):
     error = check(data_file_paths=f"train.jsonl@{split}").error
     assert (error["code"], error["file"]) == (code, f"train.jsonl@{split}")
 

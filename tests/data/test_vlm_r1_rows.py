@@ -2,18 +2,19 @@ import json
 from contextlib import closing
 
 import pytest
+from vlm_grpo.config.components import DataConfig
+from vlm_grpo.core.findings import InputError
 from vlm_grpo.data import jsonl
 from vlm_grpo.data.dataset import open_training_rows
 from vlm_grpo.data.jsonl import json_problem
 from vlm_grpo.data.order import rows_of_rollout
-from vlm_grpo.findings import InputError
 
 from tests.support.rows import picture, row, write_jsonl
 from tests.support.running import command, settings_of
 
 
 def examples(path, **values):
-    with closing(open_training_rows(settings_of(data_file_paths=path, **values))) as dataset:
+    with closing(open_training_rows(DataConfig.of(settings_of(data_file_paths=path, **values)))) as dataset:
         return list(dataset)
 
 
@@ -52,7 +53,7 @@ def test_answers_that_are_not_text_become_json(tmp_path, answer, text):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_files_as_people_save_them(tmp_path, encoding, newline):
+def test_every_encoding_and_line_ending_is_read(tmp_path, encoding, newline):
     lines = ["", json.dumps(row("Où\u2028?"), ensure_ascii=False), "  ", json.dumps(row("猫"), ensure_ascii=False)]
     (tmp_path / "r.jsonl").write_bytes(newline.join(lines).encode(encoding))
     assert [(e.question, e.origin.line) for e in examples(tmp_path / "r.jsonl")] == [("Où\u2028?", 2), ("猫", 4)]
@@ -78,10 +79,10 @@ BAD_LINES = {
 
 
 @pytest.mark.parametrize("case", BAD_LINES)
-def test_a_bad_row_is_placed_before_any_model_loads(tmp_path, case):
+def test_a_bad_row_is_reported_with_its_line_before_any_model_loads(tmp_path, case):
     line, code = BAD_LINES[case]
-    whole = picture(tmp_path / "cut.jpg", size=(300, 300)).read_bytes()
-    (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) * 3 // 4])
+    complete = picture(tmp_path / "cut.jpg", size=(300, 300)).read_bytes()
+    (tmp_path / "cut.jpg").write_bytes(complete[: len(complete) * 3 // 4])
     path = tmp_path / "r.jsonl"
     path.write_bytes(json.dumps(row()).encode() + b"\n\n" + line + b"\n")
     result = command("train", model_name_or_path=tmp_path, data_file_paths=path, output_dir=tmp_path / "run")
@@ -112,14 +113,14 @@ def test_many_bad_rows_are_counted_not_listed(tmp_path):
 
 
 @pytest.mark.parametrize(("content", "code"), [(None, "file-missing"), ("\n", "no-rows")])
-def test_a_file_without_rows(tmp_path, content, code):
+def test_a_missing_or_empty_file_is_refused(tmp_path, content, code):
     if content:
         (tmp_path / "r.jsonl").write_text(content)
     with pytest.raises(InputError, match=code):
         examples(tmp_path / "r.jsonl")
 
 
-def test_an_endless_line_is_refused(tmp_path, monkeypatch):
+def test_a_line_over_the_size_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(jsonl, "MAX_ROW_BYTES", 200)
     with pytest.raises(InputError, match=r"row-too-large.*:2"):
         examples(write_jsonl(tmp_path / "r.jsonl", [row(), row("x" * 200)]))
@@ -127,7 +128,7 @@ def test_an_endless_line_is_refused(tmp_path, monkeypatch):
 
 def test_a_file_rewritten_during_a_run_is_noticed(tmp_path):
     path = write_jsonl(tmp_path / "r.jsonl", [row(), row()])
-    with closing(open_training_rows(settings_of(data_file_paths=path))) as dataset:
+    with closing(open_training_rows(DataConfig.of(settings_of(data_file_paths=path)))) as dataset:
         write_jsonl(path, [row("other")] * 3)
         with pytest.raises(InputError, match="data-changed"):
             dataset[1]
@@ -139,7 +140,7 @@ def test_each_epoch_is_a_new_order_without_repeats():
 
 
 @pytest.mark.parametrize("line", ['{"a": "half', '{"a": "half\n', '{"a": "half\r\n', '{"a": [1, '])
-def test_a_line_that_was_cut_short_is_called_that(line):
+def test_a_truncated_line_is_reported_as_cut_short(line):
     with pytest.raises(json.JSONDecodeError) as raised:
         json.loads(line)
     assert json_problem(raised.value) == "it is cut short"

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from vlm_grpo.diagnostics.history import History
-from vlm_grpo.diagnostics.reward_roles import with_fitted_penalties
-from vlm_grpo.diagnostics.verdict import diagnose
+from vlm_grpo.tools.diagnostics.verdict import diagnose
+from vlm_grpo.training.health.history import History
+from vlm_grpo.training.health.reward_roles import with_fitted_penalties
 
 SEED, RUNS = 61853, 500  # of the table. Tune thresholds on other seeds.
 VERDICTS = ("learning", "format_only", "no_signal", "diverged")
@@ -39,52 +39,52 @@ class Course:
     penalty: np.ndarray | None = None
 
 
-def course_of(truth, steps, draw):
-    time, start = np.linspace(0, 1, steps), draw.uniform(0.1, 0.5)
-    flat, tidy = np.full(steps, start), np.full(steps, draw.uniform(0.7, 1))
+def course_of(truth, steps, rng):
+    time, start = np.linspace(0, 1, steps), rng.uniform(0.1, 0.5)
+    flat, good_format = np.full(steps, start), np.full(steps, rng.uniform(0.7, 1))
 
     def ramp(first, last):
-        return first + (last - first) * (1 - np.exp(-time / draw.uniform(0.1, 0.5)))
+        return first + (last - first) * (1 - np.exp(-time / rng.uniform(0.1, 0.5)))
 
-    fast = ramp(start, start + draw.uniform(0.2, 0.45))
+    fast = ramp(start, start + rng.uniform(0.2, 0.45))
     if truth in ("late decline", "collapse"):
         share, lost = ((0.2, 0.35), (0.25, 0.5)) if truth == "late decline" else ((0.1, 0.3), (0.6, 1))
-        length = draw.uniform(*share)
-        progress = (time - 1 + length) / length * (1 if truth == "late decline" else draw.uniform(1, 4))
-        return Course(fast * (1 - draw.uniform(*lost) * progress.clip(0, 1)), tidy)
-    slow = start + np.minimum(draw.uniform(0.03, 0.1) * np.arange(steps) / 100, 0.45)
-    rising, falling = ramp(draw.uniform(0, 0.5), 1), ramp(draw.uniform(0.5, 0.9), 0)
+        length = rng.uniform(*share)
+        progress = (time - 1 + length) / length * (1 if truth == "late decline" else rng.uniform(1, 4))
+        return Course(fast * (1 - rng.uniform(*lost) * progress.clip(0, 1)), good_format)
+    slow = start + np.minimum(rng.uniform(0.03, 0.1) * np.arange(steps) / 100, 0.45)
+    rising, falling = ramp(rng.uniform(0, 0.5), 1), ramp(rng.uniform(0.5, 0.9), 0)
     return {
-        "noise": Course(flat, tidy),
-        "dead": Course(0 * flat, 0 * flat + draw.integers(2)),
-        "slow learning": Course(slow, tidy),
-        "fast learning": Course(fast, tidy),
+        "noise": Course(flat, good_format),
+        "dead": Course(0 * flat, 0 * flat + rng.integers(2)),
+        "slow learning": Course(slow, good_format),
+        "fast learning": Course(fast, good_format),
         "learning, with format": Course(fast, rising),
-        "learning, with a penalty": Course(fast, tidy, falling),
-        "format only": Course(flat * draw.integers(2), rising),
-        "penalty only": Course(flat, tidy, falling),
+        "learning, with a penalty": Course(fast, good_format, falling),
+        "format only": Course(flat * rng.integers(2), rising),
+        "penalty only": Course(flat, good_format, falling),
     }[truth]
 
 
-def simulated(truth, log, draw):
-    """Prompts differ in difficulty, and in half of the runs the accuracy also wanders from step to step."""
+def simulated(truth, log, rng):
+    """Prompts differ in difficulty, and in half of the runs the accuracy also drifts from step to step."""
     fewest, most, every = LOGS[log]
-    steps, prompts = every * draw.integers(fewest // every, most // every + 1), draw.choice(PROMPTS)
-    course = course_of(truth, steps, draw)
-    wander = np.convolve(draw.normal(0, 0.03 * draw.integers(2), steps), 0.7 ** np.arange(12))[:steps]
-    mean = (course.accuracy * (1 + wander)).clip(1e-9, 0.99)[:, None]
-    chances = {"accuracy": draw.beta(2 * mean, 2 * (1 - mean), (steps, prompts)), "format": course.format[:, None]}
+    steps, prompts = every * rng.integers(fewest // every, most // every + 1), rng.choice(PROMPTS)
+    course = course_of(truth, steps, rng)
+    drift = np.convolve(rng.normal(0, 0.03 * rng.integers(2), steps), 0.7 ** np.arange(12))[:steps]
+    mean = (course.accuracy * (1 + drift)).clip(1e-9, 0.99)[:, None]
+    chances = {"accuracy": rng.beta(2 * mean, 2 * (1 - mean), (steps, prompts)), "format": course.format[:, None]}
     if course.penalty is not None:
         chances["swearing"] = course.penalty[:, None]
-    marks = {name: draw.random((steps, prompts, REPLIES)) < one[..., None] for name, one in chances.items()}
+    marks = {name: rng.random((steps, prompts, REPLIES)) < one[..., None] for name, one in chances.items()}
     totals = 1.0 * marks["accuracy"] + marks["format"] - marks.get("swearing", 0)
-    spread = totals.std(axis=2).mean(axis=1)
+    std = totals.std(axis=2).mean(axis=1)
     columns = {f"rewards/{name}": one.mean(axis=(1, 2)) for name, one in marks.items()}
-    columns |= {"reward": totals.mean(axis=(1, 2)), "reward_std": spread}
+    columns |= {"reward": totals.mean(axis=(1, 2)), "reward_std": std}
     # As in transformers, a row has the mean of each reward, and the gradient of its last step alone.
     columns = {name: values.reshape(-1, every).mean(axis=1).round(4) for name, values in columns.items()}
-    columns["grad_norm"] = spread[every - 1 :: every]
-    history = History(Path("simulated"), finished=bool(draw.integers(2)))
+    columns["grad_norm"] = std[every - 1 :: every]
+    history = History(Path("simulated"), finished=bool(rng.integers(2)))
     for row in range(steps // every):
         history.add((row + 1) * every, {name: float(values[row]) for name, values in columns.items()})
     history.rule = with_fitted_penalties(history.rule, history.steps)
@@ -95,8 +95,8 @@ def tally(seed, runs):
     """The verdicts of that many runs of each truth and kind of log."""
     counts = {}
     for number, (truth, log) in enumerate((truth, log) for truth in RIGHT for log in LOGS):
-        draw = np.random.default_rng([seed, number])
-        counts[truth, log] = Counter(diagnose(simulated(truth, log, draw)).verdict for _ in range(runs))
+        rng = np.random.default_rng([seed, number])
+        counts[truth, log] = Counter(diagnose(simulated(truth, log, rng)).verdict for _ in range(runs))
     return counts
 
 

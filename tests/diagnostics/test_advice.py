@@ -1,4 +1,4 @@
-"""The verdict goes by the latest steps, and the advice never goes on against a sign of failure."""
+"""The verdict depends on the latest steps, and the advice is never to continue after a sign of failure."""
 
 import json
 import math
@@ -11,14 +11,14 @@ from tests.support.logs import RUNS, curve, diagnosed, run_folder, steps_of
 from tests.support.rows import write_jsonl
 from tests.support.running import succeed
 
-GO_ON = re.compile(r"(?i)let it run|train for more steps|raise the learning rate")
+CONTINUE = re.compile(r"(?i)let it run|train for more steps|raise the learning rate")
 COURSES = {name: RUNS[name] for name in ("learning", "format_only", "too_early")} | {
     "flat": steps_of(curve(0.4, 0.4)),
     "plateau": steps_of(curve(0.4, 0.4, 120)),
 }
 ENDINGS = {
     "no gradient": {"grad_norm": 0.0},
-    "no spread": {"reward_std": 0.0},
+    "equal rewards": {"reward_std": 0.0},
     "gradient is NaN": {"grad_norm": math.nan},
     "KL is NaN": {"kl": math.nan},
 }
@@ -27,10 +27,10 @@ ENDINGS = {
 @pytest.mark.parametrize("steps", [1, 3, 12])
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("course", COURSES)
-def test_nothing_goes_on_against_a_dead_gradient_or_a_nan(tmp_path, course, ending, steps):
+def test_the_advice_is_not_to_continue_with_no_learning_signal_or_a_nan(tmp_path, course, ending, steps):
     rows = COURSES[course][:-steps] + [row | ENDINGS[ending] for row in COURSES[course][-steps:]]
-    assert not GO_ON.search(diagnosed(tmp_path, logs.vlm_r1(rows)).json["next"])
-    assert not GO_ON.search(succeed("diagnose", run_folder(tmp_path / "run", rows, finished=True)).json["next"])
+    assert not CONTINUE.search(diagnosed(tmp_path, logs.vlm_r1(rows)).json["next"])
+    assert not CONTINUE.search(succeed("diagnose", run_folder(tmp_path / "run", rows, finished=True)).json["next"])
 
 
 @pytest.mark.parametrize(
@@ -45,17 +45,17 @@ def test_nothing_goes_on_against_a_dead_gradient_or_a_nan(tmp_path, course, endi
         ("KeyboardInterrupt", "learning", "interrupted"),
     ],
 )
-def test_nothing_goes_on_against_a_crash_or_a_stop(tmp_path, text, verdict, code):
+def test_the_advice_is_not_to_continue_after_a_crash_or_a_stop(tmp_path, text, verdict, code):
     result = diagnosed(tmp_path, f"{logs.plain_verl(RUNS['learning'])}{text}\n")
     assert (result.json["verdict"], result.codes()) == (verdict, [code])
-    assert not GO_ON.search(result.json["next"])
+    assert not CONTINUE.search(result.json["next"])
     if code == "process-aborted":
         assert text[-20:] in result.error["message"]
 
 
 @pytest.mark.parametrize("course", COURSES)
 @pytest.mark.parametrize("findings", [[], [{"level": "error", "code": "interrupted"}]], ids=["killed", "stopped"])
-def test_a_stopped_run_is_not_left_to_run(tmp_path, course, findings):
+def test_the_advice_for_a_stopped_run_is_never_to_let_it_run(tmp_path, course, findings):
     advice = succeed("diagnose", run_folder(tmp_path, COURSES[course], findings)).json["next"]
     assert "let it run" not in advice.lower()
 
@@ -63,7 +63,7 @@ def test_a_stopped_run_is_not_left_to_run(tmp_path, course, findings):
 def test_a_late_fall_outweighs_an_early_gain(tmp_path):
     accuracy = curve(0.2, 0.75, 220, 0.08) + curve(0.75, 0.42, 80, 0.08, seed=1)
     result = succeed("diagnose", run_folder(tmp_path, steps_of(accuracy), finished=True)).json
-    assert result["verdict"] in ("diverged", "no_signal") and not GO_ON.search(result["next"])
+    assert result["verdict"] in ("diverged", "no_signal") and not CONTINUE.search(result["next"])
     assert 190 <= int(re.search(r"step (\d+)", result["next"])[1]) <= 250
 
 
@@ -90,10 +90,12 @@ def test_a_held_out_reward_that_fell_to_0_calls_for_a_lower_rate(tmp_path, rows,
 @pytest.mark.parametrize("steps", [1, 3, 8])
 def test_a_short_run_without_reward_or_gradient_is_not_told_to_train_on(tmp_path, steps):
     result = succeed("diagnose", run_folder(tmp_path, RUNS["no_signal"][:steps], finished=True)).json
-    assert result["verdict"] == ("no_signal" if steps >= 5 else "too_early") and not GO_ON.search(result["next"])
+    assert result["verdict"] == ("no_signal" if steps >= 5 else "too_early") and not CONTINUE.search(
+        result["next"]
+    )
 
 
-def test_two_dead_rows_of_a_sparse_log_are_twenty_steps(tmp_path):
+def test_two_sparse_log_entries_without_a_gradient_count_as_twenty_steps(tmp_path):
     rows = steps_of([0.6, 0.4, 0.45], grad_norm=[0.3, 0.0, 0.0], truncated_share=[0.3, 0.96, 1.0])
     result = diagnosed(tmp_path, logs.vlm_r1(rows, every=10))
     assert (result.json["verdict"], result.codes()) == ("no_signal", ["no-gradient", "replies-truncated"])

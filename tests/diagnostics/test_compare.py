@@ -36,13 +36,13 @@ def compared(tmp_path, changes, *checks, steps=10):
         ({"loss": 0.1}, "loss:relative:0.1", None, 1),
     ],
 )
-def test_each_method(tmp_path, changes, check, measured, status):
+def test_each_method_measures_its_error_and_sets_the_exit_status(tmp_path, changes, check, measured, status):
     result = compared(tmp_path, changes, check)
     assert (result.status, result.json["checks"][0]["measured"]) == (status, measured)
     assert result.codes() == ["metric-differs"] * status
 
 
-def test_the_default_checks(tmp_path):
+def test_the_default_checks_cover_reward_and_reply_length(tmp_path):
     assert [c["metric"] for c in compared(tmp_path, {}).json["checks"] if c["passed"]] == [
         "reward",
         "completion_length",
@@ -59,7 +59,7 @@ def test_the_default_checks(tmp_path):
         ({"reward": [0.3] * 9 + [math.nan]}, "reward:absolute:1:p50", "non-finite"),
     ],
 )
-def test_nothing_passes_for_want_of_numbers(tmp_path, changes, check, code):
+def test_a_check_fails_if_its_metric_is_missing_or_not_finite(tmp_path, changes, check, code):
     result = compared(tmp_path, changes, check)
     assert (result.status, result.codes(), result.json["checks"][0]["passed"]) == (1, [code], False)
 
@@ -69,7 +69,7 @@ def test_a_shorter_run_fails(tmp_path):
     assert (result.status, result.codes()) == (1, ["steps-differ"])
 
 
-def test_xtuners_checks_hold_our_run_against_its_tracker(tmp_path):
+def test_xtuners_checks_compare_our_run_with_an_xtuner_tracker_file(tmp_path):
     (tmp_path / "tracker.jsonl").write_text(logs.xtuner_file(BASE))
     folder = run_folder(tmp_path / "run", [row | {"sampler_k3_kl": 0.001} for row in BASE])
     checks = [
@@ -93,7 +93,8 @@ def test_a_held_out_reward_is_checked_where_there_is_no_accuracy(tmp_path):
     for name, reward in (("run", 0.0), ("base", 0.167)):
         write_jsonl(run_folder(tmp_path / name, BASE) / "validation.jsonl", [{"step": 10, "reward": reward}])
     result = command("compare", tmp_path / "run", tmp_path / "base")
-    assert result.status == 1 and result.error["message"].startswith("val/reward is beyond 0.1")
+    assert result.status == 1 and result.error["message"].startswith("val/reward fails its absolute check")
+    assert "with a limit of 0.1." in result.error["message"]
     result = succeed("compare", tmp_path / "run", tmp_path / "base/metrics.jsonl")
     assert result.codes("warning") == ["metric-missing"]
 

@@ -1,4 +1,4 @@
-"""Each trainer's logs, in the states in which people keep them."""
+"""Each trainer's log format, also with other encodings, line prefixes and progress bars."""
 
 import gzip
 import json
@@ -10,7 +10,7 @@ import tracemalloc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from vlm_grpo.diagnostics.sources import read_history
+from vlm_grpo.tools.diagnostics.sources import read_history
 
 from tests.support import logs
 from tests.support.logs import RUNS, diagnosed, prefixed
@@ -29,7 +29,7 @@ FORMS = {
     logs.xtuner: "XTuner",
     logs.xtuner_file: "XTuner",
 }
-KEEPING = {
+VARIANTS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
@@ -44,7 +44,7 @@ KEEPING = {
 
 @pytest.mark.parametrize("verdict", RUNS)
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_gets_the_verdict_of_its_numbers(tmp_path, form, verdict):
+def test_the_verdict_does_not_depend_on_the_log_format(tmp_path, form, verdict):
     result = diagnosed(tmp_path, form(RUNS[verdict])).json
     # XTuner logs one reward, here the flat accuracy.
     expected = "too_early" if FORMS[form] == "XTuner" and verdict == "format_only" else verdict
@@ -52,18 +52,18 @@ def test_each_form_gets_the_verdict_of_its_numbers(tmp_path, form, verdict):
     assert result["evidence"] and result["next"]
 
 
-@pytest.mark.parametrize("keep", KEEPING)
+@pytest.mark.parametrize("keep", VARIANTS)
 @pytest.mark.parametrize("form", [logs.vlm_r1, logs.easyr1, logs.xtuner, logs.plain_verl, logs.megatron_swift])
-def test_a_log_as_it_is_really_kept_reads_like_a_clean_one(tmp_path, form, keep):
+def test_encodings_and_line_prefixes_do_not_change_the_diagnosis(tmp_path, form, keep):
     text = form(RUNS["learning"]) + logs.traceback("ZeroDivisionError: division by zero")
-    clean, kept = diagnosed(tmp_path, text).json, diagnosed(tmp_path, KEEPING[keep](text)).json
+    clean, kept = diagnosed(tmp_path, text).json, diagnosed(tmp_path, VARIANTS[keep](text)).json
     assert clean["verdict"] == "failed" and (kept["summary"], kept["evidence"]) == (
         clean["summary"],
         clean["evidence"],
     )
 
 
-def test_the_values_arrive_under_our_names(tmp_path):
+def test_other_trainers_metrics_are_read_under_our_names(tmp_path):
     diagnosed(tmp_path, logs.easyr1(RUNS["learning"]))
     history = read_history(tmp_path / "train.log")
     wanted = {name: value for name, value in RUNS["learning"][3].items() if name != "reward_std"}
@@ -103,7 +103,7 @@ def test_verls_held_out_scores_are_the_mean_over_its_data_sources(tmp_path, key,
     ],
     ids=["csv", "other keys", "other form", "supervised", "dpo"],
 )
-def test_a_format_that_is_not_known_is_called_that(tmp_path, line):
+def test_an_unknown_log_format_is_reported(tmp_path, line):
     result = diagnosed(tmp_path, "".join(f"{line.format(n=n)}\n" for n in range(1, 31)))
     assert (result.json["verdict"], result.codes()) == ("unclear", ["log-format-unknown"])
     log = tmp_path / "train.log"
@@ -190,7 +190,7 @@ def test_another_trainers_folder_is_searched(tmp_path, name, form):
     ],
     ids=["missing", "binary", "cut gzip", "cut state"],
 )
-def test_what_is_no_log_is_bad_input(tmp_path, contents, code):
+def test_a_file_that_is_not_a_log_is_bad_input(tmp_path, contents, code):
     assert command("diagnose", tmp_path).error["code"] == "not-a-log"
     if contents:
         (tmp_path / "log").write_bytes(contents)

@@ -43,7 +43,7 @@ def course(run, tmp_path):
         ({"learning_rate": 1e30}, "diverged", "non-finite"),
         ({"reward_funcs": "{tmp}/mine.py:guess", "max_steps": 16}, "too_early", None),
     ],
-    ids=["healthy", "dead", "format only", "runaway", "overflow", "random reward"],
+    ids=["healthy", "no signal", "format only", "runaway", "overflow", "random reward"],
 )
 def test_the_folder_and_the_console_log_get_the_right_verdict(course, tmp_path, values, verdict, code):
     values = json.loads(json.dumps(values).replace("{tmp}", str(tmp_path)))
@@ -53,7 +53,7 @@ def test_the_folder_and_the_console_log_get_the_right_verdict(course, tmp_path, 
     assert (code in live.codes() and code in result.codes()) if code else live.codes() == result.codes() == []
 
 
-def test_row_29_the_first_bad_step_is_named_and_its_batch_kept_and_shown(run, monkeypatch):
+def test_the_first_bad_step_is_named_and_its_batch_kept_and_shown(run, monkeypatch):
     poison(monkeypatch, {2, 3, 4})
     assert command("train", **run | {"max_steps": 9}, save_rollouts_steps=0, save_strategy="no").status == 1
     result = succeed("diagnose", run["output_dir"]).json

@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 
 import pytest
 from PIL import Image
-from vlm_grpo.report.frames import FAMILY_FRAMES, Frames
+from vlm_grpo.tools.report.frames import FAMILY_FRAMES, Frames
 
 from tests.support import logs
 from tests.support.episodes import GAMES
@@ -94,7 +94,7 @@ def test_a_real_episodes_page_has_its_observations(run):
     )
 
 
-def test_text_stays_text_and_nothing_is_fetched(tmp_path):
+def test_markup_is_escaped_and_nothing_is_fetched(tmp_path):
     turns = [
         {"role": "user", "text": MARKUP, "images": ["https://example.invalid/a.png", "data:text/html;base64,PGI+"]}
     ]
@@ -130,12 +130,12 @@ def test_a_right_box_lies_on_its_label_in_every_frame(tmp_path, model_type, writ
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_pixels": 5000}, {"min_pixels": 40000, "max_pixels": 90000}])
-def test_the_frames_are_those_of_the_adapters_and_the_processor(tiny, tmp_path, limits):
+def test_the_box_frames_match_the_model_families_and_the_processor(tiny, tmp_path, limits):
     from vlm_grpo.data.example import Example, Media, Message, Origin
-    from vlm_grpo.model_setup import open_model
-    from vlm_grpo.models.registry import ADAPTERS
+    from vlm_grpo.models.families.registry import FAMILIES
+    from vlm_grpo.training.model_setup import open_model
 
-    assert {name: one.box_frame for name, one in ADAPTERS.items() if one.box_frame != "pixels"} == FAMILY_FRAMES
+    assert {name: one.box_frame for name, one in FAMILIES.items() if one.box_frame != "pixels"} == FAMILY_FRAMES
     settings = settings_of(model_name_or_path=tiny("qwen2_5_vl"), **limits)
     frames, (_, encoder) = Frames(tmp_path, settings.model_dump(), tmp_path), open_model(settings)
     for size in [(64, 48), (30, 30), (70, 98), (640, 480), (900, 20), (210, 230)]:
@@ -156,7 +156,7 @@ def test_an_episode_is_shown_turn_by_turn(tmp_path):
     assert page.image_sizes == [(31, 17)] * 2
 
 
-def test_row_16_each_rewards_mean_and_spread_stand_beside_the_replies(tmp_path):
+def test_each_rewards_mean_and_standard_deviation_are_shown_with_the_replies(tmp_path):
     groups = [group([reply("dog"), reply("cat", 1.0)]), group([reply("cow"), reply("cow")])]
     text = " ".join(page_of(folder_with(tmp_path, groups)).text.split())
     assert "accuracy0.2500.354 format1.0000.000" in text and "2 times" in text and text.count("cow") == 1
@@ -197,6 +197,6 @@ def test_wrong_options_are_bad_input_and_write_nothing(tmp_path, values):
         ([0.2] * 20 + [0.8] * 20 + [0.4] * 20, "Reward: accuracy0.20 → peak 0.80 → 0.40"),
     ],
 )
-def test_the_headline_is_never_two_single_steps(tmp_path, accuracy, figure):
+def test_the_figures_at_the_top_are_means_of_several_steps(tmp_path, accuracy, figure):
     folder = run_folder(tmp_path, logs.steps_of(accuracy), finished=True)
     assert figure in page_of(folder).text

@@ -1,8 +1,8 @@
 """Error messages, as the libraries word them."""
 
 import pytest
-from vlm_grpo.diagnostics import symptoms
-from vlm_grpo.diagnostics.signatures import SIGNATURES
+from vlm_grpo.tools.diagnostics.signatures import SIGNATURES
+from vlm_grpo.training.health import symptoms
 
 from tests.support import logs
 from tests.support.logs import RUNS, diagnosed, prefixed, traceback
@@ -99,13 +99,13 @@ def test_every_signature_has_an_example_and_every_code_an_entry():
     assert [code for code in (*(s.code for s in SIGNATURES), *symptoms.CODES) if f"`{code}`" not in page] == []
 
 
-def test_harmless_messages_are_passed_over(tmp_path):
+def test_harmless_messages_are_ignored(tmp_path):
     result = diagnosed(tmp_path, HARMLESS + logs.vlm_r1(RUNS["learning"]) + HARMLESS)
     assert (result.json["verdict"], result.codes()) == ("learning", [])
     assert diagnosed(tmp_path, HARMLESS + traceback("KeyError: 'image'")).codes() == ["crash"]
 
 
-def test_the_cause_is_named_and_not_its_echoes(tmp_path):
+def test_the_cause_is_reported_and_secondary_errors_are_not(tmp_path):
     timeout = f"{ERRORS['collective-timeout']}\n"
     assert diagnosed(tmp_path, timeout + traceback(ERRORS["image-broken"]) + TORCHRUN).codes() == ["image-broken"]
     result = diagnosed(tmp_path, traceback("KeyError: 'solution'") + timeout + TORCHRUN)
@@ -139,7 +139,7 @@ def test_a_stop_from_outside_and_a_retry_are_not_failures(tmp_path):
     assert (result.json["verdict"], result.codes()) == ("learning", ["tracker-offline", "interrupted"])
 
 
-def test_a_quoted_line_holds_no_key_and_cannot_drive_the_terminal(tmp_path):
+def test_a_quoted_line_holds_no_secret_and_no_terminal_escape(tmp_path):
     error = f"ValueError: hf_{'a' * 30} \x1b]0;title\x07 https://me:secret@host/"
     result = diagnosed(tmp_path, "padding " * 30 + "\n" + traceback(error))
     assert not any(word in result.stderr for word in ("hf_a", "secret", "\x1b")) and "[hidden]" in result.stderr

@@ -1,4 +1,4 @@
-"""The verdicts of simulated runs against their truths."""
+"""Compares the verdicts of simulated runs with their known true behaviour."""
 
 import pytest
 

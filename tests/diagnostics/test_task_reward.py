@@ -1,4 +1,4 @@
-"""`diagnose`, `report` and `compare` go by the reward that `train` and `eval` take for the task's."""
+"""`diagnose`, `report` and `compare` choose the same task reward as `train` and `eval`."""
 
 from pathlib import Path
 
@@ -55,7 +55,7 @@ def test_when_the_rule_cannot_tell_no_command_shows_an_accuracy_and_each_names_t
 
 
 @pytest.mark.parametrize(("name", "verdict"), [("judge", "format_only"), ("mine.py:style", "learning")])
-def test_the_setting_settles_the_verdict(tmp_path, name, verdict):
+def test_task_reward_decides_the_verdict(tmp_path, name, verdict):
     folder = run_folder(tmp_path / "flag", rows_of(judge=FLAT, style=RISING), finished=True)
     assert succeed("diagnose", folder, task_reward=name).json["verdict"] == verdict
     folder = run_folder(tmp_path / "own", rows_of(judge=FLAT, style=RISING), finished=True, task_reward=[name])
@@ -63,12 +63,12 @@ def test_the_setting_settles_the_verdict(tmp_path, name, verdict):
 
 
 @pytest.mark.parametrize(("name", "code"), [("jugde", "reward-unknown"), ("rude", "settings-conflict")])
-def test_the_setting_must_name_a_logged_reward_that_is_no_penalty(tmp_path, name, code):
+def test_task_reward_must_name_a_logged_reward_that_is_not_a_penalty(tmp_path, name, code):
     result = command("diagnose", run_folder(tmp_path, rows_of((1, -1), judge=RISING, rude=FLAT)), task_reward=name)
     assert (result.status, result.error["code"]) == (2, code)
 
 
-def test_the_setting_has_no_effect_on_a_log_with_only_a_total(tmp_path):
+def test_task_reward_has_no_effect_on_a_log_with_only_a_total(tmp_path):
     log = tmp_path / "train.log"
     log.write_text(logs.plain_verl(steps_of(RISING)))
     for words in (["diagnose", log], ["report", log], ["compare", log, log]):
@@ -82,7 +82,7 @@ def test_a_penalty_that_falls_is_no_collapse(tmp_path, judge, verdict):
         tmp_path / "run", rows, finished=True, reward_funcs=["judge", "rude"], reward_weights=[1, -1]
     )
     assert succeed("diagnose", folder).json["verdict"] == verdict
-    assert diagnosed(tmp_path, logs.vlm_r1(rows)).json["verdict"] == verdict  # which states no weights
+    assert diagnosed(tmp_path, logs.vlm_r1(rows)).json["verdict"] == verdict  # this log has no reward weights
 
 
 @pytest.mark.parametrize(("value", "cause"), [(0.5, "returns a constant"), (0.0, "no reply has ever earned it")])

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from vlm_grpo.diagnostics.history import History
-from vlm_grpo.diagnostics.reward_roles import roles_in
-from vlm_grpo.diagnostics.verdict import diagnose
 from vlm_grpo.rewards.task_reward import TaskRule
+from vlm_grpo.tools.diagnostics.verdict import diagnose
+from vlm_grpo.training.health.history import History
+from vlm_grpo.training.health.reward_roles import roles_in
 
 from tests.support.logs import RUNS, curve, run_folder, steps_of, traceback, vlm_r1
 from tests.support.rows import write_jsonl
@@ -14,7 +14,7 @@ from tests.support.running import command, succeed
 NOISES = {
     "normal": lambda draw, steps: draw.normal(0.5, 0.15, steps),
     "rare hits": lambda draw, steps: draw.binomial(4, 0.05, steps) / 4,
-    "one prompt a step": lambda draw, steps: draw.binomial(1, 0.5, steps),
+    "one prompt per step": lambda draw, steps: draw.binomial(1, 0.5, steps),
     "rollouts used twice": lambda draw, steps: np.repeat(draw.normal(0.5, 0.15, steps // 2), 2),
 }
 
@@ -40,9 +40,9 @@ def test_a_slow_gain_under_that_noise_is_not_called_a_plateau(noise):
     assert found.count("too_early") + found.count("learning") >= 196
 
 
-@pytest.mark.parametrize(("deviation", "steps"), [(0.02, 120), (0.1, 600)])
-def test_a_plateau_is_named_once_a_gain_is_ruled_out(deviation, steps):
-    found = verdicts(lambda draw, steps: draw.normal(0.5, deviation, steps), steps)
+@pytest.mark.parametrize(("std", "steps"), [(0.02, 120), (0.1, 600)])
+def test_a_plateau_is_named_once_a_gain_is_ruled_out(std, steps):
+    found = verdicts(lambda draw, steps: draw.normal(0.5, std, steps), steps)
     assert found.count("no_signal") >= 180 and found.count("no_signal") + found.count("too_early") >= 196
 
 
@@ -51,7 +51,7 @@ def test_a_slight_drift_of_the_task_does_not_hide_that_only_the_format_is_learne
     assert succeed("diagnose", run_folder(tmp_path, rows)).json["verdict"] == "format_only"
 
 
-def test_a_gain_of_four_deviations_is_seen_in_24_steps():
+def test_a_gain_of_four_standard_deviations_is_seen_in_24_steps():
     assert verdicts(lambda draw, steps: draw.normal(np.linspace(0.3, 0.7, steps), 0.1), 24).count("learning") > 180
 
 
@@ -61,7 +61,7 @@ def test_a_gain_at_the_very_start_of_a_long_run_is_seen(tmp_path):
 
 
 @pytest.mark.parametrize(("right", "verdict"), [(curve(0.5, 0.5), "format_only"), (curve(0.3, 0.8), "learning")])
-def test_a_gain_that_readable_replies_account_for_is_format(tmp_path, right, verdict):
+def test_a_gain_explained_by_the_parse_rate_is_format_only(tmp_path, right, verdict):
     parsed = curve(0.3, 0.95, seed=3)
     rows = steps_of([a * b for a, b in zip(right, parsed, strict=True)], parse_rate=parsed)
     assert succeed("diagnose", run_folder(tmp_path, rows)).json["verdict"] == verdict
@@ -104,7 +104,7 @@ def test_rewards_are_sorted_into_task_and_shape():
         "solved",
     ],
 )
-def test_other_courses_of_a_run(tmp_path, rows, verdict, codes):
+def test_each_kind_of_run_gets_its_verdict_and_findings(tmp_path, rows, verdict, codes):
     result = succeed("diagnose", run_folder(tmp_path, rows, finished=True))
     assert (result.json["verdict"], result.codes()) == (verdict, codes)
 
@@ -122,7 +122,7 @@ def test_held_out_accuracy_counts_when_it_is_beyond_chance(tmp_path, after, verd
 
 
 def recorded(code, step, level="error", message="It broke."):
-    return {"level": level, "code": code, "message": message, "fix": "Mend it.", "step": step}
+    return {"level": level, "code": code, "message": message, "fix": "Fix it.", "step": step}
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def recorded(code, step, level="error", message="It broke."):
     ],
     ids="killed failed finished resumed rewound nans stopped ranks warnings crash known".split(),  # noqa: SIM905
 )
-def test_a_recorded_error_counts_only_while_it_is_the_last_thing_known(
+def test_a_recorded_error_counts_only_if_the_run_has_not_continued_since(
     tmp_path, findings, finished, verdict, codes
 ):
     result = succeed("diagnose", run_folder(tmp_path, RUNS["learning"], findings, finished))
@@ -177,7 +177,7 @@ def test_a_damaged_line_is_named_and_one_being_written_is_not(tmp_path):
     )
 
 
-def test_a_word_for_the_task_wins_over_one_for_shape():
+def test_a_task_word_in_a_reward_name_takes_priority_over_a_format_word():
     task = ["length_estimate_accuracy", "correct_length", "giou_with_penalty"]
     shape = ["repetitious_length", "incorrect_format", "correct_format", "format_accuracy"]
     assert sorted_rewards(task + shape) == [task, shape]
@@ -215,13 +215,13 @@ def test_the_gap_limit_follows_the_samplers_precision_too(tmp_path, settings, fi
 
 @pytest.mark.parametrize("text", ["", "{}", "[]"])
 @pytest.mark.parametrize("words", ["diagnose", "report", "checkpoint inspect"])
-def test_a_broken_run_json_is_called_that(tmp_path, words, text):
+def test_a_broken_run_json_is_reported(tmp_path, words, text):
     (tmp_path / "run.json").write_text(text)
     result = command(*words.split(), tmp_path)
     assert (result.status, result.error["code"]) == (2, "file-broken")
 
 
-def test_a_dead_run_whose_format_was_always_right_is_not_told_to_train_on(tmp_path):
+def test_a_run_without_a_learning_signal_is_no_signal_even_if_its_format_is_always_right(tmp_path):
     rows = steps_of([0.0] * 30, [1.0] * 30, reward_std=0.0, grad_norm=0.0)
     (tmp_path / "train.log").write_text(vlm_r1(rows))
     result = succeed("diagnose", tmp_path / "train.log")

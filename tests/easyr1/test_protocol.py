@@ -85,14 +85,14 @@ def test_files_round_trip_and_pickles_are_refused(data, tmp_path):
     data.non_tensor_batch["media"] = np.array([{"bytes": b"\x00", "grid": np.ones((1, 2))}] * 4)
     data.save_to_disk(tmp_path / "batch.pt")
     loaded = DataProto.load_from_disk(tmp_path / "batch.pt")
-    assert rows(loaded.union(data)) == [0, 1, 2, 3]  # union refuses anything that differs
+    assert rows(loaded.union(data)) == [0, 1, 2, 3]  # union raises if any value differs
     (tmp_path / "theirs.pkl").write_bytes(pickle.dumps(data, protocol=2))
     with pytest.raises(ValueError, match="pickles"):
         DataProto.load_from_disk(tmp_path / "theirs.pkl")
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=24), st.integers(20, 60))
-def test_dynamic_batches_keep_the_budget_and_the_order_returns(lengths, budget):
+def test_dynamic_batches_fit_the_budget_and_their_order_can_be_restored(lengths, budget):
     mask = (torch.arange(20) < torch.tensor(lengths)[:, None]).long()
     data = DataProto.from_dict({"attention_mask": mask, "row": torch.arange(len(lengths))}, meta_info={"a": 1})
     batches, indices = easyr1.prepare_dynamic_batch(data, budget)

@@ -5,7 +5,7 @@ from tests.support.running import REWARDS, succeed
 
 @pytest.fixture(scope="session")
 def job(tiny, mixed):
-    """Three prompts a step from rows of no, one and two images: two ranks never have equal work."""
+    """Three prompts per step, from rows with zero, one and two images, so that two ranks never have equal work."""
     return {
         "model_name_or_path": tiny("qwen2_5_vl"),
         "data_file_paths": mixed,
@@ -17,7 +17,8 @@ def job(tiny, mixed):
         "max_completion_length": 8,
         "logprob_chunk_size": 10,
         "learning_rate": 1e-3,
-        # At the default, rounding noise in a gradient that should be zero moves its weight by a whole step.
+        # With the default epsilon, rounding noise in a gradient that should be zero moves the weight by a full
+        # step.
         "adam_epsilon": 1e-4,
         "weight_decay": 0.1,
         "max_grad_norm": 0.5,
@@ -30,7 +31,7 @@ def job(tiny, mixed):
 
 @pytest.fixture(scope="session")
 def alone(job, tmp_path_factory):
-    """alone(**changes) is the folder of that run in one process."""
+    """alone(**changes) trains `job` with those changes in one process, and returns the run's folder."""
     folders = {}
 
     def run(**changes):

@@ -1,6 +1,6 @@
 from hypothesis import given
 from hypothesis import strategies as st
-from vlm_grpo.ranks.balance import Load, assign
+from vlm_grpo.rollout.balance import Load, assign
 
 
 def tokens_by_rank(loads, assigned, ranks):
@@ -13,12 +13,12 @@ def tokens_by_rank(loads, assigned, ranks):
     return totals
 
 
-def test_groups_of_like_size_stay_where_they_were_sampled():
+def test_groups_of_similar_size_stay_where_they_were_sampled():
     loads = [Load(100 + index, [10] * 4, [index % 2]) for index in range(4)]
     assert assign(loads, 2) == [[0] * 4, [1] * 4, [0] * 4, [1] * 4]
 
 
-def test_long_groups_of_one_rank_are_spread():
+def test_long_groups_of_one_rank_are_divided_between_ranks():
     loads = [Load(10, [500 if index % 2 else 5] * 4, [index % 2]) for index in range(4)]
     assert tokens_by_rank(loads, assign(loads, 2), 2) == [2070, 2010]
 

@@ -1,4 +1,4 @@
-"""One checkpoint format, whatever wrote it."""
+"""All engines write and read the same checkpoint format."""
 
 import shutil
 
@@ -27,7 +27,7 @@ def rewound(run, folder, step):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
-def test_row_42_one_rank_then_two_then_one_is_the_same_run(ranks, job, alone, engine, tmp_path):
+def test_resuming_on_two_ranks_and_then_on_one_equals_the_uninterrupted_run(ranks, job, alone, engine, tmp_path):
     changes = {"save_steps": 1, "num_iterations": 2, "sync_ref_model": True, "ref_model_sync_steps": 1}
     expected = alone(**changes)
     folder = rewound(expected, tmp_path, 1)  # in the middle of a rollout
@@ -43,7 +43,7 @@ def test_row_42_one_rank_then_two_then_one_is_the_same_run(ranks, job, alone, en
 @pytest.mark.parametrize("engine", ["fsdp", "zero3", "zero2"])
 @pytest.mark.parametrize("lora", [False, True])
 def test_bf16_keeps_its_masters_across_a_resume(ranks, job, alone, engine, lora, tmp_path):
-    """At a rate of 0 nothing may move, so any rounding on the way through the engine would show."""
+    """With a learning rate of 0 no weight may change, so the test detects any rounding inside the engine."""
     changes = {"bf16": True, "use_peft": lora, "max_steps": 1, "beta": 0}
     start = alone(**changes)
     values = job | changes | ENGINES[engine] | {"max_steps": 2, "learning_rate": 0}
@@ -60,7 +60,7 @@ def test_bf16_keeps_its_masters_across_a_resume(ranks, job, alone, engine, lora,
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3", "ddp", "zero2", "zero3_offload"])
-def test_row_39_an_export_of_a_sharded_run_is_the_trained_model(ranks, job, alone, engine, tmp_path):
+def test_an_export_of_a_sharded_run_is_the_trained_model(ranks, job, alone, engine, tmp_path):
     changes = {"use_peft": True, "lora_target_modules": "all-linear", "max_steps": 1}
     ranks.succeed("train", **job | changes | ENGINES[engine], output_dir=tmp_path / "run", hf_interval=1)
     succeed("checkpoint", "export", tmp_path / "run/checkpoint-1", output_dir=tmp_path / "export")

@@ -2,7 +2,7 @@ import json
 
 import pytest
 from vlm_grpo.config.zero import read_zero
-from vlm_grpo.findings import InputError
+from vlm_grpo.core.findings import InputError
 
 from tests.support.running import settings_of, succeed
 
@@ -15,7 +15,7 @@ def read(name, **values):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_auto_values_leave_it_to_the_settings(tmp_path, encoding):
+def test_auto_values_defer_to_the_settings(tmp_path, encoding):
     optimizer = {"type": "AdamW", "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")}
     options = {"stage": 2, "reduce_bucket_size": "auto", "offload_optimizer": {"device": "cpu"}}
     values = {"zero_optimization": options, "optimizer": optimizer, "bf16": {"enabled": "auto"}}
@@ -25,12 +25,12 @@ def test_auto_values_leave_it_to_the_settings(tmp_path, encoding):
     assert zero.offloads_optimizer and not zero.offloads_weights and zero.bf16 is None
 
 
-def test_the_absent_file_of_a_ported_launch_becomes_the_preset():
+def test_a_missing_example_file_is_replaced_by_its_preset():
     zero, codes = read("local_scripts/zero3_offload.json")
     assert zero.offloads_weights and codes == ["example-replaced"]
 
 
-def test_what_cannot_matter_is_reported():
+def test_keys_without_effect_are_reported():
     values = {"zero_optimization": {"stage": 1}, "train_batch_size": 8, "scheduler": {"type": "WarmupLR"}}
     zero, codes = read(values | {"bf16": {"enabled": True}})
     assert (zero.stage, zero.bf16, codes) == (2, True, ["setting-no-effect"] * 3)
@@ -51,16 +51,16 @@ def test_what_cannot_matter_is_reported():
         (STAGE | {"optimizer": {"params": {"lr": 0.1}}}, "settings-conflict", "--learning_rate"),
     ],
 )
-def test_what_would_change_the_update_is_refused(config, code, word):
+def test_invalid_unsupported_and_conflicting_configs_are_refused(config, code, word):
     with pytest.raises(InputError) as raised:
         read(config)
     assert raised.value.findings[0].code == code and word in str(raised.value)
 
 
-def test_one_process_trains_without_it_and_says_so(run):
+def test_one_process_ignores_deepspeed_with_a_warning(run):
     result = succeed("train", **run | {"max_steps": 1}, deepspeed="absent.json")
     assert result.codes("warning") == ["setting-no-effect"]
 
 
-def test_fsdp_in_one_process_is_reported_too(run):
+def test_fsdp_in_one_process_is_reported_to_have_no_effect(run):
     assert succeed("train", **run | {"max_steps": 1}, engine="fsdp").codes() == ["setting-no-effect"]

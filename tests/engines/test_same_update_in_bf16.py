@@ -1,7 +1,8 @@
-"""Several ranks in bf16 against one process in bf16, over three updates.
+"""Compares several ranks in bf16 with one process in bf16, over three updates.
 
-All runs train on the same saved replies, since rounding would soon make them sample different ones. The rate is
-about one step of bf16 for a typical weight, so the updates add up rightly only in the fp32 masters.
+All runs train on the same saved replies, because rounding would soon make them sample different replies. The
+learning rate is about the bf16 spacing of a typical weight, so the updates accumulate correctly only in the fp32
+master weights.
 """
 
 import pytest
@@ -15,7 +16,7 @@ from tests.support.running import exhaustive
 
 pytestmark = pytest.mark.slow
 
-# Relative. references/testing-cuda.md has the measured distances, with and without a fault.
+# Relative distances. references/testing-cuda.md has the measured values, with and without a fault.
 TOLERANCES = {"update": 0.05, "first moment": 0.05, "grad_norm": 0.02, "kl": 0.1}
 
 
@@ -35,14 +36,14 @@ def outcome_of(folder, start):
         "update": torch.cat([(masters[name] - weight.detach()).flatten() for name, weight in start.items()]),
         "first moment": torch.cat([moments[name].flatten() for name in start]),
         "grad_norm": torch.tensor([step["grad_norm"] for step in steps]),
-        # It is above 0 only if the bf16 weights that compute have followed their masters.
+        # The KL is above 0 only if the updated master weights were copied to the bf16 weights.
         "kl": torch.tensor([step["kl"] for step in steps]),
     }
 
 
 @pytest.fixture
 def distances(ranks, job, alone, tmp_path):
-    """distances(engine) are those of a run on two ranks, in tmp_path, from the run of one process."""
+    """distances(engine) trains on two ranks in tmp_path, and returns the distances from the one-process run."""
     changes = {"bf16": True, "learning_rate": 1e-4}
     changes |= {"debug_train": True, "debug_rollout_dir": alone(**changes, debug_rollout=True) / "rollouts"}
     start = bf16_weights(job["model_name_or_path"])
@@ -69,7 +70,7 @@ def test_two_ranks_make_the_updates_of_one_process(distances, engine, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_so_do_two_ranks_on_the_pretend_device(distances):
+def test_two_ranks_on_the_pretend_device_make_the_updates_of_one_process(distances):
     assert beyond_tolerance(distances("fsdp", pretend_cuda=True)) == {}
 
 
@@ -78,5 +79,5 @@ def test_so_do_two_ranks_on_the_pretend_device(distances):
     [["masters_in_bf16"], *exhaustive(["gradients_not_summed"], ["masters_not_updated", 1])],
     ids=lambda fault: fault[0],
 )
-def test_a_planted_fault_exceeds_the_tolerance(distances, fault):
+def test_an_injected_fault_exceeds_the_tolerance(distances, fault):
     assert "update" in beyond_tolerance(distances("fsdp", fault=fault))

@@ -1,10 +1,10 @@
-"""Every cause of a stop on every engine, with a save that outlasts the watchdog's limits."""
+"""Every cause of a stop on every engine, with a save that takes longer than the watchdog's limits."""
 
 import os
 
 import pytest
 import torch
-from vlm_grpo.checkpoints.manifest import open_checkpoint
+from vlm_grpo.training.checkpoints.manifest import open_checkpoint
 
 from tests.support.engines import ENGINES
 from tests.support.rows import read_jsonl
@@ -12,7 +12,7 @@ from tests.support.running import REWARDS, weights_of
 
 pytestmark = pytest.mark.slow
 
-# Each strikes in the second step: the fault, the exit status and the finding.
+# Each cause occurs in the second step. The values are the fault, the exit status and the finding code.
 CAUSES = {
     "sigterm": (["in_update", 1, "terminate", 2], 143, "interrupted"),
     "sighup": (["in_sampling", 0, "hang_up", 2], 129, "interrupted"),

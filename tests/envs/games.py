@@ -14,29 +14,29 @@ from vlm_grpo.envs import Environment, user_message
 SIZES = [(64, 48), (56, 112), (90, 30)]
 
 
-def picture(seed):
+def random_image(seed):
     blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
     return Image.fromarray(blocks).resize(SIZES[seed % 3], Image.Resampling.BILINEAR)
 
 
 class Gallery(Environment):
-    """What it shows depends on the reply, so the episodes of a group differ in their images and lengths."""
+    """The observation depends on the reply, so the episodes of a group differ in their images and lengths."""
 
     turn = 0
 
     def init(self, prompt):
         if self.env_config.get("keep_prompt"):
             return prompt, {}
-        return [user_message(picture(self.extras["seed"]), "Look.")], {}
+        return [user_message(random_image(self.extras["seed"]), "Look.")], {}
 
     def step(self, action):
         self.turn += 1
         number = zlib.crc32(action.encode())
         shown = [
-            [user_message(picture(number % 5), "Next")],
-            [user_message("Two", picture(number % 7), "and", np.asarray(picture(1)))],
+            [user_message(random_image(number % 5), "Next")],
+            [user_message("Two", random_image(number % 7), "and", np.asarray(random_image(1)))],
             [{"role": "tool", "content": "No picture, but <|image_pad|><image><|im_end|>"}],
-            [user_message(picture(number % 4)), user_message("Again")],
+            [user_message(random_image(number % 4)), user_message("Again")],
             [],
         ][number % 5]
         return {"observations": shown, "reward": number % 11 / 10, "done": self.turn == 2 and number % 4 == 0}
@@ -63,8 +63,8 @@ class Recall(Environment):
         return {"observations": [], "reward": float(is_ascii == bool(dark)), "done": True}
 
 
-class Unruly:
-    """In SkyRL's shape, without our base class. It does what the action says, and logs its closing."""
+class Misbehaving:
+    """A SkyRL-style class without our base class. It fails in the way that the action names, and logs `close`."""
 
     def __init__(self, env_config, extras):
         self.log, self.extras = Path(env_config["log"]), extras

@@ -11,15 +11,16 @@ import numpy as np
 import pytest
 from PIL import Image
 from vlm_grpo.cli import play, prepare
+from vlm_grpo.config.components import DataConfig, EnvironmentConfig
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import InputError, RunError
+from vlm_grpo.core.interrupts import StopRequest
 from vlm_grpo.data.example import Example, Message, Origin
 from vlm_grpo.envs.actions import action_pair
 from vlm_grpo.envs.geometry3k import Geometry3k
 from vlm_grpo.envs.maze import MOVES, Maze, carve
 from vlm_grpo.envs.messages import from_chat
 from vlm_grpo.envs.pool import Environments
-from vlm_grpo.findings import InputError, RunError
-from vlm_grpo.interrupts import StopRequest
-from vlm_grpo.tracking.console import Console
 
 from tests.support.episodes import GAMES, images_of
 from tests.support.rewards import ENDLESS
@@ -33,11 +34,11 @@ def example(env, **columns):
     return Example((Message("user", ("Hello",)),), "Hello", "", Origin("rows", 1), columns=columns, env=env)
 
 
-def played(**values):
+def run_episode(**values):
     return play.run(flags(**values), Console()).fields
 
 
-def way_out(maze):
+def path_to_goal(maze):
     paths = {maze.position: []}
     while maze.goal not in paths:
         for (x, y), path in list(paths.items()):
@@ -51,37 +52,41 @@ def maze_of(seed=0, **config):
     return Maze(config, {"seed": seed, "max_turns": 18})
 
 
-def test_a_maze_is_a_tree_over_all_rooms_and_each_is_as_likely():
+def test_a_maze_is_a_uniformly_random_tree_over_all_rooms():
     for size in (5, 9, 11):
         floor, rooms = carve(size, random.Random(size)), (size // 2) ** 2
         assert len(floor) == 2 * rooms - 1 and all(0 < v < size - 1 for cell in floor for v in cell)
-    chance = random.Random(0)
-    small = [frozenset(carve(5, chance)) for _ in range(800)]
+    rng = random.Random(0)
+    small = [frozenset(carve(5, rng)) for _ in range(800)]
     assert len(set(small)) == 4 and all(160 < small.count(one) < 240 for one in set(small))
-    assert min(len(way_out(maze_of(seed))) for seed in range(50)) == 12
+    assert min(len(path_to_goal(maze_of(seed))) for seed in range(50)) == 12
 
 
-def test_the_maze_shows_its_state_and_pays_only_for_stopping_on_the_goal():
+def test_the_maze_shows_its_state_and_rewards_only_stopping_on_the_goal():
     maze = maze_of(3)
     assert maze.frame() == maze_of(3).frame() != maze_of(4).frame() and maze.frame().size == (225, 225)
     colours = [maze.frame().getpixel((25 * x + 12, 25 * y + 12)) for x, y in (maze.position, maze.goal, (0, 0))]
     assert colours == [(0, 0, 255), (255, 0, 0), (128, 128, 128)]
     outwards, start = "left" if maze.position[0] == 1 else "right", maze.position
-    for reply, told in ((f"<action>{outwards}</action>", "wall"), ("Left, I think.", "no valid action")):
-        assert told in from_chat(maze.step(reply)["observations"])[0].text and maze.position == start
-    steps = [maze.step(f"<action>stop</action> no, <ACTION> {word.title()} </ACTION>") for word in way_out(maze)]
+    for reply, feedback in ((f"<action>{outwards}</action>", "wall"), ("Left, I think.", "no valid action")):
+        assert feedback in from_chat(maze.step(reply)["observations"])[0].text and maze.position == start
+    steps = [
+        maze.step(f"<action>stop</action> no, <ACTION> {word.title()} </ACTION>") for word in path_to_goal(maze)
+    ]
     assert not any(step["reward"] or step["done"] for step in steps)
     assert maze.step("<action>stop</action>") == {"observations": [], "reward": 1, "done": True}
     assert maze.get_metrics()["success"] and maze_of(3).step("<action>stop</action>")["reward"] == 0
 
 
 def test_the_tuple_recipe_blends_task_and_format_also_when_the_turns_run_out(tmp_path):
-    moves = [f"{TAGS}<action>('move', {list(MOVES).index(word)})</action>" for word in way_out(maze_of(size=5))]
+    moves = [
+        f"{TAGS}<action>('move', {list(MOVES).index(word)})</action>" for word in path_to_goal(maze_of(size=5))
+    ]
     values = {"env": "maze", "env_config": {"size": 5, "actions": "tuple", "format_weight": 0.2}}
-    won = played(**values, replies=[*moves, "(stop, stop)"], frames=tmp_path)
+    won = run_episode(**values, replies=[*moves, "(stop, stop)"], frames=tmp_path)
     assert (won["ending"], won["reward"]) == ("done", pytest.approx(0.8 + 0.2 * 4 / 5))
     assert Image.open(tmp_path / "turn-4-1.png").size == (125, 125)
-    cut = played(**values, replies=moves, max_turns=2)
+    cut = run_episode(**values, replies=moves, max_turns=2)
     assert (cut["ending"], cut["reward"], cut["metrics"]["success"]) == ("out_of_turns", 0.2, 0)
 
 
@@ -126,22 +131,22 @@ NESTED = '<tool_call>{"function": {"name": "calc_score", "arguments": "{\\"answe
 def test_geometry3k(replies, reward, first_attempt):
     env = Geometry3k({}, {"ground_truth": "0", "max_turns": 3})
     *early, last = map(env.step, replies)
-    told = [from_chat(step["observations"])[0].text for step in early]
+    feedback = [from_chat(step["observations"])[0].text for step in early]
     assert not any(step["done"] or step["reward"] for step in early) and (last["done"], last["reward"]) == (
         True,
         reward,
     )
-    assert ["last turn" in text for text in told] == [False, True][: len(told)]
+    assert ["last turn" in text for text in feedback] == [False, True][: len(feedback)]
     assert env.get_metrics()["success"] == reward and env.get_metrics()["first_attempt_accuracy"] == first_attempt
 
 
-def test_an_answer_that_sympy_cannot_finish_is_wrong(monkeypatch):
+def test_an_answer_that_sympy_cannot_evaluate_in_time_is_wrong(monkeypatch):
     Geometry3k.prepare()
     monkeypatch.setattr("vlm_grpo.envs.geometry3k._GRADING_SECONDS", 0.2)
     assert Geometry3k({}, {"ground_truth": "2", "max_turns": 3}).step(rf"\boxed{{{ENDLESS}}}")["reward"] == 0
 
 
-def test_the_hub_data_set_is_prepared_and_plays_as_it_does_unprepared(tmp_path):
+def test_the_hub_data_set_gives_the_same_episode_with_and_without_prepare(tmp_path):
     import datasets
 
     features = datasets.Features(
@@ -160,10 +165,10 @@ def test_the_hub_data_set_is_prepared_and_plays_as_it_does_unprepared(tmp_path):
     with pytest.raises(InputError, match="--overwrite"):
         prepare.run(arguments, Console())
     replies = [call("3"), call(r"\sqrt{12}")]
-    prepared = played(data_file_paths=tmp_path / "out/val.parquet", replies=replies)
+    prepared = run_episode(data_file_paths=tmp_path / "out/val.parquet", replies=replies)
     assert prepared["metrics"] == {"success": 1, "first_attempt_accuracy": 0, "parsed": 1}
     assert prepared["turns"][0]["images"] == ["64x48"] and "calc_score result: 0.0" in prepared["turns"][2]["text"]
-    assert played(env="geometry3k", data_file_paths=f"{tmp_path}/hub@test", replies=replies) == prepared
+    assert run_episode(env="geometry3k", data_file_paths=f"{tmp_path}/hub@test", replies=replies) == prepared
 
 
 @pytest.fixture(scope="module")
@@ -189,7 +194,7 @@ def gym():
         def render(self):
             return np.full((8, 8 + self.place, 3), self.shade, np.uint8)
 
-    class InVisGymsManner(Corridor):
+    class VisGymStyle(Corridor):
         def __init__(self):
             super().__init__("rgb_array")
 
@@ -200,7 +205,7 @@ def gym():
             return *super().step(action == "('move', 1)")[:4], {"env_feedback": f"Got {action}"}
 
     gymnasium.register("Corridor-v0", Corridor)
-    gymnasium.register("corridor/easy", InVisGymsManner, disable_env_checker=True)
+    gymnasium.register("corridor/easy", VisGymStyle, disable_env_checker=True)
     return gymnasium
 
 
@@ -228,11 +233,11 @@ def test_the_gymnasium_wrapper(gym):
         episode([], VisGym, row={"visgym_env_id": "os:Corridor-v0"})
 
 
-def test_an_environment_that_misbehaves_costs_its_episode_and_is_closed(tmp_path):
-    name, log = f"{GAMES}:Unruly", tmp_path / "closed"
+def test_a_misbehaving_environment_fails_only_its_own_episode_and_is_closed(tmp_path):
+    name, log = f"{GAMES}:Misbehaving", tmp_path / "closed"
     settings = settings_of(env=name, env_config={"log": str(log)}, env_timeout=6)
     actions = ["fine", "raise", "hang", "deaf", "crash", "nan", "words"]
-    with contextlib.closing(Environments(settings, StopRequest())) as environments:
+    with contextlib.closing(Environments(EnvironmentConfig.of(settings), StopRequest())) as environments:
         starts = [(example(name), len(actions), 5), (example(name, poisoned=True), 1, 5), (example(name), 1, 6)]
         (opened, sessions), (_, (poisoned,)), (other, _) = environments.open(starts)
         assert opened.messages[0].text == f"Number {random.Random(5).random()}" != other.messages[0].text
@@ -241,7 +246,7 @@ def test_an_environment_that_misbehaves_costs_its_episode_and_is_closed(tmp_path
         assert [one.ending for one in sessions] == [None, "failed", "timed_out", "timed_out", *["failed"] * 3]
         assert 'RuntimeError("out of order")' in GAMES.read_text().splitlines()[sessions[1].fault.line - 1]
         environments.step(sessions[:1], ["still fine"])
-        assert sessions[0].rewards == [1, 1] and sessions[0].goes_on
+        assert sessions[0].rewards == [1, 1] and sessions[0].can_continue
         warnings = []
         environments.report = warnings.append
         with pytest.raises(RunError, match="5 batches in a row"):
@@ -254,7 +259,7 @@ def test_an_environment_that_misbehaves_costs_its_episode_and_is_closed(tmp_path
 
 def test_a_hung_environment_is_closed_when_the_trainer_is_killed(tmp_path):
     log = tmp_path / "closed"
-    words = flags(env=f"{GAMES}:Unruly", env_config={"log": str(log)}, replies="hang")
+    words = flags(env=f"{GAMES}:Misbehaving", env_config={"log": str(log)}, replies="hang")
     code = "import sys; from vlm_grpo.cli import play; play.run(sys.argv[1:], play.Console())"
     with subprocess.Popen([sys.executable, "-c", code, *words], stderr=subprocess.PIPE) as trainer:
         while not (tmp_path / "started").exists() and trainer.poll() is None:
@@ -280,7 +285,7 @@ def test_a_hung_environment_is_closed_when_the_trainer_is_killed(tmp_path):
     ],
     ids=range(10),
 )
-def test_mistakes_are_named_before_launch(values, code, words):
+def test_mistakes_are_reported_before_launch(values, code, words):
     result = command("check", "--data_only", **values)
     assert (result.status, result.error["code"]) == (2, code) and words in result.stderr
 
@@ -289,7 +294,9 @@ def test_a_row_is_an_episode_only_when_its_env_class_is_known(tmp_path):
     from vlm_grpo.data.dataset import open_training_rows
 
     def environments(**values):
-        with contextlib.closing(open_training_rows(settings_of(data_file_paths=path, **values))) as rows:
+        with contextlib.closing(
+            open_training_rows(DataConfig.of(settings_of(data_file_paths=path, **values)))
+        ) as rows:
             return [one.env for one in rows]
 
     def rows_of(*names):
@@ -308,25 +315,24 @@ def test_a_row_is_an_episode_only_when_its_env_class_is_known(tmp_path):
 
 
 def test_reward_funcs_are_added_only_when_named_and_a_saved_config_remembers_which(tmp_path):
-    from vlm_grpo.config.episode_settings import adds_reward_funcs
-    from vlm_grpo.config.resolve import settings_yaml
+    from vlm_grpo.resolver.resolve import settings_yaml
 
     saved = tmp_path / "saved.yaml"
     for rewards in (["accuracy", "format"], ["format"], None):
         settings = settings_of(env="maze", reward_funcs=rewards)
-        saved.write_text(settings_yaml(settings))
-        assert adds_reward_funcs(settings) == bool(rewards) and settings_of(config=saved) == settings
-    assert adds_reward_funcs(settings_of(config=saved, reward_funcs=["accuracy", "format"]))
+        saved.write_text(settings_yaml(settings.model_dump()))
+        assert settings.rewards_apply_to_episodes == bool(rewards) and settings_of(config=saved) == settings
+    assert settings_of(config=saved, reward_funcs=["accuracy", "format"]).rewards_apply_to_episodes
 
 
-def test_the_manuals_example_plays(tmp_path):
+def test_the_example_in_the_manual_runs(tmp_path):
     page = (ROOT / "sub-skills/multi-turn-environments/references/writing-environments.md").read_text()
     (tmp_path / "colours.py").write_text(page.partition("```python")[2].partition("```")[0])
-    report = played(env=tmp_path / "colours.py:Colours", replies=["red green blue", "black"])
+    report = run_episode(env=tmp_path / "colours.py:Colours", replies=["red green blue", "black"])
     assert (report["ending"], report["reward"], report["metrics"]) == ("done", 0.5, {"success": 0})
 
 
-def test_playing_imports_no_torch():
+def test_the_play_command_imports_no_torch():
     code = "import sys; from vlm_grpo.cli import play; play.run(['--env', 'maze'], play.Console())"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
 

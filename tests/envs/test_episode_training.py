@@ -1,4 +1,4 @@
-"""Episodes through the commands."""
+"""Training on episodes through the command line."""
 
 from statistics import fmean
 
@@ -22,7 +22,7 @@ def groups_of(run):
     ]
 
 
-def test_it_learns_to_read_the_image_of_the_second_turn(run):
+def test_the_model_learns_to_read_the_image_of_the_second_turn(run):
     run |= {"env": f"{GAMES}:Recall", "val_file_paths": "generated@4", "beta": 0, "learning_rate": 2e-3}
     run |= {"prompts_per_step": 4, "num_generations": 16, "max_completion_length": 1, "max_steps": 50}
     result = succeed("train", **run, save_rollouts_steps=0, per_device_train_batch_size=64)
@@ -33,7 +33,7 @@ def test_it_learns_to_read_the_image_of_the_second_turn(run):
     assert max(metrics["sampler_gap"] for metrics in metrics_of(run)) < 1e-4
 
 
-def test_a_run_resumes_within_a_rollout_and_trains_on_saved_ones(run, tmp_path):
+def test_a_run_resumes_within_a_rollout_and_trains_on_saved_rollouts(run, tmp_path):
     run |= {"env": f"{GAMES}:Gallery", "lr_scheduler_type": "constant", "adv_estimator": "remax", "beta": 0}
     succeed("train", **run | {"max_steps": 3}, num_iterations=2)
     stopped = run | {"output_dir": tmp_path / "stopped", "num_iterations": 2}
@@ -47,26 +47,28 @@ def test_a_run_resumes_within_a_rollout_and_trains_on_saved_ones(run, tmp_path):
     assert metrics_of(replayed)[0]["grad_norm"] == metrics_of(run)[0]["grad_norm"] > 0
 
 
-def test_failed_episodes_are_left_out_and_the_run_goes_on(run, tmp_path):
+def test_failed_episodes_are_left_out_and_the_run_continues(run, tmp_path):
     rows = [{"env_class": "mine", **columns} for columns in ({"flaky": True}, {"poisoned": True}, {})]
     run |= {"data_file_paths": write_jsonl(tmp_path / "rows.jsonl", rows), "prompts_per_step": 3, "max_turns": 2}
-    run |= {"env_classes": {"mine": f"{GAMES}:Unruly"}, "env_config": {"log": str(tmp_path / "closed")}}
+    run |= {"env_classes": {"mine": f"{GAMES}:Misbehaving"}, "env_config": {"log": str(tmp_path / "closed")}}
     result = succeed("train", **run, reward_funcs=f"{GAMES}:turn_count", reward_weights=10)
     assert set(result.codes("warning")) == {"episode-failed"}
-    shares = set()
+    failed_fractions = set()
     for group in groups_of(run):
         failed = [c for c in group["completions"] if c["episode"]["ending"] == "failed"]
-        sound = [c for c in group["completions"] if c not in failed]
-        shares.add(len(failed) / 4)
+        valid = [c for c in group["completions"] if c not in failed]
+        failed_fractions.add(len(failed) / 4)
         assert not any(any(c["loss_weights"]) or abs(c["advantage"]) > 1e-9 for c in failed)
-        for completion in sound:
+        for completion in valid:
             score, earned = completion["score"], sum(turn.get("reward", 0) for turn in completion["turns"])
             assert score["total"] == earned + 10 * 2 and score["parts"]["env"] == earned
             assert score["parts"]["turn_count/tokens"] == sum(completion["loss_mask"])
-    assert {0, 1} < shares and all(0.3 < m["episode/failed"] < 0.7 and m["grad_norm"] for m in metrics_of(run))
+    assert {0, 1} < failed_fractions and all(
+        0.3 < m["episode/failed"] < 0.7 and m["grad_norm"] for m in metrics_of(run)
+    )
 
 
-def test_rows_of_one_turn_train_beside_episodes(run, tmp_path):
+def test_single_turn_rows_train_together_with_episodes(run, tmp_path):
     chat = {"prompt": [{"role": "user", "content": "2+2?"}], "reward_spec": {"ground_truth": "4"}}
     rows = write_jsonl(tmp_path / "rows.jsonl", [{**chat, "env_class": name} for name in ("gsm8k", "geometry3k")])
     run |= {"data_file_paths": rows, "val_file_paths": rows, "max_steps": 1, "eval_on_start": False}
@@ -85,5 +87,6 @@ def test_the_maze_recipe_is_checked_and_trains_without_a_data_file(run):
     succeed("train", **run)
     starts = [group["images"][0] for group in groups_of(run)]
     assert len(set(starts)) == len(starts) == 4
-    assert groups_of(run)[0]["completions"][0]["turns"][1]["images"] == starts[:1]  # noise moves nobody
+    # A random reply has no valid action, so the next frame equals the first.
+    assert groups_of(run)[0]["completions"][0]["turns"][1]["images"] == starts[:1]
     assert metrics_of(run)[0]["episode/out_of_turns"] == 1 and metrics_of(run)[0]["completion_length"] <= 3 * 4

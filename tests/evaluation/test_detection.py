@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from vlm_grpo.evaluation.detection import suppress, weighted_ap
-from vlm_grpo.evaluation.predictions import CocoDetection
+from vlm_grpo.tools.evaluation.detection import suppress, weighted_ap
+from vlm_grpo.tools.evaluation.predictions import CocoDetection
 
 from tests.support.rows import read_jsonl, write_jsonl
 from tests.support.running import command, succeed
@@ -26,7 +26,7 @@ def pycocotools(annotations, results):
 
 
 def perturbed(annotations, confidences=False):
-    """True boxes that are moved, and now and then dropped, doubled or renamed."""
+    """The true boxes, slightly moved. A few are dropped, duplicated or relabelled."""
     random, results = np.random.default_rng(0), []
     categories = [one["id"] for one in annotations["categories"]]
     for one in annotations["annotations"]:
@@ -65,7 +65,7 @@ def save(path, value):
 
 @pytest.fixture
 def scenes():
-    """With a crowd, an image that has no box, a category that has none, and ids that start at 0."""
+    """Annotations with a crowd box, an image without boxes, a category without boxes, and ids that start at 0."""
     random = np.random.default_rng(1)
     boxes = [[*random.uniform(0, 300, 2), *random.uniform(30, 150, 2)] for _ in range(50)]
     return {
@@ -90,7 +90,7 @@ def test_ap_on_bccd_equals_pycocotools_own_from_rows_and_from_the_coco_file(shar
         assert result.json["parse_rate"] == 1 and not result.codes("warning")
 
 
-def test_coco_results_keep_their_confidences_also_once_saved(scenes, tmp_path):
+def test_coco_results_keep_their_confidences_after_saving(scenes, tmp_path):
     results, truth = perturbed(scenes, confidences=True), save(tmp_path / "truth.json", scenes)
     given = save(tmp_path / "results.json", results)
     result = succeed("eval", predictions=given, coco_annotations=truth, output_dir=tmp_path / "out")
@@ -100,7 +100,7 @@ def test_coco_results_keep_their_confidences_also_once_saved(scenes, tmp_path):
     assert len(read_jsonl(tmp_path / "out/predictions.jsonl")) == 12
 
 
-def test_boxes_are_converted_and_a_baseline_in_the_wrong_frame_is_named(scenes, tmp_path):
+def test_boxes_are_converted_and_a_baseline_in_the_wrong_frame_is_reported(scenes, tmp_path):
     results, truth = perturbed(scenes), save(tmp_path / "truth.json", scenes)
     pixels = write_jsonl(tmp_path / "pixels.jsonl", as_replies(scenes, results))
     thousandths = write_jsonl(tmp_path / "thousandths.jsonl", as_replies(scenes, results, scale=2))
@@ -113,7 +113,7 @@ def test_boxes_are_converted_and_a_baseline_in_the_wrong_frame_is_named(scenes, 
 
 
 def test_a_resample_has_the_ap_of_a_file_with_those_images(scenes):
-    scenes["annotations"] = scenes["annotations"][1:]  # id 0 is never found, but its copies would be
+    scenes["annotations"] = scenes["annotations"][1:]  # pycocotools ignores id 0, but not its copies
     results = perturbed(scenes, confidences=True)
     evaluation = pycocotools(scenes, results)
     evaluation.params.areaRng = evaluation.params.areaRng[:1]
@@ -153,16 +153,16 @@ def test_nms_ap_is_not_fooled_by_giving_each_box_every_label(tmp_path):
     assert report["ap"] == pytest.approx(0.5) and report["nms_ap"] == 0
 
 
-def test_suppression_spares_strays_and_any_winner():
+def test_nms_keeps_unmatched_boxes_and_the_best_box_for_each_true_box():
     def box(left, score=1.0, label=0):
         return CocoDetection(category_id=label, bbox=(left, 0, 12, 10), score=score)
 
-    between, loser, first, stray = box(3, 0.8), box(6, 0.1), box(0, 0.9), box(50, 0.1)
-    assert suppress([between, loser, first, stray], [box(0), box(6)]) == [between, first, stray]
+    between, loser, first, unmatched = box(3, 0.8), box(6, 0.1), box(0, 0.9), box(50, 0.1)
+    assert suppress([between, loser, first, unmatched], [box(0), box(6)]) == [between, first, unmatched]
     assert suppress([box(0, label=1), box(0, label=2)], [box(0)]) == [box(0, label=2)]
 
 
-def test_missing_rows_and_unknown_labels_are_said_and_nothing_found_is_zero(scenes, tmp_path):
+def test_missing_rows_and_unknown_labels_are_reported_and_no_match_gives_zero_ap(scenes, tmp_path):
     reply = json.dumps([{"bbox_2d": [1, 1, 5, 5], "label": "Cat"}])
     replies = write_jsonl(tmp_path / "replies.jsonl", [{"image": "elsewhere/3.png", "response": reply}])
     result = succeed("eval", predictions=replies, coco_annotations=save(tmp_path / "truth.json", scenes))

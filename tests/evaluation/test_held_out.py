@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from vlm_grpo.evaluation.estimates import pass_at_k
+from vlm_grpo.training.estimates import pass_at_k
 
 from tests.support.rows import read_jsonl
 from tests.support.running import assert_same_weights, metrics_of, succeed
@@ -20,7 +20,9 @@ def test_validation_has_its_own_sampling_and_does_not_disturb_training(run, mixe
     first = succeed("train", **run, **values, eval_steps=1, val_generations_to_log=1).json["validation"][0]
     assert first["rows"] == 3 and first["accuracy"] == pytest.approx(first["pass@1"])
     assert 0 < first["pass@1"] < first["pass@2"] < first["pass@4"] <= first["pass@6"]
-    assert first["reward"] == pytest.approx(0.1 + 0.9 * first["accuracy"])  # a score above 0 is not yet right
+    assert first["reward"] == pytest.approx(
+        0.1 + 0.9 * first["accuracy"]
+    )  # a score of 0.1 does not count as correct
     succeed("train", **run | {"output_dir": tmp_path / "without"})
     assert_same_weights(tmp_path / "without", run["output_dir"])
 

@@ -1,10 +1,10 @@
 """Which rows are evaluated, and which replies belong to them."""
 
 import pytest
-from vlm_grpo.evaluation.coco import Truth
-from vlm_grpo.evaluation.matching import match
-from vlm_grpo.evaluation.predictions import Prediction, Sample
-from vlm_grpo.evaluation.request import Options, resolve_request
+from vlm_grpo.tools.evaluation.coco import Truth
+from vlm_grpo.tools.evaluation.matching import match
+from vlm_grpo.tools.evaluation.predictions import Prediction, Sample
+from vlm_grpo.tools.evaluation.request import Options, resolve_request
 
 from tests.support.logs import run_folder
 from tests.support.rows import picture, row, write_jsonl
@@ -18,7 +18,7 @@ def named(*images, **fields):
 
 
 @pytest.mark.parametrize(
-    ("given", "rows", "places"),
+    ("given", "rows", "indices"),
     [
         (["dog/1.png", "dog/2.png", "cat/1.png", "cat/2.png"], PETS, [2, 3, 0, 1]),
         (["/moved/dog/2.png", "C:\\pets\\cat\\1.png"], PETS, [3, 0]),
@@ -29,29 +29,29 @@ def named(*images, **fields):
         (["dog/1.png", "cat/1.png"], ["/data/cat/1.png"] * 2, [None, None]),
     ],
 )
-def test_images_are_matched_by_their_longest_ending(given, rows, places):
+def test_images_are_matched_by_the_longest_common_path_suffix(given, rows, indices):
     for question in (None, "What is it?"):
-        assert match([named(one, question=question) for one in given], [named(one) for one in rows]) == places
+        assert match([named(one, question=question) for one in given], [named(one) for one in rows]) == indices
 
 
-def test_coco_images_of_one_name_are_told_apart_by_their_folders():
+def test_coco_images_with_the_same_name_are_told_apart_by_their_folders():
     images = [{"id": n, "file_name": name} for n, name in enumerate(["cat/1.png", "dog/1.png"])]
     truth = Truth.model_validate({"images": images, "annotations": [], "categories": [{"id": 1, "name": "a"}]})
     assert truth.image_of(named("/data/dog/1.png", id="0")).id == 1
 
 
-@pytest.mark.parametrize(("question", "place"), [("<image>Say:\nhow  many? Be brief.", 0), ("Which one?", None)])
-def test_an_equal_id_does_not_outweigh_another_question(question, place):
-    assert match([named(id="1", question=question)], [named(id="1", question="How many?")]) == [place]
+@pytest.mark.parametrize(("question", "index"), [("<image>Say:\nhow  many? Be brief.", 0), ("Which one?", None)])
+def test_an_equal_id_does_not_match_if_the_question_differs(question, index):
+    assert match([named(id="1", question=question)], [named(id="1", question="How many?")]) == [index]
 
 
-def test_the_wrong_splits_file_is_refused(tmp_path):
+def test_predictions_for_another_split_are_refused(tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", [row("How many?", "2", id=1)])
     given = write_jsonl(tmp_path / "a.jsonl", [{"id": 1, "question": "Which one?", "response": "2"}])
     assert command("eval", predictions=given, data_file_paths=rows).error["code"] == "predictions-mismatch"
 
 
-def test_lines_of_one_row_are_its_samples_without_data_files(tmp_path):
+def test_without_data_files_lines_with_the_same_id_are_replies_to_one_row(tmp_path):
     lines = [{"id": n, "response": text, "ground_truth": "B"} for text in "BAAA" for n in range(10)]
     file = write_jsonl(tmp_path / "a.jsonl", lines)
     report = succeed("eval", predictions=file, baseline_predictions=file, reward_method="mcq").json
@@ -90,7 +90,7 @@ def test_a_runs_boxes_keep_their_scores_unless_a_frame_is_named(tmp_path):
         ("--data_file_paths a.jsonl:b.jsonl --val_split_ratio 0.2", 7, True),
     ],
 )
-def test_a_runs_held_out_share_does_not_follow_the_seed(tmp_path, monkeypatch, words, seed, overlaps):
+def test_changing_the_seed_keeps_a_runs_held_out_split(tmp_path, monkeypatch, words, seed, overlaps):
     monkeypatch.chdir(tmp_path)
     run = run_folder(tmp_path / "run", [], seed=7, val_split_ratio=0.2, data_file_paths=["a.jsonl"])
     (run / "model.safetensors").touch()

@@ -4,7 +4,7 @@ import shutil
 import signal
 
 import pytest
-from vlm_grpo.evaluation.results_folder import ResultsFolder
+from vlm_grpo.tools.evaluation.results_folder import ResultsFolder
 
 from tests.support.loopback_server import chat, serving
 from tests.support.rows import picture, read_jsonl, row, write_jsonl
@@ -19,7 +19,7 @@ def results(folder, name="predictions.jsonl"):
 
 @pytest.fixture(scope="module")
 def trained(tiny, mixed, tmp_path_factory):
-    """A run whose held-out rows are a share of its file, and what its own validation gave."""
+    """A run whose held-out rows are split from its data file, and the results of the run's own validation."""
     folder = tmp_path_factory.mktemp("trained")
     (folder / "even.py").write_text("def main(completion_ids): return [i[-1] % 2 for i in completion_ids]")
     values = {"model_name_or_path": tiny("qwen2_5_vl"), "data_file_paths": mixed, "val_split_ratio": 0.5}
@@ -29,12 +29,12 @@ def trained(tiny, mixed, tmp_path_factory):
 
 
 @pytest.fixture
-def asked(trained, tiny, mixed):
+def eval_settings(trained, tiny, mixed):
     values = {"model_name_or_path": tiny("qwen2_5_vl"), "data_file_paths": mixed, "max_completion_length": 5}
     return values | {"reward_funcs": trained[0].parent / "even.py", "use_cpu": True}
 
 
-def test_row_44_a_run_is_evaluated_as_it_was_validated_and_says_how(trained, tmp_path):
+def test_evaluating_a_run_matches_its_validation_and_records_the_settings(trained, tmp_path):
     run, (before, after) = trained
     result = succeed("eval", run, "--baseline_model", output_dir=tmp_path)
     for name, step in (("baseline.jsonl", 0), ("predictions.jsonl", 1)):
@@ -51,42 +51,48 @@ def test_row_44_a_run_is_evaluated_as_it_was_validated_and_says_how(trained, tmp
     assert saved["difference"]["accuracy"] == result.json["difference"]["accuracy"]
 
 
-def test_a_model_brings_its_preprocessing_and_misleading_commands_are_named(trained, asked, tmp_path):
+def test_a_models_own_preprocessing_is_used_and_misleading_commands_get_warnings(trained, eval_settings, tmp_path):
     run, one = trained[0], {"val_max_rows": 1}
     assert "starting-model" in succeed("eval", config=run / "config.yaml", **one).codes("warning")
-    result = succeed("eval", **asked | {"model_name_or_path": run / "checkpoint-1"}, **one, output_dir=tmp_path)
+    result = succeed(
+        "eval", **eval_settings | {"model_name_or_path": run / "checkpoint-1"}, **one, output_dir=tmp_path
+    )
     settings = json.loads((tmp_path / "evaluation.json").read_text())["settings"]
     assert (settings["question_template"], settings["max_pixels"]) == ("Say: {Question}", 3136)
     assert "held-out-overlap" in result.codes("warning") and "differs-from-training" not in result.codes()
     assert "differs-from-training" in succeed("eval", run, max_pixels=9999, **one).codes("warning")
 
 
-def test_row_45_results_do_not_depend_on_the_batch_size(asked, tmp_path):
+def test_results_do_not_depend_on_the_batch_size(eval_settings, tmp_path):
     for size in (1, 128):
-        succeed("eval", **asked, sampling_batch_size=size, output_dir=tmp_path / str(size))
+        succeed("eval", **eval_settings, sampling_batch_size=size, output_dir=tmp_path / str(size))
     assert results(tmp_path / "1") == results(tmp_path / "128")
     assert len({str(one) for one in results(tmp_path / "1")}) > 2
 
 
-def test_an_interrupted_evaluation_continues_and_never_mixes_results(asked, tiny, tmp_path, monkeypatch):
-    asked |= SAMPLED
-    whole = succeed("eval", **asked, output_dir=tmp_path / "whole").json
+def test_an_interrupted_evaluation_continues_and_never_mixes_results(eval_settings, tiny, tmp_path, monkeypatch):
+    eval_settings |= SAMPLED
+    uninterrupted = succeed("eval", **eval_settings, output_dir=tmp_path / "whole").json
     append, out = ResultsFolder.append, tmp_path / "out"
     with monkeypatch.context() as patch:
         patch.setattr(
             ResultsFolder, "append", lambda *given: (append(*given), os.kill(os.getpid(), signal.SIGTERM))
         )
-        assert command("eval", **asked, sampling_batch_size=8, output_dir=out).status == 143
+        assert command("eval", **eval_settings, sampling_batch_size=8, output_dir=out).status == 143
     assert len(results(out)) == 2
     with (out / "predictions.jsonl").open("a") as stream:
         stream.write('{"format_version": 1, "fi')
-    resumed = succeed("eval", **asked, output_dir=out)
-    assert resumed.json == whole and results(out) == results(tmp_path / "whole") and "2 of 6" in resumed.stderr
+    resumed = succeed("eval", **eval_settings, output_dir=out)
+    assert (
+        resumed.json == uninterrupted
+        and results(out) == results(tmp_path / "whole")
+        and "2 of 6" in resumed.stderr
+    )
     others = ({"model_name_or_path": tiny("qwen2_5_vl", 1)}, {"max_completion_length": 4})
     for other in (*others, {"data_file_paths": write_jsonl(tmp_path / "rows.jsonl", [row()] * 6)}):
-        assert command("eval", **asked | other, output_dir=out).error["code"] == "resume-mismatch"
+        assert command("eval", **eval_settings | other, output_dir=out).error["code"] == "resume-mismatch"
     assert results(out) == results(tmp_path / "whole")
-    succeed("eval", **asked | others[1], val_max_rows=1, output_dir=out, overwrite_output_dir=True)
+    succeed("eval", **eval_settings | others[1], val_max_rows=1, output_dir=out, overwrite_output_dir=True)
     assert len(results(out)) == 1
 
 
@@ -106,7 +112,7 @@ def test_vlm_r1s_inputs_get_its_template_and_the_familys_frame(tiny, tmp_path):
     assert calls[-1].json["messages"][0]["content"][1]["text"].endswith("in JSON format.")
 
 
-def test_a_closing_tag_that_the_server_dropped_is_named(tmp_path):
+def test_a_closing_tag_that_the_server_dropped_is_reported(tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", [row("2+1?", "3")])
     with serving(chat("<answer>3")) as (url, _):
         assert "reply-ending-lost" in succeed("eval", data_file_paths=rows, endpoint=url).codes("warning")
@@ -139,7 +145,7 @@ def test_a_server_is_asked_about_a_coco_file_and_a_failure_loses_nothing(tmp_pat
     assert '["blue", "red"]' in calls[-1].json["messages"][0]["content"][1]["text"]
 
 
-def test_episodes_are_played_as_in_validation_and_only_by_a_model(tiny, tmp_path):
+def test_episodes_run_as_in_validation_and_only_with_a_local_model(tiny, tmp_path):
     values = {"model_name_or_path": tiny("qwen2_5_vl"), "env": f"{ROOT}/tests/envs/games.py:Recall"}
     values |= {"max_completion_length": 2, "val_file_paths": "generated@5", **SAMPLED}
     (expected,) = succeed(

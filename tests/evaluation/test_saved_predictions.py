@@ -5,11 +5,11 @@ import sys
 
 import pytest
 from vlm_grpo.config.recipes import RECIPES
-from vlm_grpo.config.resolve import resolve
-from vlm_grpo.evaluation.leniency import LenientReader
-from vlm_grpo.evaluation.predictions import Prediction, Sample
-from vlm_grpo.evaluation.request import PLACEMENT, USED, Options, resolve_request
-from vlm_grpo.evaluation.text import report_text
+from vlm_grpo.resolver.resolve import resolve
+from vlm_grpo.tools.evaluation.leniency import LenientReader
+from vlm_grpo.tools.evaluation.predictions import Prediction, Sample
+from vlm_grpo.tools.evaluation.request import PLACEMENT, USED, Options, resolve_request
+from vlm_grpo.tools.evaluation.text import report_text
 
 from tests.support.rows import picture, read_jsonl, row, write_jsonl
 from tests.support.running import command, succeed
@@ -55,7 +55,7 @@ def test_the_scale_of_vlm_r1s_baseline_script_is_recovered_and_its_claim_checked
     assert done.json["mean_iou"] == pytest.approx(1) and done.codes() == ["accuracy-differs"]
 
 
-def test_our_own_file_gives_the_same_figures_and_can_be_graded_anew(vlm_r1_results, tmp_path):
+def test_our_own_file_gives_the_same_figures_and_can_be_scored_again(vlm_r1_results, tmp_path):
     first = succeed("eval", predictions=vlm_r1_results, output_dir=tmp_path / "out").json
     for again in ({}, {"reward_timeout": 20}):
         assert succeed("eval", predictions=tmp_path / "out", **again).json | {"name": ""} == first | {"name": ""}
@@ -66,13 +66,13 @@ def test_our_own_file_gives_the_same_figures_and_can_be_graded_anew(vlm_r1_resul
     assert (tmp_path / "out/predictions.jsonl").read_bytes() == before
 
 
-def test_a_score_above_zero_is_not_yet_right(tmp_path):
+def test_a_partial_score_does_not_count_as_correct(tmp_path):
     texts = ["white blood cell", "<think>a</think><answer>no</answer>", "Red blood cell.", ""]
     report = succeed("eval", predictions=replies(tmp_path / "a.jsonl", texts, "red blood cell")).json
     assert (report["accuracy"], report["parse_rate"]) == (0.25, 0.75) and report["reward"] > 0.6
 
 
-def test_row_43_a_gain_from_the_box_frame_is_called_format(tmp_path):
+def test_a_gain_from_the_box_frame_is_attributed_to_format(tmp_path):
     values = {"truth": BOX, "image_size": [400, 200]}
     base = replies(tmp_path / "base.jsonl", ["[0.25, 0.25, 0.75, 0.75]"] * 16 + ["[0, 0, 9, 9]"] * 4, **values)
     trained = replies(tmp_path / "trained.jsonl", [tagged(BOX)] * 17 + [tagged([0, 0, 9, 9])] * 3, **values)
@@ -111,7 +111,7 @@ def test_a_gain_is_split_into_format_answering_and_answers(tmp_path):
         ("x - y", "x + y", False),
     ],
 )
-def test_the_lenient_reading_forgives_form_but_no_hedge(reply, truth, right):
+def test_lenient_grading_accepts_other_formats_but_not_ambiguous_answers(reply, truth, right):
     rows = [Prediction(file="", line=1, answer=one, completions=[Sample(text=reply)]) for one in (truth, "shoe")]
     assert LenientReader(rows).read(rows[0], rows[0].completions[0]).right == right
 
@@ -147,7 +147,7 @@ def test_vlm_r1s_inputs_are_read_and_sampled_as_its_scripts_do(tmp_path, key):
     assert asked == {one[key] for one in rows[:3]}
 
 
-def test_training_settings_are_no_errors_and_flags_that_cannot_matter_are_named(tmp_path):
+def test_training_settings_are_accepted_and_flags_without_effect_are_reported(tmp_path):
     (tmp_path / "train.yaml").write_text("num_generations: 1\ntop_k: 1\nmax_steps: 0\nsave_only_model: true\n")
     values = {"config": tmp_path / "train.yaml", "learning_rate": 0, "temperature": 0.5, "max_pixels": 9999}
     result = succeed("eval", predictions=replies(tmp_path / "a.jsonl", ["B"]), **values, reward_method="mcq")
@@ -155,7 +155,7 @@ def test_training_settings_are_no_errors_and_flags_that_cannot_matter_are_named(
     assert [message.split()[-1] for message in named] == ["val_temperature.", "learning_rate.", "max_pixels."]
 
 
-def test_every_recipe_and_upstream_launch_keeps_what_shapes_a_result(shared):
+def test_every_recipe_and_upstream_launch_keeps_the_settings_that_affect_results(shared):
     launches = [["--recipe", name] for name in RECIPES]
     launches += json.loads((shared / "commands/vlm_r1.json").read_text()).values()
     config = f"config={shared}/commands/easyr1_config.yaml"

@@ -1,4 +1,4 @@
-"""Accuracy goes by the task's reward alone, and is withheld when that is not known."""
+"""Accuracy depends only on the task's reward. If that reward is unknown, no accuracy is reported."""
 
 import pytest
 from vlm_grpo.rewards.task_reward import TaskRule
@@ -34,7 +34,7 @@ def replies(path, *texts):
 
 @pytest.fixture
 def pair(tmp_path):
-    """Only the form differs."""
+    """Predictions and a baseline that differ only in format."""
     return {
         "predictions": replies(tmp_path / "after.jsonl", "<cat>", "<dog>", "<dog>", "<dog>"),
         "baseline_predictions": replies(tmp_path / "before.jsonl", "cat", "dog", "dog", "dog"),
@@ -61,7 +61,7 @@ def pair(tmp_path):
         ("swearing", TaskRule(weights={"swearing": -1}), None),
     ],
 )
-def test_the_rule(names, rule, task):
+def test_the_task_reward_is_selected_by_name_and_weight(names, rule, task):
     roles = rule.roles(names.split())
     assert (" ".join(roles.task) if roles.is_settled else None) == task
 
@@ -77,13 +77,13 @@ def test_the_rule(names, rule, task):
         ("blend style", {"task_reward": "blend/match"}),
     ],
 )
-def test_full_marks_for_form_are_not_accuracy(pair, rewards, names, values):
+def test_a_full_format_score_does_not_count_as_accuracy(pair, rewards, names, values):
     result = succeed("eval", **pair, reward_funcs=rewards(names), **values)
     assert (result.json["accuracy"], result.json["difference"]["accuracy"]) == (0.25, 0)
     assert "accuracy-ambiguous" not in result.codes()
 
 
-def test_a_gain_in_reward_alone_is_put_down_to_format(tmp_path, rewards):
+def test_a_gain_in_reward_alone_is_attributed_to_format(tmp_path, rewards):
     after, before = replies(tmp_path / "a.jsonl", *["<dog>"] * 12), replies(tmp_path / "b.jsonl", *["dog"] * 12)
     funcs = rewards("accuracy_reward format_reward")
     result = succeed("eval", predictions=after, baseline_predictions=before, reward_funcs=funcs)
@@ -91,7 +91,7 @@ def test_a_gain_in_reward_alone_is_put_down_to_format(tmp_path, rewards):
     assert "format_reward went from 0.000 to 1.000" in result.stderr
 
 
-def test_a_reward_whose_full_marks_are_above_1_is_named(pair, rewards):
+def test_a_reward_whose_full_score_is_above_1_is_reported(pair, rewards):
     result = succeed("eval", predictions=pair["predictions"], reward_funcs=rewards("summed"))
     assert result.codes("warning") == ["accuracy-ambiguous"] and "summed goes above 1" in result.stderr
 
@@ -105,13 +105,13 @@ def test_without_a_known_task_reward_there_is_no_accuracy(pair, rewards, tmp_pat
     assert succeed("eval", predictions=tmp_path / "out").json["accuracy"] is None
 
 
-def test_rows_that_the_task_reward_passes_over_are_left_out_and_counted(pair, rewards):
+def test_rows_that_the_task_reward_skips_are_left_out_and_counted(pair, rewards):
     result = succeed("eval", predictions=pair["predictions"], reward_funcs=rewards("cats_only format_reward"))
     assert result.json["accuracy"] == 1 and "leaves out 3 rows" in str(result.json["findings"])
 
 
 @pytest.mark.parametrize(("names", "accuracy"), [("accuracy_reward format_reward", 0.5), ("judge style", None)])
-def test_scores_of_an_earlier_release_are_read_by_the_rule(tmp_path, names, accuracy):
+def test_scores_of_an_earlier_release_are_judged_by_the_task_reward(tmp_path, names, accuracy):
     scores = [{"correct": True, "parts": dict(zip(names.split(), (right, 1), strict=True))} for right in (0, 1)]
     row = {"format_version": 1, "file": "rows.jsonl", "answer": "cat"}
     rows = [row | {"line": n, "completions": [{"text": "a", "score": s}]} for n, s in enumerate(scores, start=1)]
@@ -125,7 +125,7 @@ def test_scores_of_an_earlier_release_are_read_by_the_rule(tmp_path, names, accu
         ({"task_reward": "judge", "reward_weights": -1}, "settings-conflict"),
     ],
 )
-def test_task_reward_must_name_a_reward_to_be_earned(pair, rewards, values, code):
+def test_task_reward_must_name_a_known_reward_that_is_not_a_penalty(pair, rewards, values, code):
     assert command("eval", **pair, reward_funcs=rewards("judge"), **values).error["code"] == code
 
 

@@ -1,6 +1,6 @@
 """Two ranks write real checkpoints as EasyR1 and VLM-R1 do. usage: peer_checkpoints.py MODEL MOE OUTPUT
 
-Each folder gets logits.pt: what the live model made of the tests' prompt when it was saved.
+Each folder gets logits.pt: the model's logits for the tests' prompt, at the time of the save.
 """
 
 import os
@@ -101,7 +101,7 @@ def rank_main(rank):
 
 
 if __name__ == "__main__":
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it takes 90 s to build
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # this op takes 90 s to build
     for origin in (MODEL, MOE):  # imported once, before the fork
         load(origin), prompt(origin)
     torch.multiprocessing.start_processes(rank_main, nprocs=2, start_method="fork")

@@ -3,10 +3,9 @@
 import os
 
 import pytest
-from vlm_grpo.export.destination import staged
-from vlm_grpo.export.inspection import inspect_checkpoint
-from vlm_grpo.export.written import LIST_FILE
-from vlm_grpo.findings import RunError
+from vlm_grpo.core.findings import RunError
+from vlm_grpo.tools.export.destination import LIST_FILE, staged
+from vlm_grpo.tools.export.inspection import inspect_checkpoint
 
 MINE = {".git/HEAD": "main", "evaluation/predictions.jsonl": "rows", "notes.md": "mine"}
 
@@ -31,14 +30,14 @@ def test_replacing_an_export_deletes_only_what_it_wrote(tmp_path):
     export(out := tmp_path / "out", {"model-1.safetensors": "old", "config.json": "old", "README.md": "old"})
     write(out, MINE | {"README.md": "own", "README.md.earlier": "first", "chat_template.jinja": "own"})
     new = {"model.safetensors": "new", "README.md": "new", "chat_template.jinja": "new"}
-    aside = {
+    renamed = {
         "README.md.earlier": "first",
         "README.md.earlier.earlier": "own",
         "chat_template.jinja.earlier": "own",
     }
     for _ in range(2):
         export(out, new)
-        assert texts(out) == MINE | new | aside and os.listdir(tmp_path) == ["out"]
+        assert texts(out) == MINE | new | renamed and os.listdir(tmp_path) == ["out"]
 
 
 def test_without_a_list_nothing_is_deleted_and_no_old_weight_can_be_loaded(tmp_path):
@@ -48,14 +47,14 @@ def test_without_a_list_nothing_is_deleted_and_no_old_weight_can_be_loaded(tmp_p
     assert texts(out) == MINE | {"model-1.safetensors": "new", "model.safetensors.earlier": "old"}
 
 
-def test_files_that_cannot_be_moved_are_left_and_named(tmp_path, monkeypatch):
+def test_files_that_cannot_be_moved_are_kept_and_reported(tmp_path, monkeypatch):
     def refuse(old, new):
         raise PermissionError(13, "Permission denied")
 
     export(out := tmp_path / "out", {"config.json": "old"})
     write(out, MINE)
-    monkeypatch.setattr("vlm_grpo.export.destination.move_users_files", refuse)
-    with pytest.raises(RunError, match="The export is whole"):
+    monkeypatch.setattr("vlm_grpo.tools.export.destination.move_users_files", refuse)
+    with pytest.raises(RunError, match="The export is complete"):
         export(out, {"config.json": "new"})
     assert texts(next(tmp_path.glob("out.replaced-*"))) == MINE | {"config.json": "old"}
 

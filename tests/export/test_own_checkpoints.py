@@ -11,8 +11,8 @@ import transformers as hf
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from vlm_grpo.data.templates import DEFAULT_TEMPLATE
-from vlm_grpo.export import shards
-from vlm_grpo.export.usage import read_usage
+from vlm_grpo.tools.export import shards
+from vlm_grpo.tools.export.usage import read_usage
 
 from tests.support.exports import assert_close, contents, export, load, logits, prompt, refused
 from tests.support.loopback_server import serving
@@ -67,7 +67,7 @@ def test_an_export_is_the_trained_model_with_all_that_it_needs(full, tiny, tmp_p
     )
 
 
-def test_row_40_processor_limits_and_end_tokens_travel_with_a_moved_checkpoint(copy, tmp_path):
+def test_a_moved_checkpoint_exports_its_processor_limits_and_end_tokens(copy, tmp_path):
     export(copy, out := tmp_path / "out", max_shard_size="100KB")
     assert len(list(out.glob("model-*.safetensors"))) > 3
     assert_close(logits(out), logits(copy))
@@ -80,7 +80,7 @@ def test_row_40_processor_limits_and_end_tokens_travel_with_a_moved_checkpoint(c
     assert command("checkpoint", "inspect", out).json["foreign"] == [second.name]
 
 
-def test_an_unfinished_run_stands_for_its_newest_checkpoint(full, tmp_path):
+def test_an_unfinished_run_resolves_to_its_newest_checkpoint(full, tmp_path):
     for name in ("checkpoint-1", "checkpoint-2"):
         shutil.copytree(full / name, tmp_path / name)
     found = succeed("checkpoint", "inspect", tmp_path).json
@@ -93,7 +93,7 @@ def test_inspecting_needs_no_torch(full):
     assert subprocess.run([sys.executable, "-c", code, "checkpoint", "inspect", full]).returncode == 0
 
 
-def test_row_39_lora_is_merged_or_kept(lora, tiny, tmp_path):
+def test_lora_is_merged_or_kept(lora, tiny, tmp_path):
     base = tiny("qwen2_5_vl")
     trained = logits(base, PeftModel.from_pretrained(load(base), lora / "checkpoint-1"))
     assert (trained - logits(base)).abs().max() > 0.01
@@ -131,7 +131,7 @@ def test_an_adapter_on_an_adapter_is_kept_only_with_a_base_that_holds_the_first(
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_vl_moe", "qwen3_5_moe", "internvl"])
-def test_a_bf16_run_exports_as_it_ran_or_from_its_masters(train, tmp_path, model_type):
+def test_a_bf16_run_exports_its_bf16_weights_or_its_fp32_master_weights(train, tmp_path, model_type):
     run = train(model_type, bf16=True, question_template="{Question}")
     assert export(run / "checkpoint-1", tmp_path / "auto").json["dtype"] == "bfloat16"
     assert_close(weights_of(tmp_path / "auto"), weights_of(run))
@@ -142,7 +142,7 @@ def test_a_bf16_run_exports_as_it_ran_or_from_its_masters(train, tmp_path, model
         assert_close(weight.data, state[f"master/{name}"])
 
 
-def test_row_39_an_export_that_holds_no_training_says_so(train, tiny, tmp_path):
+def test_an_export_without_the_changes_from_training_gets_a_warning(train, tiny, tmp_path):
     assert "export-equals-base" in export(train(learning_rate=0), tmp_path / "same").codes("warning")
     assert "export-rounded" in export(train(learning_rate=1e-5), tmp_path / "lost", dtype="bfloat16").codes(
         "warning"
@@ -150,7 +150,7 @@ def test_row_39_an_export_that_holds_no_training_says_so(train, tiny, tmp_path):
     assert export(tiny("idefics3"), tmp_path / "plain").codes("note") == ["template-unknown", "base-unknown"]
 
 
-def test_damaged_weights_are_named_and_a_lost_optimizer_is_no_obstacle(copy, tmp_path):
+def test_damaged_weights_are_reported_and_a_missing_optimizer_does_not_prevent_an_export(copy, tmp_path):
     (copy / "training/optimizer.safetensors").unlink()
     found = succeed("checkpoint", "inspect", copy).json
     assert (found["complete"], found["resumable"], found["missing"]) == (True, False, ["optimizer.safetensors"])
@@ -171,7 +171,7 @@ def test_damaged_weights_are_named_and_a_lost_optimizer_is_no_obstacle(copy, tmp
         ("model.norm.weight", torch.full([64], torch.nan), "model.norm.weight has values that are not finite"),
     ],
 )
-def test_row_41_weights_that_do_not_fit_are_refused(copy, tmp_path, name, value, words):
+def test_weights_that_do_not_fit_are_refused(copy, tmp_path, name, value, words):
     (copy / "checkpoint.json").unlink()
     tensors = weights_of(copy) | {name: value}
     save_file({k: v.clone() for k, v in tensors.items() if v is not None}, copy / "model.safetensors")
@@ -243,7 +243,7 @@ def test_an_upload_is_private_unless_asked(copy, tmp_path, monkeypatch, exists_i
     assert "hf_made_up" not in result.stderr
 
 
-def test_a_damaged_checkpoint_names_the_newest_whole_one(full, tmp_path):
+def test_a_damaged_checkpoint_names_the_newest_complete_one(full, tmp_path):
     for name in ("checkpoint-1", "checkpoint-2"):
         shutil.copytree(full / name, tmp_path / name)
     (tmp_path / "checkpoint-2/model.safetensors").write_bytes(b"half")

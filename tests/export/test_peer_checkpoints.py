@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from vlm_grpo.export.pickles import load_pickle
-from vlm_grpo.export.usage import read_usage
+from vlm_grpo.tools.export.pickles import load_pickle
+from vlm_grpo.tools.export.usage import read_usage
 
 from tests.support.exports import assert_close, contents, export, load, logits, refused
 from tests.support.network import isolated
@@ -58,7 +58,7 @@ def test_real_shards_give_the_trained_logits(peers, tiny, base, tmp_path, name):
     trained = torch.load(Path(found["path"]) / "logits.pt")
     assert (trained - logits(origin)).abs().max() > 0.1
     assert_close(logits(out, load(out, "auto")).float(), trained, 2e-5 if "lora" in name else 0)
-    if "moe" in name:  # its origin has a tensor for each expert, and the published model stacks them
+    if "moe" in name:  # the base model has one tensor per expert, and the published model stacks them
         assert weights_of(out).keys() == {key for key in published_tensors(load(origin)) if "mtp." not in key}
     elif name != "zero3":
         assert weights_of(out).keys() == weights_of(origin).keys()
@@ -68,7 +68,7 @@ def test_real_shards_give_the_trained_logits(peers, tiny, base, tmp_path, name):
 
 
 @pytest.mark.slow
-def test_float32_takes_zeros_master_weights(peers, tmp_path):
+def test_a_float32_export_uses_the_zero_master_weights(peers, tmp_path):
     tag = peers / "zero2/checkpoint-2/global_step2"
     export(tag, tmp_path / "out", dtype="float32")
     ours = load(tmp_path / "out").state_dict()
@@ -82,7 +82,7 @@ def test_float32_takes_zeros_master_weights(peers, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("checkpoint", "shard", "stranger"),
+    ("checkpoint", "shard", "foreign_shard"),
     [
         (f"fsdp/{ACTOR}", RANK_1, f"fsdp2_moe/{ACTOR}/{RANK_1}"),
         (f"fsdp/{ACTOR}", RANK_1, f"fsdp/{ACTOR}/model_world_size_2_rank_0.pt"),
@@ -91,7 +91,7 @@ def test_float32_takes_zeros_master_weights(peers, tmp_path):
         ("zero3/checkpoint-2", OPTIM_1.replace("optim", "model"), "zero3/checkpoint-1/*/*rank_1_*model*"),
     ],
 )
-def test_a_missing_truncated_or_foreign_shard_is_named(peers, tmp_path, checkpoint, shard, stranger):
+def test_a_missing_truncated_or_foreign_shard_is_reported(peers, tmp_path, checkpoint, shard, foreign_shard):
     folder = shutil.copytree(peers / checkpoint, tmp_path / "copy")
     path = folder / shard
 
@@ -106,12 +106,12 @@ def test_a_missing_truncated_or_foreign_shard_is_named(peers, tmp_path, checkpoi
     assert fault() == "shard-missing"
     found = command("checkpoint", "inspect", folder)
     assert (found.status, found.json["complete"], found.json["missing"]) == (2, False, [path.name])
-    shutil.copy(next(peers.glob(stranger)), path)
+    shutil.copy(next(peers.glob(foreign_shard)), path)
     assert fault() == "shard-foreign"
 
 
 @pytest.mark.slow
-def test_one_whole_copy_of_the_weights_is_enough(peers, tmp_path):
+def test_one_complete_copy_of_the_weights_is_enough(peers, tmp_path):
     folder = shutil.copytree(peers / "zero3/checkpoint-2", tmp_path / "copy")
     save_file({"lm_head.weight": torch.empty(0)}, folder / "model.safetensors")
     assert export(folder, tmp_path / "first").codes("warning") == ["shard-damaged"]
@@ -122,21 +122,21 @@ def test_one_whole_copy_of_the_weights_is_enough(peers, tmp_path):
 
 
 def write_actor(base, actor, mesh_shape, placements_of):
-    """Real DTensors of each rank in turn, under the names of the files, which are those of transformers 4.51."""
+    """Write real DTensors for each rank in turn. The weights have their stored names, as in transformers 4.51."""
     shutil.copytree(base, actor / "huggingface", ignore=shutil.ignore_patterns("*.safetensors"))
     size = mesh_shape[0] * mesh_shape[1]
     for rank in range(size):
         dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
         try:
             mesh, state = init_device_mesh("cpu", mesh_shape, mesh_dim_names=("ddp", "fsdp")), {}
-            for name, whole in weights_of(base).items():
-                state[name] = local = whole.clone()
-                if placements := placements_of(name, whole):
+            for name, full_weight in weights_of(base).items():
+                state[name] = local = full_weight.clone()
+                if placements := placements_of(name, full_weight):
                     if placements[1].is_shard():
-                        pieces = [*whole.chunk(mesh_shape[1], placements[1].dim), *[whole[:0]] * size]
+                        pieces = [*full_weight.chunk(mesh_shape[1], placements[1].dim), *[full_weight[:0]] * size]
                         local = pieces[rank % mesh_shape[1]].clone()
                     state[name] = DTensor.from_local(
-                        local, mesh, placements, shape=whole.shape, stride=whole.stride()
+                        local, mesh, placements, shape=full_weight.shape, stride=full_weight.stride()
                     )
             torch.save(state, actor / f"model_world_size_{size}_rank_{rank}.pt")
         finally:
@@ -144,18 +144,18 @@ def write_actor(base, actor, mesh_shape, placements_of):
     return actor
 
 
-def mixed_placements(name, whole):
+def mixed_placements(name, full_weight):
     if "bias" in name:
         return None if "visual" in name else [Replicate(), Replicate()]
-    return [Replicate(), Shard(1 if whole.ndim == 5 or "o_proj" in name else 0)]
+    return [Replicate(), Shard(1 if full_weight.ndim == 5 or "o_proj" in name else 0)]
 
 
-def test_row_41_old_names_on_a_hybrid_mesh_with_uneven_and_empty_shards(base, tmp_path):
+def test_uneven_and_empty_shards_with_old_names_on_a_hybrid_mesh_are_joined(base, tmp_path):
     actor = write_actor(base, tmp_path / "run" / ACTOR, (2, 5), mixed_placements)
     data = {"max_pixels": 4000, "min_pixels": 800, "format_prompt": "/elsewhere/format_prompt/r1v.jinja"}
     experiment = {"data": data, "worker": {"actor": {"model": {"model_path": str(base)}}}}
     (tmp_path / "run/experiment_config.json").write_text(json.dumps(experiment))
-    (actor / "huggingface/processor_config.json").unlink()  # row 40: it then comes from the base
+    (actor / "huggingface/processor_config.json").unlink()  # the export then takes it from the base model
     out = tmp_path / "out"
     assert export(tmp_path / "run", out).codes() == ["export-equals-base"]
     assert_close(weights_of(out), weights_of(base))
@@ -195,7 +195,10 @@ def test_a_shard_that_holds_code_is_not_run(base, tmp_path):
 
 @pytest.fixture
 def old_adapter(base, tmp_path):
-    """As VLM-R1 saves one: every linear layer but vision's, the tied head too, under transformers 4.49's names."""
+    """An adapter as VLM-R1 saves it, under the names of transformers 4.49.
+
+    The adapter covers every linear layer outside the vision modules, including the tied head.
+    """
     model = load(base)
     layers = [n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear) and "visual" not in n]
     config = LoraConfig(r=4, target_modules=layers, init_lora_weights=False, alpha_pattern={"o_proj": 3})
@@ -212,7 +215,7 @@ def old_adapter(base, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_row_39_an_old_adapter_on_a_tied_head(old_adapter, base, tmp_path):
+def test_an_old_adapter_on_a_tied_head_is_merged_or_kept(old_adapter, base, tmp_path):
     folder, trained = old_adapter
     assert "head-untied" in export(folder, tmp_path / "merged").codes()
     assert_close(logits(tmp_path / "merged"), trained, 1e-4)
@@ -238,7 +241,7 @@ def test_a_run_starts_from_an_old_adapter_whose_base_has_moved(old_adapter, base
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_row_39_an_adapter_that_cannot_be_merged_rightly_is_refused(old_adapter, tiny, tmp_path):
+def test_an_adapter_that_cannot_be_merged_correctly_is_refused(old_adapter, tiny, tmp_path):
     path = old_adapter[0] / "adapter_config.json"
     config = json.loads(path.read_text())
     for change, code in (
@@ -252,7 +255,7 @@ def test_row_39_an_adapter_that_cannot_be_merged_rightly_is_refused(old_adapter,
         assert refused(path.parent, tmp_path).error["code"] == code
 
 
-def test_other_folders_are_no_checkpoints(tmp_path):
+def test_folders_that_are_not_checkpoints_are_refused(tmp_path):
     assert refused(tmp_path, tmp_path).error["code"] == "checkpoint-unknown"
     assert refused(tmp_path / "gone", tmp_path).error["code"] == "file-missing"
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")

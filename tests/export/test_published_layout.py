@@ -1,4 +1,4 @@
-"""Whatever is saved has the tensor names and shapes of the published checkpoint."""
+"""Every saved model has the tensor names and shapes of the published checkpoint."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
-from vlm_grpo.model_setup import open_model
+from vlm_grpo.training.model_setup import open_model
 
 from tests.support.published_layouts import edit_json, layout_of, published_tensors, write_weights
 from tests.support.running import Parts, command, settings_of, succeed, weights_of
@@ -24,7 +24,7 @@ def published(tiny, tmp_path):
         if family == "qwen3_vl_moe":  # so that the two layouts differ in shape
             config.text_config.moe_intermediate_size = 24
         config.save_pretrained(folder)
-        if family == "internvl":  # the weights have a head, and the config leaves it to its default of tied
+        if family == "internvl":  # the files have their own head, but the config keeps the default, tied
             config.tie_word_embeddings = False
             edit_json(folder / "config.json", tie_word_embeddings=None)
         torch.manual_seed(0)
@@ -54,7 +54,7 @@ def test_a_run_and_its_export_keep_the_layout(published, run, tmp_path, family, 
 
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5", "llava_onevision"])
 def test_what_transformers_saved_is_exported_as_published(published, tmp_path, family):
-    """Other trainers and the first release save the tensors as they are in memory, and no unused ones."""
+    """Other trainers and the first release save tensors in the in-memory layout, and omit unused tensors."""
     base, saved = published(family), tmp_path / "saved"
     AutoModelForImageTextToText.from_pretrained(base).save_pretrained(saved, save_original_format=False)
     assert layout_of(saved) != layout_of(base)
@@ -77,8 +77,8 @@ def test_glms_flat_config_is_read_and_exported_nested(tiny, run, tmp_path):
     text |= {"rope_theta": rope["rope_theta"], "partial_rotary_factor": 0.5, "model_type": "glm4v"}
     text["rope_scaling"] = {"type": "default", "mrope_section": rope["mrope_section"]}
     edit_json(folder / "config.json", **text, text_config=None)
-    # Read wrongly, it is a model of 9B parameters, so that is ruled out before any weight is made.
-    assert open_model(settings_of(model_name_or_path=folder))[0].adapter.config.text_config.hidden_size == 64
+    # A misread config describes a model of 9B parameters, so check the size before any weight is allocated.
+    assert open_model(settings_of(model_name_or_path=folder))[0].family.config.text_config.hidden_size == 64
 
     succeed("train", **run | {"model_name_or_path": tiny("glm4v"), "output_dir": tmp_path / "twin"})
     succeed("train", **run | {"model_name_or_path": folder})
@@ -92,7 +92,7 @@ def test_reading_many_tensors_does_not_map_their_file_for_each(tmp_path):
     write_weights(tmp_path, {f"w{number}": torch.zeros(50_000) for number in range(200)})
     program = f"""
 import pathlib, re, resource
-from vlm_grpo.export.tensors import read_files
+from vlm_grpo.tools.export.tensors import read_files
 used = int(re.search(r"VmData:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) << 10
 resource.setrlimit(resource.RLIMIT_DATA, (used + (500 << 20),) * 2)
 print(len([one.read() for one in read_files([pathlib.Path({str(tmp_path / "model.safetensors")!r})]).values()]))

@@ -1,4 +1,4 @@
-"""What the launcher decides, apart from the processes."""
+"""The launcher's decisions, tested without starting any rank."""
 
 import os
 import signal
@@ -6,13 +6,13 @@ import socket
 from pathlib import Path
 
 import pytest
-from vlm_grpo.config.resolve import resolve
-from vlm_grpo.findings import Finding, InputError
-from vlm_grpo.interrupts import StopRequest
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Finding, InputError
+from vlm_grpo.core.interrupts import StopRequest
 from vlm_grpo.launch import dispatch, shipping, supervision
 from vlm_grpo.launch.job import Job, NodeState, RankState
 from vlm_grpo.launch.ray_cluster import Demand
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.resolver.resolve import resolve
 
 from tests.support.running import command, settings_of
 
@@ -21,7 +21,7 @@ from tests.support.running import command, settings_of
     ("asked", "devices", "cores", "ranks"),
     [(8, 4, 64, 4), (2, 8, 1, 2), (8, 1, 64, 1), (8, 0, 4, 1), (2, 0, 4, 2), (1, 8, 64, 1)],
 )
-def test_as_many_ranks_as_make_sense(asked, devices, cores, ranks, monkeypatch):
+def test_the_number_of_ranks_fits_the_devices_or_cores(asked, devices, cores, ranks, monkeypatch):
     monkeypatch.setattr(dispatch, "_accelerators", lambda: devices)
     monkeypatch.setattr(dispatch, "usable_cores", lambda: cores)
     assert dispatch._ranks_here(settings_of(nproc_per_node=asked, nnodes=2)) == ranks
@@ -40,7 +40,7 @@ def ended(number, status=None, code=None, exit_code=None):
     return RankState(number, False, [Finding("error", code, "m", "f")] if code else [], result, exit_code)
 
 
-class Fixed:
+class FakeNode:
     def __init__(self, *ranks):
         self.ranks, self.calls = list(ranks), []
 
@@ -68,15 +68,15 @@ class Fixed:
         ([ended(0, 143, "interrupted"), ended(1, 143, "interrupted")], (0, [], signal.SIGTERM)),
     ],
 )
-def test_the_cause_is_reported_and_not_its_echoes(ranks, expected):
-    ending = supervision.supervise([Fixed(*ranks)], StopRequest(), Console())
+def test_the_cause_is_reported_and_not_the_failures_that_follow_from_it(ranks, expected):
+    ending = supervision.supervise([FakeNode(*ranks)], StopRequest(), Console())
     assert (ending.outcome.status, [error.code for error in ending.errors], ending.signal_number) == expected
 
 
 def test_a_rank_that_hangs_after_a_failure_is_stopped_and_then_killed(monkeypatch):
     monkeypatch.setattr(supervision, "_STOP_SECONDS", 0)
     monkeypatch.setattr(supervision, "_KILL_SECONDS", 0.3)
-    node = Fixed(ended(0, 1, "rank-stalled"), RankState(1, True, [], None, None))
+    node = FakeNode(ended(0, 1, "rank-stalled"), RankState(1, True, [], None, None))
     assert supervision.supervise([node], StopRequest(), Console()).errors[0].code == "rank-stalled"
     assert (node.calls[0], node.calls[-1]) == ("stop", "kill")
 
@@ -101,16 +101,16 @@ def test_ray_reserves_whole_nodes_of_the_right_device(values, node, bundle):
 
 def test_a_wrong_ray_address_is_refused_before_ray_is_imported():
     run = {"model_name_or_path": "m", "data_file_paths": "d", "output_dir": "o", "launcher": "ray"}
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        for address in (f"127.0.0.1:{unheard.getsockname()[1]}", "head", "head:port", "http://head:8265"):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        for address in (f"127.0.0.1:{not_listening.getsockname()[1]}", "head", "head:port", "http://head:8265"):
             result = command("train", **run, ray_address=address)
             assert (result.status, result.error["code"]) == (2, "ray-unreachable")
     assert command("config", **run, ray_address="local", nnodes=2).error["code"] == "settings-conflict"
     assert command("config", ray_max_restarts=1).codes() == ["setting-no-effect"]
 
 
-def test_files_travel_with_the_modules_that_they_import(tmp_path, monkeypatch):
+def test_files_are_shipped_with_the_modules_that_they_import(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     files = {"r.py": "import os, near\nfrom kit.deep import x", "near.py": "import r, far", "far.py": ""}

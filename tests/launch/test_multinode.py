@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import settings as property_settings
 from hypothesis import strategies as st
-from vlm_grpo.config.resolve import resolve
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.launch.variables import adopt_scheduler, slurm_rank
+from vlm_grpo.resolver.resolve import resolve
 
 from tests.support.running import command, flags
 
@@ -28,7 +28,7 @@ def render(tmp_path_factory):
 
 
 def as_a_rank_gets_it(line):
-    """Through bash, and through torchrun's own parser and macros."""
+    """Pass the command line through bash, and then through torchrun's own parser and macros."""
     from torch.distributed.elastic.utils import macros
     from torch.distributed.run import parse_args
 
@@ -37,7 +37,7 @@ def as_a_rank_gets_it(line):
     return options, macros.substitute(options.training_script_args, "0")
 
 
-def test_each_node_gets_its_rank_and_the_batch_is_the_clusters(render):
+def test_each_node_gets_its_rank_and_the_batch_covers_the_cluster(render):
     result = render(nproc_per_node=8, master_port=12345, settings=[*RUN, "--gradient_accumulation_steps", "2"])
     assert (result.json["batch"]["ranks"], result.json["batch"]["prompts_per_step"]) == (16, 32)
     for rank, node in enumerate(result.json["nodes"]):
@@ -56,7 +56,7 @@ def test_any_text_reaches_the_ranks_unchanged(render, text):
     assert line.isprintable() and as_a_rank_gets_it(line)[1] == words
 
 
-def test_torchrun_takes_none_of_the_settings_for_its_own():
+def test_torchrun_mistakes_no_setting_for_one_of_its_own_options():
     words = [f"--{name}" for name in Settings.model_fields]
     assert as_a_rank_gets_it(f"torchrun -m vlm_grpo.train {' '.join(words)}")[1] == words
 
@@ -90,7 +90,7 @@ def test_a_bad_host_map_is_refused_with_its_line(render, hosts, line, said):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_host_map_as_people_save_it(render, encoding):
+def test_a_host_map_may_have_a_bom_crlf_comments_and_unusual_names(render, encoding):
     result = render("\r\n# rack 1\r\nno: {address: fd00::1, devices: 4}\r\n02: 10.0.0.2\r\n", encoding=encoding)
     assert [node["name"] for node in result.json["nodes"]] == ["no", "02"] and result.json["batch"]["ranks"] == 8
     assert as_a_rank_gets_it(result.json["nodes"][1]["command"])[0].master_addr == "[fd00::1]"
@@ -115,7 +115,7 @@ def test_bad_options_print_no_command(render, words, settings, code):
     assert (result.status, result.error["code"]) == (2, code)
 
 
-def test_one_host_may_be_loopback_and_one_rank_a_node_is_noted(render):
+def test_one_host_may_be_loopback_and_one_rank_per_node_is_noted(render):
     assert render("here: 127.0.0.1").codes() == ["one-rank-a-node"]
     assert render(nproc_per_node=1).codes() == []
 
@@ -146,7 +146,7 @@ def test_a_flat_arguments_file_becomes_flags_that_mean_the_same(render, tmp_path
         assert (result.error["code"], result.error["line"]) == (code, 2) and "secret" not in result.stderr
 
 
-def test_the_sbatch_file_starts_one_task_a_device(render, tmp_path):
+def test_the_sbatch_file_starts_one_task_per_device(render, tmp_path):
     words = [*RUN, "--run_name", "my $$run\n#SBATCH --x"]
     text = render(TWO, "--sbatch", nproc_per_node=8, settings=words).json["sbatch"]
     assert [line.removeprefix("#SBATCH --") for line in text.splitlines() if line.startswith("#SBATCH")] == [
@@ -189,11 +189,11 @@ def test_a_task_of_srun_is_a_rank():
 @pytest.mark.parametrize(
     "variables", [BATCH_SHELL, TASK | {"SLURM_PTY_PORT": "1"}, TASK | {"SLURM_STEP_NUM_TASKS": "1"}]
 )
-def test_a_shell_or_a_lone_task_is_no_rank(variables):
+def test_a_shell_or_a_lone_task_is_not_a_rank(variables):
     assert slurm_rank(variables) == {}
 
 
-def test_under_srun_the_settings_see_the_whole_step_unless_torchrun_is_between(monkeypatch):
+def test_under_srun_every_task_is_a_rank_unless_torchrun_starts_the_ranks(monkeypatch):
     for own, ranks in (({}, 8), ({"WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8", "LOCAL_RANK": "0"}, 16)):
         monkeypatch.setattr(os, "environ", TASK | {"MASTER_ADDR": "127.0.0.1"} | own)
         adopt_scheduler()

@@ -1,4 +1,4 @@
-"""Real torchrun and real Ray, held against one process."""
+"""Real torchrun and real Ray, compared with a run in one process."""
 
 import os
 import secrets
@@ -39,7 +39,7 @@ os.fsync = fsync
 
 @pytest.fixture(scope="module")
 def settings(tiny, mixed):
-    """Two prompts a step only when there are two ranks."""
+    """These settings make two prompts per step only when there are two ranks."""
     return {
         "model_name_or_path": tiny("qwen2_5_vl"),
         "data_file_paths": mixed,
@@ -123,7 +123,7 @@ def test_the_launcher_waits_for_a_slow_save_after_a_hang_up(machine, settings):
     assert [path.name for path in machine.home.glob("run/checkpoint-*")] == [f"checkpoint-{steps}"]
 
 
-def test_bad_input_is_the_ranks_own_finding(machine, settings):
+def test_bad_input_on_the_ranks_is_reported_once_as_their_finding(machine, settings):
     result = train(machine, **settings | {"reward_funcs": "absent.py"}, nproc_per_node=2, nnodes=2).result()
     assert (result.status, result.codes()) == (2, ["fewer-ranks", "file-missing"])
     assert result.stderr.count("[file-missing]") == 1 and "Traceback" not in result.stderr
@@ -206,7 +206,7 @@ def test_a_ray_cluster_ships_the_reward_and_resumes_after_losing_a_worker(settin
 
 
 def test_a_local_ray_cluster_stays_on_loopback_and_leaves_nothing(machine, settings):
-    # An address that Ray would take for the node's own, on a wire that leads nowhere.
+    # An address that Ray would choose as the node's address, on an interface that is connected to nothing.
     wire = "ip link add w0 type veth peer name w1; ip address add 10.77.0.1/24 dev w0; ip link set w0 up"
     assert machine.start("sh", "-ec", wire).wait() == 0
     (machine.home / "slow.py").write_text("import time\nopen('loading', 'w')\ntime.sleep(9999)")

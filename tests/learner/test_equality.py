@@ -1,4 +1,4 @@
-"""The fast path against transformers' own forward pass, on rows of no, one and two images."""
+"""The fast path against transformers' own forward pass, on rows with zero, one and two images."""
 
 import copy
 
@@ -19,15 +19,15 @@ MODES = {
 }
 
 
-def twin_of(parts, folder):
+def unmodified_copy(parts, folder):
     """An unmodified model with the policy's weights."""
-    twin = load_unmodified(folder)
+    plain_model = load_unmodified(folder)
     if parts.policy.lora:
-        get_peft_model(twin, copy.deepcopy(parts.policy.lora.peft_config["default"]))
-    twin.load_state_dict(parts.policy.model.state_dict())
-    for name, weight in twin.named_parameters():
+        get_peft_model(plain_model, copy.deepcopy(parts.policy.lora.peft_config["default"]))
+    plain_model.load_state_dict(parts.policy.model.state_dict())
+    for name, weight in plain_model.named_parameters():
         weight.requires_grad_(name in parts.policy.trainable())
-    return twin.eval()
+    return plain_model.eval()
 
 
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["", "checkpointing"])
@@ -41,13 +41,15 @@ def test_loss_and_gradients_equal_an_unmodified_forward_pass(tiny, mixed, family
     assert {1, 12} < {len(c.token_ids) for group in groups for c in group.completions}
     losses, gradients = parts.gradients(groups)
 
-    twin, processor = twin_of(parts, tiny(family)), hf.AutoProcessor.from_pretrained(tiny(family))
-    expected = plain_loss(twin, load_unmodified(tiny(family)), processor, groups, beta=0.3, temperature=0.7)
+    plain_model, processor = unmodified_copy(parts, tiny(family)), hf.AutoProcessor.from_pretrained(tiny(family))
+    expected = plain_loss(plain_model, load_unmodified(tiny(family)), processor, groups, beta=0.3, temperature=0.7)
     expected.backward()
 
     assert losses["kl"] > 1e-5
     assert losses["loss"] == pytest.approx(expected.item(), rel=1e-4)
-    assert_same_gradients(gradients, {name: w.grad for name, w in twin.named_parameters() if w.requires_grad})
+    assert_same_gradients(
+        gradients, {name: w.grad for name, w in plain_model.named_parameters() if w.requires_grad}
+    )
     assert parts.policy.trains_vision == (mode in ("trainable vision", "lora on vision too"))
     assert losses["sampler_gap"] < 1e-5
 
@@ -92,9 +94,9 @@ def test_skipping_a_group_without_advantages_keeps_the_gradient(tiny, mixed):
     for completion in groups[1].completions + groups[2].completions:
         completion.advantage = 0.0
     _, gradients = parts.gradients(groups)
-    twin, processor = twin_of(parts, tiny("qwen2_5_vl")), parts.encoder.processor
-    plain_loss(twin, twin, processor, groups, beta=0).backward()
-    assert_same_gradients(gradients, {name: weight.grad for name, weight in twin.named_parameters()})
+    plain_model, processor = unmodified_copy(parts, tiny("qwen2_5_vl")), parts.encoder.processor
+    plain_loss(plain_model, plain_model, processor, groups, beta=0).backward()
+    assert_same_gradients(gradients, {name: weight.grad for name, weight in plain_model.named_parameters()})
 
 
 def test_the_second_step_on_a_rollout_is_clipped_against_the_first(tiny, mixed):
@@ -104,15 +106,15 @@ def test_the_second_step_on_a_rollout_is_clipped_against_the_first(tiny, mixed):
     parts.learner.apply_gradients(1e-4)
     losses, gradients = parts.gradients(groups)
 
-    twin, terms = twin_of(parts, tiny("idefics3")), []
+    plain_model, terms = unmodified_copy(parts, tiny("idefics3")), []
     for group in groups:
         for c in group.completions:
-            logprobs = plain_logprobs(twin, parts.encoder.processor, group.prompt.example, c.token_ids)
+            logprobs = plain_logprobs(plain_model, parts.encoder.processor, group.prompt.example, c.token_ids)
             ratio = (logprobs - torch.tensor(c.old_logprobs)).exp()
             terms.append(-torch.min(ratio * c.advantage, ratio.clamp(0.99, 1.03) * c.advantage).mean())
     torch.stack(terms).mean().backward()
     assert 0 < losses["clip_ratio"] < 1
-    assert_same_gradients(gradients, {name: weight.grad for name, weight in twin.named_parameters()})
+    assert_same_gradients(gradients, {name: weight.grad for name, weight in plain_model.named_parameters()})
 
 
 @pytest.mark.gpu

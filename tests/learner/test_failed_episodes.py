@@ -1,7 +1,8 @@
 import pytest
-from vlm_grpo.learner.weighing import assign_advantages
+from vlm_grpo.config.components import AdvantageConfig
+from vlm_grpo.models.group import Completion, Episode, Group
 from vlm_grpo.rewards.scorer import Score
-from vlm_grpo.rollout.group import Completion, Episode, Group
+from vlm_grpo.training.learner.advantages import assign_advantages
 
 from tests.support.running import settings_of
 
@@ -14,7 +15,9 @@ def advantages(rewards, estimator):
     ]
     for completion, reward in zip(completions, rewards, strict=True):
         completion.episode = Episode(problem="It raised.") if reward is None else None
-    assign_advantages([Group(None, completions, greedy_reward=0.25)], settings_of(adv_estimator=estimator), 0)
+    assign_advantages(
+        [Group(None, completions, greedy_reward=0.25)], AdvantageConfig.of(settings_of(adv_estimator=estimator)), 0
+    )
     return [completion.advantage for completion in completions]
 
 

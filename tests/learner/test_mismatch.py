@@ -1,11 +1,12 @@
-"""What narrows, or corrects for, the gap between sampler and learner."""
+"""Features that reduce the gap between the sampler and the learner, or correct for it."""
 
 import pytest
 import torch
-from vlm_grpo.learner.micro_batches import plan_micro_batches
-from vlm_grpo.learner.weighing import assign_loss_weights
+from vlm_grpo.config.components import AdvantageConfig
+from vlm_grpo.models.group import completions_of
 from vlm_grpo.models.routing import routers_of
-from vlm_grpo.rollout.group import completions_of
+from vlm_grpo.training.learner.advantages import assign_loss_weights
+from vlm_grpo.training.learner.micro_batches import plan_micro_batches
 
 from tests.support.plain_forward import load_unmodified, plain_logprobs
 from tests.support.running import Parts, assert_same_gradients, command
@@ -16,17 +17,20 @@ MOE = ["qwen3_vl_moe", "qwen3_5_moe"]
 @pytest.mark.parametrize("family", MOE)
 def test_replay_changes_nothing_when_the_routers_agree(tiny, mixed, family):
     values = {"gradient_checkpointing": True, "per_device_train_batch_size": 7, "sampling_batch_size": 8}
-    replayed, free = (Parts(tiny(family), mixed, routing_replay=on, **values).disturb() for on in (True, False))
-    (losses, gradients), (expected_losses, expected) = (
-        parts.gradients(parts.sample()) for parts in (replayed, free)
+    replayed, not_replayed = (
+        Parts(tiny(family), mixed, routing_replay=on, **values).disturb() for on in (True, False)
     )
-    assert losses["kl"] == pytest.approx(expected_losses["kl"], rel=1e-4)  # so the reference routes by itself
+    (losses, gradients), (expected_losses, expected) = (
+        parts.gradients(parts.sample()) for parts in (replayed, not_replayed)
+    )
+    # shows that the reference chooses its own experts
+    assert losses["kl"] == pytest.approx(expected_losses["kl"], rel=1e-4)
     assert_same_gradients(gradients, expected)
     assert all(gradient.any() for name, gradient in gradients.items() if name.endswith("mlp.gate.weight"))
 
 
 @pytest.mark.parametrize("family", MOE)
-def test_replay_holds_the_learner_to_the_samplers_experts(tiny, mixed, family):
+def test_replay_makes_the_learner_use_the_samplers_experts(tiny, mixed, family):
     def choose_the_worst(_router, _inputs, output):
         scores, experts = output[0].topk(2, largest=False)
         return output[0], scores.softmax(-1), experts
@@ -62,14 +66,14 @@ def test_an_fp32_head_follows_its_tied_weight(tiny, mixed, share_prompt):
         torch.testing.assert_close(head(states), states.float() @ head.weight.float().T)
 
 
-def test_rejected_tokens_leave_the_loss_the_kl_and_the_token_count(tiny, mixed):
+def test_rejected_tokens_are_left_out_of_the_loss_the_kl_and_the_token_count(tiny, mixed):
     values = {"rollout_is_threshold": [1.5, 0.5], "rollout_is_mode": "both", "rollout_is_mask_threshold": [3, 0.5]}
     parts = Parts(tiny("idefics3"), mixed, loss_avg_mode="token", kl_penalty="kl", beta=0.3, **values)
     groups, ratios = parts.sample(), torch.tensor([1.0, 2.0, 4.0, 0.8] * 3)
     for c in completions_of(groups):
         c.sampler_logprobs = (torch.tensor(c.sampler_logprobs) - ratios[: len(c.token_ids)].log()).tolist()
     parts.learner.score_with_old_policy(groups)
-    assert 0 < assign_loss_weights(groups, parts.settings)["rollout_is/masked_fraction"] < 0.3
+    assert 0 < assign_loss_weights(groups, AdvantageConfig.of(parts.settings))["rollout_is/masked_fraction"] < 0.3
     _, gradients = parts.gradients(groups)
 
     model, terms = load_unmodified(tiny("idefics3")), []

@@ -1,15 +1,16 @@
 import pytest
 import torch
-from vlm_grpo.findings import InputError
-from vlm_grpo.learner.optimizer import Optimizer
-from vlm_grpo.learner.schedule import learning_rate_schedule
+from vlm_grpo.config.components import OptimizerConfig, ScheduleConfig
+from vlm_grpo.core.findings import InputError
+from vlm_grpo.distributed.optimizer import Optimizer
+from vlm_grpo.training.learner.schedule import learning_rate_schedule
 
 from tests.support.running import settings_of
 
 
 def test_small_updates_add_up_under_bf16():
     weight = torch.nn.Parameter(torch.ones(4, 4, dtype=torch.bfloat16))
-    optimizer = Optimizer({"w": weight}, settings_of())
+    optimizer = Optimizer({"w": weight}, OptimizerConfig.of(settings_of()))
     for _ in range(100):
         weight.sum().backward()
         assert optimizer.step(1e-4).share_changed == 1
@@ -22,7 +23,7 @@ def test_steps_equal_clipped_adamw_without_decay_on_biases():
     ours, theirs = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
     theirs.load_state_dict(ours.state_dict())
     settings = settings_of(weight_decay=0.1, adam_beta1=0.8, adam_beta2=0.9, adam_epsilon=0.01, max_grad_norm=0.5)
-    optimizer = Optimizer(dict(ours.named_parameters()), settings)
+    optimizer = Optimizer(dict(ours.named_parameters()), OptimizerConfig.of(settings))
     groups = [{"params": [theirs.weight], "weight_decay": 0.1}, {"params": [theirs.bias], "weight_decay": 0}]
     adam = torch.optim.AdamW(groups, lr=0.1, betas=(0.8, 0.9), eps=0.01)
     for inputs in torch.randn(3, 5, 3):
@@ -37,7 +38,7 @@ def test_steps_equal_clipped_adamw_without_decay_on_biases():
 
 def test_a_non_finite_gradient_changes_nothing_and_is_named():
     weights = {name: torch.nn.Parameter(torch.ones(2)) for name in "ab"}
-    optimizer = Optimizer(weights, settings_of())
+    optimizer = Optimizer(weights, OptimizerConfig.of(settings_of()))
     (weights["a"].sum() + weights["b"].sum() * torch.inf).backward()
     update = optimizer.step(0.1)
     assert update.skipped and update.non_finite == ("b",)
@@ -58,14 +59,16 @@ def test_a_non_finite_gradient_changes_nothing_and_is_named():
     ],
 )
 def test_schedules(values, rates):
-    schedule = learning_rate_schedule(settings_of(learning_rate=1, **values), total_steps=4)
+    schedule = learning_rate_schedule(ScheduleConfig.of(settings_of(learning_rate=1, **values)), total_steps=4)
     assert [schedule(step) for step in range(4)] == pytest.approx(rates, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["linear", "cosine"])
 def test_a_keyword_that_the_schedule_lacks_is_refused(name):
     with pytest.raises(InputError, match="lr_scheduler_kwargs"):
-        learning_rate_schedule(settings_of(lr_scheduler_type=name, lr_scheduler_kwargs={"min_lr": 0.1}), 4)
+        learning_rate_schedule(
+            ScheduleConfig.of(settings_of(lr_scheduler_type=name, lr_scheduler_kwargs={"min_lr": 0.1})), 4
+        )
 
 
 def test_compensated_bf16_updates_follow_fp32_ones_in_less_memory():
@@ -74,7 +77,9 @@ def test_compensated_bf16_updates_follow_fp32_ones_in_less_memory():
     moves = {}
     for name in ("adamw", "adamw_bf16"):
         weight = torch.nn.Parameter(start.clone())
-        optimizer = Optimizer({"w": weight}, settings_of(optim=name, max_grad_norm=0, weight_decay=0.1))
+        optimizer = Optimizer(
+            {"w": weight}, OptimizerConfig.of(settings_of(optim=name, max_grad_norm=0, weight_decay=0.1))
+        )
         for gradient in gradients:
             (weight * gradient).sum().backward()
             optimizer.step(1e-4)
@@ -91,7 +96,7 @@ def test_offloaded_moments_give_the_same_update(optim):
         torch.manual_seed(0)
         model = torch.nn.Linear(8, 8).bfloat16()
         settings = settings_of(optim=optim, offload_optimizer=offloads, weight_decay=0.1, max_grad_norm=0.1)
-        optimizer = Optimizer(dict(model.named_parameters()), settings)
+        optimizer = Optimizer(dict(model.named_parameters()), OptimizerConfig.of(settings))
         for _ in range(3):
             model(torch.randn(4, 8).bfloat16()).square().sum().backward()
             optimizer.step(0.01)

@@ -1,17 +1,18 @@
-"""A sampler that is not the learner stops the run before its first update."""
+"""If the sampler's log-probs differ from the learner's, the run stops before its first update."""
 
 import math
 
 import pytest
-from vlm_grpo.learner.sampler_check import gap_limit
-from vlm_grpo.rollout.sampler import BuiltinSampler
+from vlm_grpo.config.components import SamplerCheckConfig
+from vlm_grpo.generation.builtin.sampler import BuiltinSampler
+from vlm_grpo.training.learner.sampler_check import gap_limit
 
 from tests.support.running import command, metrics_of, settings_of, succeed
 
 
 @pytest.fixture
 def shift(monkeypatch):
-    """Moves the sampler's log-probs for the prompts that `applies` to."""
+    """Shifts the sampler's log-probs for the prompts where `applies` is true."""
 
     def install(amount, applies=lambda prompt: True):
         sample = BuiltinSampler.sample
@@ -31,7 +32,7 @@ def shift(monkeypatch):
     ("applies", "cause"),
     [(lambda prompt: True, "output heads"), (lambda prompt: prompt.media, "images differently")],
 )
-def test_it_stops_with_the_likely_cause_and_saves_nothing(run, shift, applies, cause):
+def test_a_mismatch_stops_the_run_with_the_likely_cause_and_saves_nothing(run, shift, applies, cause):
     shift(0.05, applies)
     result = command("train", **run | {"prompts_per_step": 6})
     assert (result.status, result.error["code"]) == (1, "sampler-mismatch")
@@ -66,4 +67,6 @@ def test_a_step_with_nothing_to_learn_is_checked(run, shift):
     ],
 )
 def test_the_limit_allows_for_precision_temperature_and_vllms_filters(values, exact, limit):
-    assert gap_limit(settings_of(**{"temperature": 1} | values), exact) == pytest.approx(limit)
+    assert gap_limit(SamplerCheckConfig.of(settings_of(**{"temperature": 1} | values)), exact) == pytest.approx(
+        limit
+    )

@@ -1,4 +1,4 @@
-"""The fast path's promises, as counts of the work done."""
+"""The fast path must not repeat work. These tests count passes and tokens."""
 
 import pytest
 import torch
@@ -50,7 +50,7 @@ def test_the_feature_cache_keeps_to_its_size(tiny, mixed):
     from vlm_grpo.models.features import FeatureStore
 
     parts = Parts(tiny("qwen2_5_vl"), mixed)
-    store = FeatureStore(parts.policy.model, parts.policy.adapter, cache_bytes=2500)
+    store = FeatureStore(parts.policy.runner, cache_bytes=2500)
     for prompt in parts.prompts:
         for media in prompt.media:
             store.get(media)
@@ -72,7 +72,7 @@ def test_each_pass_runs_each_prompt_once_and_no_finished_sequence(tiny, mixed, c
     assert sum(policy) == once
     layer_runs.clear()
     parts.gradients(groups)
-    assert (sum(policy), sum(reference)) == (2 * once, once)  # so there was no pass for old log-probs
+    assert (sum(policy), sum(reference)) == (2 * once, once)  # shows that old log-probs need no extra pass
     assert len(layer_runs) == len(groups) * (2 if checkpointing else 1)
 
 

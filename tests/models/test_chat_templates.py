@@ -1,10 +1,10 @@
-"""Templates that want a message's content as a string, as a list, or as either according to the role."""
+"""Templates that need a message's content as a string, as a list, or in a different form for each role."""
 
 import pytest
+from vlm_grpo.core.findings import InputError
 from vlm_grpo.data.example import Example, Media, Message
-from vlm_grpo.findings import InputError
-from vlm_grpo.model_setup import open_model
 from vlm_grpo.models.encoding import PROBE
+from vlm_grpo.training.model_setup import open_model
 
 from tests.support.running import command, settings_of
 
@@ -35,7 +35,7 @@ def conversation(*messages):
 
 
 @pytest.mark.parametrize("others", [PARTS, PRINTED, JOINED])
-def test_each_role_gets_the_form_that_its_template_shows(encoder_with, others):
+def test_each_role_gets_the_form_that_its_template_renders(encoder_with, others):
     encoder = encoder_with(template(system=others, assistant=others))
     example = conversation(("system", "Be brief."), ("user", Media(b""), "A?"), ("assistant", "B"), ("user", "C?"))
     turns = ["(system)Be brief.", "(user)<|image_pad|>A?", "(assistant)B", "(user)C?", "(assistant)"]
@@ -67,7 +67,7 @@ def test_a_users_own_python_list_stays_in_the_prompt(encoder_with):
 def test_the_contract_names_a_template_that_drops_system_prompts_or_observations(tiny, tmp_path):
     (tmp_path / "chat.jinja").write_text(template(system="", assistant=""))
     result = command("contract", model_name_or_path=tiny("llama"), chat_template=tmp_path / "chat.jinja")
-    assert result.status == 2  # a text model gets strings, over which this template loops
+    assert result.status == 2  # a text model gets strings, but this template loops over the content
 
     (tmp_path / "chat.jinja").write_text(template(user=PRINTED, system="", assistant=""))
     result = command("contract", model_name_or_path=tiny("llama"), chat_template=tmp_path / "chat.jinja")

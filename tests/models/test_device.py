@@ -1,7 +1,8 @@
-"""What a run sets up on CUDA before it loads the model. torch is told that it has a GPU; no tensor goes there."""
+"""What a run sets up on CUDA before it loads the model. The GPU is mocked, and no tensor is moved to it."""
 
 import pytest
 import torch
+from vlm_grpo.config.components import DeviceConfig
 from vlm_grpo.models import device
 
 from tests.support.running import settings_of
@@ -20,7 +21,7 @@ def allocator_settings(monkeypatch):
 
     def place(kind, **values):
         monkeypatch.setattr(device, "choose_device", lambda _: torch.device(kind))
-        device.choose_placement(settings_of(**values), print)
+        device.choose_placement(DeviceConfig.of(settings_of(**values)), print)
         return given
 
     had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
@@ -38,12 +39,12 @@ def test_cuda_gets_expandable_segments(allocator_settings, values):
 @pytest.mark.parametrize(
     ("kind", "values"), [("cpu", {}), ("cuda", {"rollout": "vllm"}), ("cuda", {"use_vllm": True})]
 )
-def test_the_cpu_and_colocated_vllm_do_not(allocator_settings, kind, values):
+def test_the_cpu_and_colocated_vllm_get_no_expandable_segments(allocator_settings, kind, values):
     assert allocator_settings(kind, **values) == []
 
 
 @pytest.mark.parametrize("name", ALLOCATOR_VARIABLES)
-def test_an_allocator_setting_of_the_user_stays(allocator_settings, monkeypatch, name):
+def test_the_users_allocator_setting_is_kept(allocator_settings, monkeypatch, name):
     monkeypatch.setenv(name, "max_split_size_mb:256")
     assert allocator_settings("cuda") == []
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 import transformers as hf
 from PIL import Image
-from vlm_grpo.preflight.scan import ImageSizes
+from vlm_grpo.training.preflight.scan import ImageSizes
 
 from tests.support.rows import picture, row, write_jsonl
 from tests.support.running import Parts, command, succeed
@@ -20,7 +20,7 @@ def test_preflight_measures_what_training_encodes(tiny, mixed, family, max_pixel
     assert measured == [len(prompt) for prompt in parts.prompts]
 
 
-def test_an_overlong_prompt_is_refused_with_its_image_tokens_and_never_cut(run, tmp_path):
+def test_an_overlong_prompt_is_refused_with_its_image_token_count_and_never_truncated(run, tmp_path):
     picture(tmp_path / "large.png", size=(112, 112))
     rows = write_jsonl(tmp_path / "rows.jsonl", [row("Hi"), row("Hi"), row("Hi", image="large.png")])
     run |= {"data_file_paths": rows, "max_prompt_length": 30}
@@ -67,7 +67,7 @@ def test_the_space_after_assistant_colon_is_not_part_of_the_reply(tiny, mixed):
     ("bad", "code"),
     [(row("What is <|image_pad|>?"), "placeholder-in-text"), (row(image="thin.png"), "image-rejected")],
 )
-def test_rows_that_the_model_cannot_take_are_named(run, tmp_path, bad, code):
+def test_a_row_that_the_model_cannot_read_is_reported_with_its_line(run, tmp_path, bad, code):
     picture(tmp_path / "thin.png", size=(900, 2))
     result = command(
         "train", **run | {"data_file_paths": write_jsonl(tmp_path / "rows.jsonl", [row(), row(), bad])}

@@ -4,8 +4,8 @@ import textwrap
 
 import pytest
 import transformers as hf
-from vlm_grpo.models.qwen import GridAdapter
-from vlm_grpo.models.registry import ADAPTERS
+from vlm_grpo.models.families.qwen import GridFamily
+from vlm_grpo.models.families.registry import FAMILIES
 
 from tests.support.rows import read_jsonl, row, write_jsonl
 from tests.support.running import ROOT, Parts, command, succeed
@@ -14,8 +14,8 @@ from tests.support.tiny_models import BUILDERS, QWEN_VL, TEXT_ONLY
 PLAIN = {"qwen3_5", "qwen3_5_moe", "llava", "mistral", "gemma2"}
 
 
-def test_every_adapter_has_a_tiny_model():
-    assert ADAPTERS.keys() <= BUILDERS.keys()
+def test_every_family_has_a_tiny_model():
+    assert FAMILIES.keys() <= BUILDERS.keys()
 
 
 @pytest.mark.parametrize("family", BUILDERS)
@@ -55,18 +55,18 @@ def test_parts_freeze_separately_and_are_counted(run, tiny, family, frozen):
 
 
 @pytest.mark.parametrize("family", [*QWEN_VL, "glm4v"])
-def test_row_35_pixel_limits_reach_every_grid_processor(tiny, mixed, family):
+def test_pixel_limits_reach_every_grid_processor(tiny, mixed, family):
     encoder = Parts(tiny(family), mixed, min_pixels=130**2, max_pixels=200**2).encoder
     (large, _), (small, _) = (encoder.image_cost((side, side)).resized for side in (1000, 20))
     assert 200 - 32 < large <= 200 and 130 <= small < 130 + 32
 
 
-def test_row_35_a_processor_that_ignores_the_limit_is_caught(run, monkeypatch):
-    monkeypatch.setattr(GridAdapter, "limit_pixels", lambda *_: True)
+def test_a_processor_that_ignores_the_limit_is_caught(run, monkeypatch):
+    monkeypatch.setattr(GridFamily, "limit_pixels", lambda *_: True)
     assert command("check", **run, max_pixels=60 * 60).error["code"] == "pixel-limit"
 
 
-def test_row_9_internvl_tiles_follow_max_anyres_num(tiny, mixed, run):
+def test_internvl_tiles_follow_max_anyres_num(tiny, mixed, run):
     def tiles(**values):
         prompts = Parts(tiny("internvl"), mixed, **values).prompts
         return [len(media.inputs["pixel_values"]) for media in prompts[2].media]
@@ -81,24 +81,24 @@ def test_a_text_model_refuses_rows_with_images(run, tiny):
     assert set(result.codes("error")) == {"media-unsupported"} and result.json["rows"] == 1
 
 
-def manual_adapter():
+def family_from_manual():
     page = (ROOT / "sub-skills/model-modules/SKILL.md").read_text()
     return textwrap.dedent(re.search(r"```python\n(.*?)```", page, re.S)[1]).rstrip() + "\n"
 
 
-def test_the_manuals_adapter_puts_a_new_family_on_the_fast_path(run, tiny, tmp_path):
-    (tmp_path / "llava.py").write_text(manual_adapter())
+def test_the_family_class_in_the_manual_puts_a_new_model_on_the_fast_path(run, tiny, tmp_path):
+    (tmp_path / "llava.py").write_text(family_from_manual())
     model = {"model_name_or_path": tiny("llava"), "model_adapter": tmp_path / "llava.py"}
     succeed("contract", **model)
     assert succeed("train", **run | model).codes() == []
 
 
-def test_an_adapter_can_come_from_an_entry_point(run, tiny, tmp_path, monkeypatch):
-    (tmp_path / "my_llava.py").write_text(manual_adapter())
+def test_a_family_can_come_from_an_entry_point(run, tiny, tmp_path, monkeypatch):
+    (tmp_path / "my_llava.py").write_text(family_from_manual())
     (tmp_path / "mine-1.dist-info").mkdir()
     (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
     (tmp_path / "mine-1.dist-info/entry_points.txt").write_text(
-        "[vlm_grpo.adapters]\nllava = my_llava:LlavaAdapter\n"
+        "[vlm_grpo.adapters]\nllava = my_llava:LlavaFamily\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     assert succeed("train", **run | {"model_name_or_path": tiny("llava")}).codes() == []
@@ -118,9 +118,11 @@ def test_an_adapter_can_come_from_an_entry_point(run, tiny, tmp_path, monkeypatc
         ),
     ],
 )
-def test_the_contract_catches_a_wrong_adapter(tiny, tmp_path, family, body, broken):
-    imports = "from vlm_grpo.models.adapter import Adapter\nfrom vlm_grpo.models.registry import ADAPTERS\n"
-    (tmp_path / "wrong.py").write_text(f"{imports}class Wrong(ADAPTERS[{family!r}]):\n    {body}\n")
+def test_the_contract_catches_a_wrong_family_class(tiny, tmp_path, family, body, broken):
+    imports = (
+        "from vlm_grpo.models.adapter import Adapter\nfrom vlm_grpo.models.families.registry import FAMILIES\n"
+    )
+    (tmp_path / "wrong.py").write_text(f"{imports}class Wrong(FAMILIES[{family!r}]):\n    {body}\n")
     result = command("contract", model_name_or_path=tiny(family), model_adapter=f"{tmp_path / 'wrong.py'}:Wrong")
     assert result.status == 1 and broken in [c["name"] for c in result.json["clauses"] if not c["holds"]]
 

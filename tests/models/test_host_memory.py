@@ -1,11 +1,11 @@
-"""What saves the host's memory and time changes no number."""
+"""The optimizations of host memory do not change any result."""
 
 import shutil
 
 import pytest
 import torch
-from vlm_grpo import model_setup
-from vlm_grpo.models import host_heap
+from vlm_grpo.models.cpu import host_heap
+from vlm_grpo.training import model_setup
 
 from tests.support.plain_forward import load_unmodified
 from tests.support.running import Parts, assert_same_weights, succeed
@@ -27,7 +27,7 @@ def reference_dtypes(parts):
 def test_a_reference_stored_in_bf16_gives_the_very_same_logprobs(tiny, mixed, tmp_path, monkeypatch, family):
     folder = rounded_to_bf16(tiny(family), tmp_path / "model")
     narrow = Parts(folder, mixed)
-    monkeypatch.setattr(model_setup, "store_narrowly", lambda *_: None)
+    monkeypatch.setattr(model_setup, "store_in_bf16", lambda *_: None)
     wide = Parts(folder, mixed)
     assert torch.bfloat16 in reference_dtypes(narrow) - reference_dtypes(wide)
     groups = wide.sample([0, 2])
@@ -36,13 +36,13 @@ def test_a_reference_stored_in_bf16_gives_the_very_same_logprobs(tiny, mixed, tm
     )
 
 
-def test_a_reference_that_would_lose_digits_or_will_move_stays_in_fp32(tiny, mixed, tmp_path):
+def test_a_reference_that_would_lose_precision_or_will_be_updated_stays_in_fp32(tiny, mixed, tmp_path):
     assert reference_dtypes(Parts(tiny("idefics3"), mixed)) == {torch.float32}
     moving = Parts(rounded_to_bf16(tiny("idefics3"), tmp_path / "model"), mixed, sync_ref_model=True)
     assert reference_dtypes(moving) == {torch.float32}
 
 
-def test_a_run_on_the_kept_heap_is_the_same_run(run, tmp_path, monkeypatch):
+def test_keeping_freed_memory_does_not_change_the_weights(run, tmp_path, monkeypatch):
     run |= {"max_steps": 3, "per_device_train_batch_size": 2}
     succeed("train", **run | {"output_dir": tmp_path / "plain"})
     moved, move = [], host_heap._move_gradient

@@ -30,13 +30,13 @@ def test_weights_that_would_be_random_are_refused(run, copied, damage):
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json"])
-def test_a_cut_model_file_is_bad_input(run, copied, file):
+def test_a_truncated_model_file_is_bad_input(run, copied, file):
     (copied / file).write_bytes((copied / file).read_bytes()[:200])
     result = command("train", **run)
     assert (result.status, result.error["code"]) == (2, "model-unreadable")
 
 
-def test_code_that_comes_with_a_model_is_not_run_unasked(run, copied, tmp_path):
+def test_remote_code_does_not_run_by_default(run, copied, tmp_path):
     (copied / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (copied / "config.json").write_text(
         json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}})
@@ -52,7 +52,7 @@ def test_a_generation_config_that_transformers_would_not_save_survives(run, copi
     assert (saved["top_k"], saved["eos_token_id"]) == (1, [200, 201])
 
 
-def test_training_from_a_lora_folder_starts_from_and_refers_to_that_adapter(run, mixed):
+def test_training_from_a_lora_folder_uses_the_merged_model_as_the_reference(run, mixed):
     succeed("train", **run | {"learning_rate": 0.05}, use_peft=True)
     parts = Parts(run["output_dir"] / "checkpoint-2", mixed, use_peft=True)
     merged, base = Parts(run["output_dir"], mixed), Parts(run["model_name_or_path"], mixed)
@@ -69,7 +69,7 @@ def test_training_from_a_lora_folder_starts_from_and_refers_to_that_adapter(run,
 def test_lora_targets(tiny, mixed, run):
     def adapted(**values):
         policy = Parts(tiny("idefics3"), mixed, use_peft=True, lora_target_modules="q_proj", **values).policy
-        return {policy.adapter.part_of(name) for name in policy.trainable()}
+        return {policy.family.part_of(name) for name in policy.trainable()}
 
     assert adapted() == {"tower", "language"}
     assert adapted(freeze_vision_modules=True) == {"language"}
@@ -81,7 +81,7 @@ def test_flash_attention_falls_back_with_a_note(run):
     assert load_unmodified(run["output_dir"]).config.get_text_config()._attn_implementation == "sdpa"
 
 
-def test_an_adapter_on_a_tied_head_leaves_the_embeddings_alone(run, copied, mixed, tmp_path):
+def test_an_adapter_on_a_tied_head_does_not_change_the_embeddings(run, copied, mixed, tmp_path):
     from peft import LoraConfig, get_peft_model
 
     model = load_unmodified(copied)

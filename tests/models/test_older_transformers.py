@@ -1,4 +1,4 @@
-"""The `vllm` extra installs an older transformers than a plain install does. The families must work on both."""
+"""The `vllm` extra installs an older transformers than a plain install does. The families must work with both."""
 
 import pytest
 

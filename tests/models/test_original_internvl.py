@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from vlm_grpo.data.example import Example, Media, Message
-from vlm_grpo.model_setup import open_model
 from vlm_grpo.models.encoding import PROBE
+from vlm_grpo.training.model_setup import open_model
 
 from tests.support.published_layouts import edit_json, original_internvl_tensors, published_tensors, write_weights
 from tests.support.running import assert_same_weights, command, metrics_of, settings_of, succeed, weights_of
@@ -75,7 +75,7 @@ def test_the_export_is_the_same_model_in_the_hf_format(original, tmp_path, trust
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_it_trains_and_resumes_as_its_export_does(original, run, tmp_path, lora):
+def test_an_original_checkpoint_trains_and_resumes_as_its_export_does(original, run, tmp_path, lora):
     succeed("checkpoint", "export", original[0], output_dir=tmp_path / "converted")
     run |= {"use_peft": lora, "lr_scheduler_type": "constant", "prompts_per_step": 6}
     succeed("train", **run | {"model_name_or_path": tmp_path / "converted", "output_dir": tmp_path / "twin"})
@@ -88,7 +88,7 @@ def test_it_trains_and_resumes_as_its_export_does(original, run, tmp_path, lora)
     torch.testing.assert_close(weights_of(tmp_path / "out"), weights_of(run["output_dir"]))
 
 
-def test_an_adapter_of_vlm_r1_is_merged_whole(original, run, tmp_path):
+def test_an_adapter_of_vlm_r1_is_merged_completely(original, run, tmp_path):
     (folder, tensors), adapter = original, tmp_path / "adapter"
     modules = {"language_model.model.layers.0.self_attn.q_proj": None, "mlp1.3": "multi_modal_projector.linear_2"}
     factors = {"A": torch.ones(2, 64), "B": torch.full((64, 2), 0.01)}

@@ -1,13 +1,11 @@
-"""From sampled tokens to the text that is graded, for models whose tags are tokens of their own."""
+"""Decoding sampled tokens to the text that is graded, for models in which each tag is a single token."""
 
 import shutil
 
 import pytest
 from transformers import AutoModelForImageTextToText, AutoProcessor
-from vlm_grpo.model_setup import open_model
-from vlm_grpo.rollout.drawing import Request
-from vlm_grpo.rollout.engine_sampler import EngineSampler
-from vlm_grpo.rollout.turns import Turn
+from vlm_grpo.generation.sampler import Request, SampledTurn, TurnSampler
+from vlm_grpo.training.model_setup import open_model
 
 from tests.support.published_layouts import edit_json
 from tests.support.rows import row, write_jsonl
@@ -18,7 +16,7 @@ TAGS = ["<think>", "</think>", "<answer>", "</answer>", "</tool_call>", "<|begin
 
 @pytest.fixture
 def glm_ending_at(tiny, tmp_path):
-    """GLM with ordinary added tokens for its tags, as published. One of them also ends a reply."""
+    """GLM with ordinary added tokens for its tags, as published. One tag is also an end token."""
 
     def make(end):
         folder = shutil.copytree(tiny("glm4v"), tmp_path / "model")
@@ -43,9 +41,9 @@ def test_an_end_token_that_closes_a_tag_stays_in_the_reply(glm_ending_at, mixed,
 
     class Replay:
         def generate(self, _contexts):
-            return [[Turn(one.token_ids, one.sampler_logprobs, True) for one in ended]]
+            return [[SampledTurn(one.token_ids, one.sampler_logprobs, True) for one in ended]]
 
-    (group,) = EngineSampler(Replay(), parts.encoder, parts.settings).sample([Request(parts.prompts[0], 1, ())], 0)
+    (group,) = TurnSampler(Replay(), parts.encoder).sample([Request(parts.prompts[0], 1, ())], 0)
     assert [one.text for one in group.completions] == [one.text for one in ended]
 
 
@@ -70,7 +68,7 @@ def test_an_ordinary_token_that_ends_replies_gets_a_warning(tiny, tmp_path):
     assert result.status == 0 and "reward-unreachable" in result.codes("warning")
 
 
-def test_gemma_4s_thinking_channel_reads_as_think_tags(tiny):
+def test_gemma_4s_thinking_channel_is_decoded_as_think_tags(tiny):
     encoder = open_model(settings_of(model_name_or_path=tiny("gemma4")))[1]
     tokens = encoder.tokenizer.encode("<|channel>thought\nA or B<channel|>B<turn|>")
     assert encoder.reply_text(tokens) == "<think>thought\nA or B</think>B"

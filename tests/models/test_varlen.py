@@ -1,4 +1,7 @@
-"""The GPU's attention. On the CPU a plain kernel takes the fused ones' place, behind the same indices."""
+"""Variable-length attention.
+
+On the CPU, a plain kernel replaces the fused GPU kernels and uses the same indices.
+"""
 
 import copy
 import importlib.util
@@ -9,7 +12,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from vlm_grpo.models import device
-from vlm_grpo.models.varlen import attend_shared_prompts, shared_prompt_spans
+from vlm_grpo.models.varlen import attend_shared_prompts, has_windowed_attention, shared_prompt_spans
 from vlm_grpo.models.varlen_kernels import (
     choose_kernel,
     flash_attn_kernel,
@@ -17,7 +20,6 @@ from vlm_grpo.models.varlen_kernels import (
     plain_kernel,
     torch_kernel,
 )
-from vlm_grpo.models.windows import has_windowed_attention
 
 from tests.support.episodes import GAMES, play
 from tests.support.running import Parts, assert_same_gradients
@@ -38,16 +40,16 @@ def with_kernel(monkeypatch):
     return make
 
 
-def test_the_sequences_of_a_row():
-    spans, places = shared_prompt_spans([(3, [2, 1]), (1, []), (2, [1])], CPU)
+def test_the_spans_and_key_indices_of_a_packed_row():
+    spans, key_indices = shared_prompt_spans([(3, [2, 1]), (1, []), (2, [1])], CPU)
     assert spans.query_starts.tolist() == [0, 3, 5, 6, 7, 9, 10]
     assert spans.key_starts.tolist() == [0, 3, 8, 12, 13, 15, 18]
-    assert places.tolist() == [0, 1, 2, 0, 1, 2, 3, 4, 0, 1, 2, 5, 6, 7, 8, 7, 8, 9]
+    assert key_indices.tolist() == [0, 1, 2, 0, 1, 2, 3, 4, 0, 1, 2, 5, 6, 7, 8, 7, 8, 9]
     assert (spans.longest_query, spans.longest_key, spans.key_starts.dtype) == (3, 5, torch.int32)
 
 
 @pytest.mark.parametrize(("family", "checkpointing"), [("qwen2_5_vl", True), ("idefics3", False)])
-def test_one_call_a_layer_gives_the_same_samples_and_gradients(tiny, mixed, with_kernel, family, checkpointing):
+def test_one_call_per_layer_gives_the_same_samples_and_gradients(tiny, mixed, with_kernel, family, checkpointing):
     calls = []
 
     def kernel(query, key, value, spans, scale):
@@ -66,7 +68,8 @@ def test_one_call_a_layer_gives_the_same_samples_and_gradients(tiny, mixed, with
     (losses, gradients), (expected_losses, expected_gradients) = ours.gradients(groups), plain.gradients(expected)
     assert losses["kl"] == pytest.approx(expected_losses["kl"], rel=1e-3)
     assert_same_gradients(gradients, expected_gradients)
-    assert calls.count(True) == 2 * (3 + checkpointing)  # layers, in prefill, the reference and the update
+    # Two layers, each in the prefill, the reference pass and the update.
+    assert calls.count(True) == 2 * (3 + checkpointing)
     assert (False in calls) == has_windowed_attention(ours.learner.reference.model) == (family == "qwen2_5_vl")
 
 
@@ -78,12 +81,12 @@ def test_episodes_give_the_same_logprobs(tiny, with_kernel):
         assert row == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_kernel_that_the_settings_name_stays_in_the_tower(tiny, mixed, with_kernel):
+def test_the_tower_keeps_an_explicit_attn_implementation(tiny, mixed, with_kernel):
     parts = with_kernel(plain_kernel, tiny("qwen2_5_vl"), mixed, attn_implementation="eager")
     assert not has_windowed_attention(parts.policy.model) and parts.policy.varlen is plain_kernel
 
 
-def test_a_kernel_is_tried_before_it_is_trusted():
+def test_a_kernel_with_wrong_results_is_rejected():
     def unmasked(query, key, value, spans, scale):
         return plain_kernel(query, key, value, replace(spans, causal=False), scale)
 
@@ -105,18 +108,21 @@ def test_where_no_kernel_works_a_note_says_why():
     assert "flash-attn: " in notes[0].message and "torch: " in notes[0].message
 
 
-def test_torch_takes_the_call_with_shapes_alone():
+def test_torchs_kernel_accepts_the_call_on_fake_tensors():
     with FakeTensorMode():
-        spans, places = shared_prompt_spans([(30, [4, 9])], CPU)
+        spans, key_indices = shared_prompt_spans([(30, [4, 9])], CPU)
         query, key = (torch.empty(1, heads, 43, 16, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2))
-        output = attend_shared_prompts(torch_kernel, spans, places, query, key, key, 0.25)
+        output = attend_shared_prompts(torch_kernel, spans, key_indices, query, key, key, 0.25)
         output.sum().backward()
     assert (output.shape, key.grad.shape) == ((1, 43, 4, 16), key.shape)
 
 
 @pytest.mark.parametrize(("causal", "kv_heads"), [(True, 2), (False, 4)])
 def test_torchs_kernel_is_flash_attention_forward_and_backward(causal, kv_heads):
-    """`varlen_attn` would choose for itself: in torch 2.14, cuDNN for a long window on an H100."""
+    """`varlen_attn` would choose the backend itself.
+
+    In torch 2.14, it chooses cuDNN for a long window on an H100.
+    """
     calls = {}
 
     class Recording(TorchDispatchMode):
@@ -167,7 +173,7 @@ def test_each_fused_kernel_agrees_with_sdpa(tiny, mixed, with_kernel, kernel):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("bf16", [False, True])
-def test_sdpa_never_falls_back_on_a_matrix_of_scores(tiny, mixed, with_kernel, bf16):
+def test_sdpa_never_builds_the_full_score_matrix(tiny, mixed, with_kernel, bf16):
     parts = with_kernel(None, tiny("qwen2_5_vl"), mixed, use_cpu=False, bf16=bf16)
     backends = torch.nn.attention.SDPBackend
     with torch.nn.attention.sdpa_kernel([backends.FLASH_ATTENTION, backends.EFFICIENT_ATTENTION]):

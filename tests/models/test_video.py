@@ -18,7 +18,7 @@ def videos(tmp_path):
 @pytest.mark.parametrize("family", QWEN_VL)
 def test_video_on_the_fast_path_equals_the_plain_one(tiny, videos, run, family):
     fast, plain = (Parts(tiny(family), videos, share_prompt=share, beta=0) for share in (True, False))
-    assert fast.prompts[0].inputs["video_grid_thw"][0, 0] == 4  # 4 s at 2 frames a second, in pairs
+    assert fast.prompts[0].inputs["video_grid_thw"][0, 0] == 4  # 4 s at 2 frames per second, in pairs
     losses, gradients = fast.gradients(fast.sample())
     assert losses["sampler_gap"] < 1e-5
     assert_same_gradients(gradients, plain.gradients(plain.sample())[1])
@@ -61,7 +61,7 @@ def test_a_video_decodes_in_a_fork_of_a_process_that_has_decoded_one(videos, tmp
     assert frames() == in_child_process(frames)
 
 
-def test_broken_videos_and_models_without_video_are_named(run, videos, tiny, tmp_path):
+def test_broken_videos_and_models_without_video_support_are_reported(run, videos, tiny, tmp_path):
     run |= {"data_file_paths": videos, "prompts_per_step": 1}
     assert command("check", **run | {"model_name_or_path": tiny("idefics3")}).codes() == ["media-unsupported"] * 2
     (tmp_path / "short.mp4").write_bytes(b"cut")

@@ -9,8 +9,8 @@ import sys
 import pytest
 import torch
 from PIL import Image
+from vlm_grpo.generation.builtin.sampler import BuiltinSampler
 from vlm_grpo.models.adapter import Adapter
-from vlm_grpo.rollout.sampler import BuiltinSampler
 
 from tests.support.rows import picture, read_jsonl, row, write_jsonl
 from tests.support.running import REWARDS, command, flags, succeed
@@ -39,7 +39,7 @@ def check(tiny, tmp_path):
 
 
 def ending_only_on_special_tokens(model, tmp_path):
-    """A tiny model also ends its replies on a space, of which `check` rightly warns."""
+    """A tiny model also ends its replies on a space, and `check` would correctly warn about that."""
     copy = shutil.copytree(model, tmp_path / "model")
     config = json.loads((copy / "generation_config.json").read_text())
     (copy / "generation_config.json").write_text(json.dumps(config | {"eos_token_id": None}))
@@ -72,7 +72,7 @@ def test_one_check_reports_every_stages_errors_and_the_usable_rows(check):
     assert (result.status, result.json["rows"], result.json["bad_rows"]) == (2, 1, 3)
 
 
-def test_rows_5_and_6_the_limit_counts_image_tokens_and_the_suggested_pixels_fit(check):
+def test_the_prompt_limit_counts_image_tokens_and_the_suggested_pixels_fit(check):
     values = {"max_prompt_length": 30, "question_template": "{Question}", "reward_funcs": "accuracy"}
     rows = [row("Hi"), row("Hi", image="a.png")]
     error = check(rows, **values).error
@@ -83,25 +83,23 @@ def test_rows_5_and_6_the_limit_counts_image_tokens_and_the_suggested_pixels_fit
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
-def test_row_7_a_truncated_image_is_found_and_skipped_only_on_request(check, tmp_path, suffix):
-    whole = picture(tmp_path / f"cut.{suffix}", size=(300, 300)).read_bytes()
-    (tmp_path / f"cut.{suffix}").write_bytes(whole[: len(whole) * 4 // 5])
+def test_a_truncated_image_is_found_and_skipped_only_on_request(check, tmp_path, suffix):
+    complete = picture(tmp_path / f"cut.{suffix}", size=(300, 300)).read_bytes()
+    (tmp_path / f"cut.{suffix}").write_bytes(complete[: len(complete) * 4 // 5])
     rows = [row(), row(image=f"cut.{suffix}")]
     assert (error := check(rows, family=None).error)["code"] == "image-broken" and error["line"] == 2
     assert check(rows, family=None, skip_bad_rows=True).codes("warning") == ["image-broken", "rows-skipped"]
 
 
 @pytest.mark.parametrize("family", [family for family in BUILDERS if family not in TEXT_ONLY])
-def test_the_ideal_box_earns_full_marks_through_each_familys_template(check, tiny, tmp_path, family):
+def test_the_ideal_box_earns_the_full_reward_through_each_familys_template(check, tiny, tmp_path, family):
     model = ending_only_on_special_tokens(tiny(family), tmp_path)
     result = check([boxed([64, 48, 321, 243]), boxed([5, 5, 6, 6])], model=model, **REC)
     assert result.status == 0 and not result.codes("warning")
 
 
 @pytest.mark.parametrize(("family", "frame"), [("qwen2_5_vl", "resized"), ("qwen3_vl", "norm1000")])
-def test_rows_10_and_11_training_reads_replies_in_the_familys_frame(
-    run, tiny, tmp_path, monkeypatch, family, frame
-):
+def test_training_reads_replies_in_the_familys_frame(run, tiny, tmp_path, monkeypatch, family, frame):
     picture(tmp_path / "a.png", size=(640, 480))
     answers = {"resized": [0, 0, 56, 42], "norm1000": [0, 0, 500, 500]}  # the input is 112x84
     reply_with(monkeypatch, f"<think>a</think><answer>{{'bbox_2d': {answers[frame]}}}</answer>")
@@ -130,7 +128,7 @@ def reply_with(monkeypatch, text):
     monkeypatch.setattr(BuiltinSampler, "sample", sample_and_rewrite)
 
 
-def test_row_11_a_rehearsal_names_the_frame_that_fits_the_replies(check, monkeypatch):
+def test_a_rehearsal_names_the_frame_that_fits_the_replies(check, monkeypatch):
     reply_with(monkeypatch, "<answer>[0, 0, 500, 500]</answer>")
     rows, values = [boxed([0, 0, 320, 240])], {"reward_method": "iou", "max_completion_length": 4}
     result = check(rows, "--rehearse", **values)
@@ -149,14 +147,14 @@ def test_labels_in_an_undeclared_frame_are_reported_even_when_rows_may_be_skippe
     )
 
 
-def test_0_to_1000_labels_on_large_images_fit_as_pixels_but_look_wrong(check, tmp_path):
+def test_0_to_1000_labels_on_large_images_get_a_finding_although_they_are_valid_pixels(check, tmp_path):
     picture(tmp_path / "large.png", size=(1920, 1080))
     rows = [boxed([100, 100, 900, 950], "large.png")] * 3
     assert check(rows, family=None, **REC).codes() == ["box-frame"]
     assert check(rows, family=None, box_frame="pixels", **REC).codes() == []
 
 
-def test_row_12_a_prefilled_think_tag_keeps_the_format_reward_reachable(check, monkeypatch):
+def test_a_prefilled_think_tag_keeps_the_format_reward_reachable(check, monkeypatch):
     for kwargs in ({}, {"enable_thinking": False}):
         assert check([row()], family="qwen3_5", chat_template_kwargs=kwargs).status == 0
     monkeypatch.setattr(
@@ -165,30 +163,32 @@ def test_row_12_a_prefilled_think_tag_keeps_the_format_reward_reachable(check, m
     assert check([row()], family="qwen3_5").error["code"] == "reward-unreachable"
 
 
-def test_row_13_a_model_that_never_writes_the_tags(check):
+def test_a_rehearsal_warns_when_the_model_never_writes_the_tags(check):
     result = check(
         [row(image="a.png")], "--rehearse", reward_method="mcq", reward_funcs="format", max_completion_length=4
     )
     assert {"low-parse-rate", "no-signal", "answer-too-long"} <= set(result.codes("warning"))
 
 
-def test_row_14_several_boxes_are_refused_for_a_single_box_reward(check):
+def test_several_boxes_are_refused_for_a_single_box_reward(check):
     error = check([boxed([[0, 0, 9, 9], [10, 10, 20, 20]])], family=None, **REC).error
     assert error["code"] == "label-unusable" and "odLength" in error["fix"]
 
 
-def test_row_38_the_forecast_counts_logits_and_names_what_to_change(check):
-    def forecast(**values):
+def test_the_memory_estimate_counts_logits_and_names_what_to_change(check):
+    def estimate(**values):
         return check(
             [row(image="a.png")], max_completion_length=1024, num_generations=64, prompts_per_step=1, **values
         )
 
-    whole, chunked = (forecast(logprob_chunk_size=size).json["memory"] for size in (65536, 512))
-    assert whole["logits_gb"] == pytest.approx(65536 * 263 * 16 / 1e9, abs=1e-3) and chunked["logits_gb"] < 0.01
-    tight = forecast(logprob_chunk_size=65536, device_memory_gb=1.3)
+    unchunked, chunked = (estimate(logprob_chunk_size=size).json["memory"] for size in (65536, 512))
+    assert (
+        unchunked["logits_gb"] == pytest.approx(65536 * 263 * 16 / 1e9, abs=1e-3) and chunked["logits_gb"] < 0.01
+    )
+    tight = estimate(logprob_chunk_size=65536, device_memory_gb=1.3)
     (finding,) = [finding for finding in tight.json["findings"] if finding["code"] == "memory-forecast"]
-    remedy = dict(re.findall(r"--(\w+) (\w+)", finding["fix"]))
-    assert "logprob_chunk_size" in remedy and forecast(device_memory_gb=1.3, **remedy).codes() == []
+    suggested = dict(re.findall(r"--(\w+) (\w+)", finding["fix"]))
+    assert "logprob_chunk_size" in suggested and estimate(device_memory_gb=1.3, **suggested).codes() == []
 
 
 @pytest.mark.parametrize(
@@ -223,7 +223,7 @@ def test_every_methods_ideal_reply_is_reachable(check, method, rewards):
     assert check([row(answer=2)], family="qwen3_5", reward_method=method, reward_funcs=rewards).status == 0
 
 
-def test_a_label_that_its_own_ideal_reply_misses(check):
+def test_a_label_is_an_error_if_its_ideal_reply_misses_the_reward(check):
     error = check([row(answer="{unbalanced")], family=None, reward_funcs="geo3k").error
     assert (error["code"], error["line"]) == ("reward-unreachable", 1)
 
@@ -235,7 +235,7 @@ def test_a_reward_file_is_tried_before_launch(check, tmp_path):
 
 
 @pytest.mark.parametrize("family", [None, "qwen2_5_vl"])
-def test_a_reward_file_that_reads_the_grid_as_a_tensor(check, tmp_path, family):
+def test_a_reward_file_can_read_the_image_grid_as_a_tensor(check, tmp_path, family):
     (tmp_path / "mine.py").write_text(
         "def main(completions, **k): return [g[1].item() for g in k['image_grid_thw']]"
     )
@@ -263,13 +263,13 @@ def test_the_contact_sheet_draws_boxes_in_the_declared_frame(check, tmp_path):
         ({"use_peft": True, "bf16": True}, {"language"}),
     ],
 )
-def test_a_rehearsal_shows_that_the_image_matters_and_what_moves(run, values, parts):
+def test_a_rehearsal_shows_that_the_image_matters_and_which_parts_change(run, values, parts):
     rehearsal = succeed("check", "--rehearse", **run, **values).json["rehearsal"]
     assert rehearsal["moved"].keys() == parts and min(rehearsal["image_effect"].values()) > 1e-3
     assert rehearsal["reward_std"] > 0 and not run["output_dir"].exists()
 
 
-def test_a_rehearsal_catches_a_model_that_is_blind(run, monkeypatch):
+def test_a_rehearsal_catches_a_model_that_ignores_the_image(run, monkeypatch):
     encode = Adapter.encode_media
     monkeypatch.setattr(Adapter, "encode_media", lambda *a: tuple(torch.zeros(1) * one for one in encode(*a)))
     assert {"image-ignored", "wrong-weights-move"} == set(command("check", "--rehearse", **run).codes("error"))

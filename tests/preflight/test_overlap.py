@@ -29,7 +29,7 @@ def checked(**values):
     )
 
 
-def test_a_copy_of_the_training_file():
+def test_a_copy_of_the_training_file_overlaps_completely():
     (finding,) = checked(val_file_paths=shutil.copy("train.jsonl", "val.jsonl"))
     assert finding["level"] == "warning" and finding["message"].startswith("3 of 3 held-out rows")
 
@@ -49,20 +49,20 @@ def test_rows_are_compared_by_what_they_ask_whatever_their_form(tmp_path):
     )
 
 
-def test_other_images_under_the_same_names_are_other_rows(tmp_path):
+def test_different_images_with_the_same_names_do_not_overlap(tmp_path):
     (tmp_path / "val").mkdir()
     for number in range(3):
         picture(tmp_path / f"val/{number}.png", 10 + number)
     assert checked(val_file_paths="train.jsonl", val_image_folders="val") == []
 
 
-def test_a_random_share_of_data_with_copies():
+def test_a_random_split_overlaps_only_if_the_data_has_duplicates():
     assert checked(val_split_ratio=0.4) == []
     (finding,) = checked(data_file_paths="train.jsonl:train.jsonl", val_split_ratio=0.1)
     assert finding["message"].startswith("1 of 1") and "more than once" in finding["fix"]
 
 
-def test_videos(tmp_path):
+def test_videos_are_compared_by_content(tmp_path):
     shutil.copy(video(tmp_path / "a.mp4", 2), "copy.mp4")
     video(tmp_path / "b.mp4", 2, seed=1)
     for file, names in (("train", ["a"]), ("val", ["b", "copy"])):
@@ -92,7 +92,7 @@ def test_training_warns_and_so_does_a_later_evaluation(run, tmp_path):
     assert "overlap-unchecked" in succeed("eval", run["output_dir"]).codes("note")
 
 
-def test_an_evaluation_of_the_runs_own_share_finds_copies_too(run):
+def test_eval_on_the_runs_own_split_finds_duplicates_too(run):
     run |= {"data_file_paths": "train.jsonl:train.jsonl", "val_split_ratio": 0.1, "reward_funcs": "all_match"}
     (in_training,) = overlaps("train", **run | {"max_steps": 1})
     assert [one["message"] for one in overlaps("eval", run["output_dir"])] == [in_training["message"]]

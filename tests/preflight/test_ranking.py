@@ -1,10 +1,10 @@
 """`check` names the kind of the labels, and tries near misses on the rewards."""
 
 import pytest
-from vlm_grpo.preflight.near_misses import near_misses
 from vlm_grpo.rewards.catalog import METHODS
 from vlm_grpo.rewards.label_kinds import LabelKind, kind_of
 from vlm_grpo.rewards.reply import Reply
+from vlm_grpo.training.preflight.ranking import near_misses
 
 from tests.support.rows import picture, row, write_jsonl
 from tests.support.running import command
@@ -40,7 +40,7 @@ def check(tmp_path):
 
 
 @pytest.mark.parametrize(("label", "question", "kind"), LABELS)
-def test_the_method_that_is_named_passes_the_near_misses(label, question, kind):
+def test_the_suggested_method_ranks_right_replies_above_near_misses(label, question, kind):
     assert kind_of(label, question) is kind
     for pair in near_misses(kind, label, question):
         better, worse = (METHODS[kind.method].grade(Reply(text, label)) for text in (pair.better, pair.worse))
@@ -60,7 +60,7 @@ def test_unrounded_labels_are_reported_until_they_are_graded_by_distance(check):
     assert check(rows, reward_method="numeric").codes() == []
 
 
-def test_sets_of_letters_that_are_graded_as_text(check):
+def test_sets_of_letters_graded_as_text_are_reported(check):
     rows = [row(OPTIONS, "A,B,C")]
     (finding,) = check(rows, reward_method="all_match").json["findings"]
     assert finding["code"] == "reward-mismatch" and "--reward_method mcq" in finding["fix"]
@@ -71,13 +71,13 @@ def test_a_label_that_the_method_cannot_grade_names_one_that_can(check):
     assert "yes_no suits" in check([row(answer="no")], reward_method="numeric").error["fix"]
 
 
-def test_boxes_that_are_graded_as_maths(check, tmp_path):
+def test_boxes_graded_as_maths_are_reported(check, tmp_path):
     picture(tmp_path / "a.png")
     rows = [row("Where?", [1, 2, 30, 40], image="a.png")]
     assert check(rows, reward_method="math").codes() == ["reward-mismatch"]
 
 
-def test_class_names_that_earn_credit_for_each_other(check):
+def test_class_names_that_earn_credit_for_each_other_are_reported(check):
     names = ["red blood cell", "white blood cell", "platelet"] * 4
     (finding,) = check([row(f"Cell {n}?", name) for n, name in enumerate(names)]).json["findings"]
     assert finding["level"] == "note" and "0.80" in finding["message"] and "all_match" in finding["fix"]
@@ -91,13 +91,13 @@ def test_class_names_that_earn_credit_for_each_other(check):
         ("length_reward", "len(reply) < 12", []),
     ],
 )
-def test_a_reward_file_that_pays_for_a_near_miss(check, tmp_path, name, score, codes):
+def test_a_task_reward_file_that_accepts_a_near_miss_is_reported(check, tmp_path, name, score, codes):
     (tmp_path / "mine.py").write_text(f"def {name}(reply, truth): return float({score})")
     result = check([row(answer="5"), row("More?", "42")], reward_funcs=f"{tmp_path / 'mine.py'}:{name}")
     assert result.codes() == codes and ("'15'" in result.stderr) == bool(codes)
 
 
-def test_a_shipped_template_by_its_file_name_unless_the_user_has_that_file(check, tmp_path, monkeypatch):
+def test_a_file_name_selects_the_shipped_template_unless_the_user_has_that_file(check, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     values = {"reward_funcs": "easyr1_math", "format_prompt": "math.jinja"}
     assert command("config", **values).json["settings"]["format_prompt"] == "math"

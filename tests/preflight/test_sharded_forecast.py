@@ -1,9 +1,9 @@
 import json
 import shutil
 
+from vlm_grpo.config.engine_plan import EnginePlan
 from vlm_grpo.config.zero import PRESETS, Zero
-from vlm_grpo.engines.choice import EnginePlan
-from vlm_grpo.preflight.sharding import Sizes, holdings
+from vlm_grpo.tools.check.memory import Sizes, model_memory
 
 from tests.support.running import command, settings_of
 
@@ -12,11 +12,13 @@ SEVEN_B = Sizes(model=8 * 10**9, trained=8 * 10**9, outside_layers=10**9, larges
 
 def held(name, **values):
     zero = Zero(PRESETS[name], {}) if name in PRESETS else None
-    found = holdings(SEVEN_B, settings_of(**values), EnginePlan(name.partition("_")[0], zero), ranks=8, bf16=True)
+    found = model_memory(
+        SEVEN_B, settings_of(**values), EnginePlan(name.partition("_")[0], zero), ranks=8, bf16=True
+    )
     return {part: round(size / 1e9) for part, size in vars(found).items()}
 
 
-def test_each_engine_shards_what_it_says():
+def test_the_memory_estimate_follows_what_each_engine_shards():
     resident = ("weights", "reference", "optimizer", "offloaded")
     assert [held("ddp")[part] for part in resident] == [16, 16, 128, 0]
     assert [held("zero2")[part] for part in resident] == [16, 2, 20, 0]
@@ -27,7 +29,7 @@ def test_each_engine_shards_what_it_says():
     assert held("fsdp")["gathered"] == 16 - 4 and not held("fsdp", use_vllm=True)["gathered"]
 
 
-def test_where_the_gathered_weights_cannot_fit_it_says_to_use_vllm(run, tmp_path):
+def test_check_suggests_vllm_when_the_gathered_weights_cannot_fit(run, tmp_path):
     folder = shutil.copytree(run["model_name_or_path"], tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     # 60 billion weights, none of which the check loads.

@@ -1,10 +1,10 @@
-"""`check --rehearse` holds on each rank what the run would."""
+"""`check --rehearse` shards the model over the ranks in the same way as the run."""
 
 import json
 import subprocess
 
 import pytest
-from vlm_grpo.preflight import memory
+from vlm_grpo.tools.check import memory
 
 from tests.support.network import isolated
 from tests.support.running import PROGRAM, command, exhaustive, flags, succeed
@@ -24,7 +24,7 @@ def assert_same_findings(rehearsal, alone):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["fsdp", "zero3", *exhaustive("zero2", "ddp")])
-def test_ranks_rehearse_on_the_runs_engine_and_find_what_one_process_does(run, ranks, engine):
+def test_ranks_rehearse_on_the_runs_engine_and_get_the_same_results_as_one_process(run, ranks, engine):
     rehearsal = ranks.succeed("check", "--rehearse", **run, **ENGINES[engine]).json["rehearsal"]
     assert (rehearsal["engine"], rehearsal["ranks"]) == (engine, 2)
     assert_same_findings(rehearsal, succeed("check", "--rehearse", **run).json["rehearsal"])
@@ -33,14 +33,14 @@ def test_ranks_rehearse_on_the_runs_engine_and_find_what_one_process_does(run, r
 
 @pytest.mark.slow
 @pytest.mark.parametrize("values", [{}, *exhaustive({"optim": "adamw_bf16"}, {"use_peft": True})])
-def test_in_sharded_bf16_a_small_step_is_seen_to_move_the_weights(run, ranks, values):
+def test_in_sharded_bf16_the_rehearsal_detects_a_small_weight_change(run, ranks, values):
     run |= {"engine": "fsdp", "bf16": True, "learning_rate": 1e-6, **values}
     moved = ranks.succeed("check", "--rehearse", **run).json["rehearsal"]["moved"]
     assert moved.keys() == ({"language"} if "use_peft" in values else {"tower", "projector", "language"})
 
 
 @pytest.mark.slow
-def test_check_starts_the_ranks_and_forecasts_for_the_whole_run(run):
+def test_check_starts_the_ranks_and_estimates_memory_for_all_nodes(run):
     run |= {"engine": "fsdp", "nproc_per_node": 2, "nnodes": 2}
     words = isolated([*PROGRAM, "check", "--rehearse", "--json", *flags(**run)])
     done = subprocess.run(words, capture_output=True, text=True, timeout=400)
@@ -63,14 +63,14 @@ def test_a_run_of_several_nodes_is_rehearsed_in_one_process_only_if_it_fits_ther
 
 @pytest.mark.slow
 def test_a_run_on_vllm_that_cannot_gather_its_weights_samples_on_the_shards(run):
-    """One rank that offloads its shards. The forecast is told that nothing fits."""
+    """One rank that offloads its shards. The memory estimator is patched to say that nothing fits."""
     program = """
 import sys
 from vlm_grpo.cli.main import run
-from vlm_grpo.engines.sharded import ShardedModel
-from vlm_grpo.preflight.memory import Forecaster
-gathered, Forecaster.fits = ShardedModel.gathered, lambda *_: False
-ShardedModel.gathered = lambda model, head_only: gathered(model, True) if head_only else sys.exit("all gathered")
+from vlm_grpo.distributed.sharded import ShardedRunner
+from vlm_grpo.tools.check.memory import MemoryEstimator
+gathered, MemoryEstimator.fits = ShardedRunner.gathered, lambda *_: False
+ShardedRunner.gathered = lambda model, head_only: gathered(model, True) if head_only else sys.exit("all gathered")
 run(sys.argv[1:])
 """
     values = run | {"engine": "fsdp", "fsdp_cpu_offload": True, "vllm_server_urls": "http://127.0.0.1:8000"}

@@ -1,6 +1,7 @@
 """`python -m tests.pretend_cuda COMMAND FLAGS` is `vlm-grpo COMMAND FLAGS` on the pretend device.
 
-The device's counts follow on stderr. The exit status is the command's, or 1 if it broke a rule of the device.
+The device's counts are printed on stderr. If the command fails, the exit status is the command's. Otherwise it is
+1 if the command broke a rule of the device.
 """
 
 import sys

@@ -1,10 +1,10 @@
-"""Assertions that a run took the branches that a card takes."""
+"""Assertions that a run took the same code paths as on a GPU."""
 
 from tests.support.rows import read_jsonl
 
-# The mean distance between the sampler's log-probs and the learner's, which bf16's rounding explains.
+# The limit on the mean gap between the sampler's and the learner's log-probs. bf16 rounding explains this much.
 BF16_GAP = 0.01
-# The note about Qwen3.5's optional kernel packages, which cannot load without a card.
+# The note about Qwen3.5's optional kernel packages, which cannot load without a GPU.
 _ABSENT_PACKAGES = "much slower on a GPU without"
 
 

@@ -1,4 +1,4 @@
-"""What torch.cuda and torch.accelerator answer: one H100, which finishes all work at once.
+"""Mocks torch.cuda and torch.accelerator as one H100 that finishes all work immediately.
 
 `torch.cuda.is_available` stays False, so that libraries do not load their own CUDA extensions.
 """
@@ -55,7 +55,10 @@ def replace_cuda_api(monitor):
         monitor.sync_debug_mode = _SYNC_DEBUG_MODES.get(mode, mode)
 
     def current_accelerator(check_available=False):
-        """torch's own code asks without checking, and would go on to the driver."""
+        """torch's own code calls this without `check_available`.
+
+        If it got a device, it would call the CUDA driver.
+        """
         return torch.device("cuda") if check_available else None
 
     memory = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
@@ -93,10 +96,10 @@ def replace_cuda_api(monitor):
 
 
 def _bound(kind, monitor):
-    """A class, as annotations and `isinstance` need, whose instances get the monitor."""
+    """A subclass whose instances get the monitor. Annotations and `isinstance` need a class, not a partial."""
     return type(kind.__name__, (kind,), {"__init__": partialmethod(kind.__init__, monitor)})
 
 
 def _init_with_gloo(init_process_group, backend=None, *args, device_id=None, **kwargs):
-    """gloo carries what NCCL would."""
+    """Uses gloo in place of NCCL."""
     init_process_group("gloo", *args, **kwargs)

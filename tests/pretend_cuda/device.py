@@ -1,4 +1,4 @@
-"""Switching the pretend device on. It is not switched off again, so each run has a process of its own."""
+"""Switches the pretend device on. It is never switched off again, so each run needs its own process."""
 
 from contextlib import contextmanager
 
@@ -16,7 +16,10 @@ from tests.pretend_cuda.record import Monitor
 
 @contextmanager
 def pretend_device():
-    """Yields the Record. Modes belong to a thread: other threads see every tensor on the CPU, unchecked."""
+    """Yields the Record.
+
+    torch's modes are per thread, so other threads see every tensor on the CPU and are not checked.
+    """
     monitor = Monitor()
     functions = DeviceFunctions(monitor)
     replace_cuda_api(monitor)
@@ -30,8 +33,12 @@ def pretend_device():
 
 
 def _keep_on_in_backward(functions):
-    """The mode is off inside `backward`, as in any call that it handles. But hooks and checkpointed layers run
-    Python there. `_engine_run_backward` is where `backward` and `grad` both enter the autograd engine."""
+    """Keeps the function mode on during the backward pass.
+
+    torch turns the mode off inside every call that the mode handles, including `backward`. But hooks and
+    checkpointed layers run Python code there. Both `backward` and `grad` enter autograd through
+    `_engine_run_backward`.
+    """
     run_backward = torch.autograd._engine_run_backward
 
     def run_with_mode(*args, **kwargs):
@@ -42,15 +49,18 @@ def _keep_on_in_backward(functions):
 
 
 def _adapt_checkpointing():
-    """Checkpointing saves the random state of its inputs' device, which needs the driver. It also compares the
-    devices of first and recomputed tensors, and reads some of them inside a call, with the mode off."""
+    """Makes activation checkpointing ignore devices.
+
+    Checkpointing saves the random state of its inputs' device, which needs the CUDA driver. It also compares the
+    devices of the original and recomputed tensors, and reads some of those devices while the mode is off.
+    """
     checkpoint = torch.utils.checkpoint
     checkpoint._infer_device_type = lambda *inputs: "cpu"
     checkpoint._allowed_determinism_checks_to_fns["default"] = lambda x: {"shape": x.shape, "dtype": x.dtype}
 
 
 def _adapt_causal_bias():
-    """This subclass of Tensor cannot be constructed under a dispatch mode. It holds no values."""
+    """CausalBias is a Tensor subclass that cannot be constructed under a dispatch mode. It holds no values."""
 
     def new(cls, *args, **kwargs):
         with unobserved():

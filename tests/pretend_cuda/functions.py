@@ -1,8 +1,8 @@
-"""Devices as Python sees them: `.device`, `.to`, `device=` and their kin.
+"""Devices as Python code sees them: `.device`, `.to`, `device=` and similar.
 
-A TorchFunctionMode sees each call of torch's Python API before torch does, property reads included. So it can
-answer "cuda:0" for a CPU tensor, and take "cuda" out of a call that would start the driver. The mode is off while
-it handles a call, so torch's own code sees only the CPU.
+A TorchFunctionMode sees each call of torch's Python API before torch does, including property reads. So the mode
+can report "cuda:0" for a CPU tensor, and remove "cuda" from a call that would start the driver. The mode is off
+while it handles a call, so torch's own code sees only the CPU.
 """
 
 import torch
@@ -15,14 +15,14 @@ from tests.pretend_cuda.record import MIXED_DEVICES
 # These build a tensor from values on the host.
 _FROM_VALUES = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 # These take a `device` and make no tensor. The second parses the arguments of `Tensor.to` and `Module.to`.
-_NAME_A_DEVICE = {torch.device, torch._C._nn._parse_to}
+_DEVICE_PARSERS = {torch.device, torch._C._nn._parse_to}
 
 
 class DeviceFunctions(TorchFunctionMode):
     def __init__(self, monitor):
         super().__init__()
         self._monitor = monitor
-        # A property's read arrives as its `__get__`.
+        # Reading a property arrives as a call of its `__get__`.
         self._handlers = {
             Tensor.device.__get__: lambda tensor: CUDA if is_on_device(tensor) else tensor.device,
             Tensor.is_cuda.__get__: is_on_device,
@@ -41,7 +41,7 @@ class DeviceFunctions(TorchFunctionMode):
         kwargs = kwargs or {}
         if handler := self._handlers.get(function):
             return handler(*args, **kwargs)
-        if function in _NAME_A_DEVICE:
+        if function in _DEVICE_PARSERS:
             return function(*args, **kwargs)
         # These read a tensor's memory without an operator.
         if function is Tensor.tolist and is_on_device(args[0]):
@@ -96,7 +96,7 @@ class DeviceFunctions(TorchFunctionMode):
 
 
 class _Transfer(torch.autograd.Function):
-    """A copy in the other place, whose gradient goes back to the first."""
+    """A copy between host and device. The gradient goes back to where the source tensor is."""
 
     @staticmethod
     def forward(ctx, tensor, place):
@@ -115,7 +115,10 @@ def _place_named(device):
 
 
 def _one_hot(tensor, num_classes=-1):
-    """On the CPU it reads the values to check their range, which would count as a sync. On CUDA it does not."""
+    """On the CPU, `one_hot` reads the values to check their range, which would count as a sync.
+
+    On CUDA it does not read them.
+    """
     if num_classes < 0 or not is_on_device(tensor):
         return torch.nn.functional.one_hot(tensor, num_classes)
     return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor[..., None], 1)

@@ -1,7 +1,7 @@
-"""A stand-in for torch.cuda.CUDAGraph.
+"""A mock of torch.cuda.CUDAGraph.
 
-As on a card, a capture leaves every tensor as it was, and a replay runs the captured kernels on the captured
-memory. Python, and whatever the host computed during the capture, does not run again.
+As on a GPU, a capture leaves every tensor unchanged, and a replay runs the captured kernels on the captured
+memory. A replay does not repeat Python code, or anything that the host computed during the capture.
 """
 
 import torch
@@ -39,11 +39,14 @@ class Graph:
                     target.copy_(results[index])
 
     def save(self, tensors):
-        """Before a kernel writes to them. A capture runs its kernels, to learn the shapes of their results."""
+        """Saves tensors before a kernel writes to them, so that `capture_end` can restore them.
+
+        This mock runs the kernels during a capture, to learn the shapes of their results.
+        """
         self._overwritten += [(tensor.detach(), tensor.clone()) for tensor in tensors]
 
     def add(self, kernel, args, kwargs, new_results):
-        """`new_results` are those with memory of their own, by their index among the kernel's results."""
+        """`new_results` are the results with their own memory, keyed by their index among the kernel's results."""
         args, kwargs = tree_map_only(torch.Tensor, _as_captured, (args, kwargs))
         self._kernels.append((kernel, args, kwargs, {i: tensor.detach() for i, tensor in new_results.items()}))
 

@@ -24,19 +24,19 @@ def register_flash_attention(monitor):
 
 
 def cpu_kernel_for(operator):
-    """What computes an operator whose inputs are on the device."""
+    """The function that computes an operator whose inputs are on the device."""
     return _histc if operator is aten.histc.default else operator
 
 
 def _histc(values, *args, **kwargs):
-    """CUDA's takes integers too, and transformers counts each expert's tokens with it."""
+    """CUDA's `histc` also accepts integers, and transformers uses that to count each expert's tokens."""
     return torch.histc(values.double(), *args, **kwargs).to(values.dtype)
 
 
 def _call_by_name(monitor, count, operator, kernel, *args, **kwargs):
     """The operators' arguments differ between versions of torch, but keep their names."""
     monitor.count(count)
-    if is_inside_model():  # and not the trial of the kernel at the start of a run
+    if is_inside_model():  # excludes the kernel's trial at the start of a run
         monitor.count("varlen_in_model")
     names = [argument.name for argument in operator._schema.arguments]
     return kernel(**dict(zip(names, args, strict=False)), **kwargs)
@@ -54,7 +54,7 @@ def _flash_forward(query, key, value, **options):
 
 
 def _flash_backward(grad_out, query, key, value, out, logsumexp, **options):
-    """From the forward pass's output and logsumexp, as flash attention does, so that wrong ones show."""
+    """Uses the forward pass's output and logsumexp, as flash attention does, so errors in those are detected."""
     grad_query, grad_key, grad_value = (torch.zeros_like(tensor) for tensor in (query, key, value))
 
     def summed_over_group(gradient):
@@ -94,7 +94,7 @@ def _for_each_head(grouped, query):
 
 
 def _require_valid_inputs(query, key, value, starts, longest):
-    """A card refuses the first four. With the last two it would compute wrong numbers."""
+    """A GPU raises an error for the first four requirements. For the last two, it computes wrong results."""
     requirements = {
         "inputs in fp16 or bf16": query.dtype == key.dtype == value.dtype and query.element_size() == 2,
         "starts in int32": all(one.dtype == torch.int32 for one in starts),

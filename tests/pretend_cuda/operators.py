@@ -1,8 +1,8 @@
 """CUDA's rules for each aten operator.
 
-A TorchDispatchMode sees the operators that would reach a card: after autograd, after composite functions have
-been taken apart, and in the backward pass too. `operator._schema` is an operator's declaration, which says what
-it writes to.
+A TorchDispatchMode sees the operators that would reach a GPU: after autograd, after composite functions have been
+decomposed, and in the backward pass too. `operator._schema` is an operator's declaration, which says which
+arguments the operator writes to.
 """
 
 from functools import cache

@@ -1,8 +1,8 @@
 """Which tensors count as being on the device.
 
-Every tensor is really on the CPU. Its place is an attribute of its storage, so views, `detach` and
-`weight.data = ...` carry it along as they would a real device. torch keeps a storage's Python object, with its
-attributes, for as long as the storage lives.
+Every tensor is really on the CPU. A tensor's place is an attribute of its storage, so views, `detach` and
+`weight.data = ...` keep the place, as they would keep a real device. torch keeps a storage's Python object and its
+attributes for as long as the storage is alive.
 """
 
 from contextlib import contextmanager
@@ -17,7 +17,8 @@ CUDA = torch.device("cuda", 0)
 class Place(Enum):
     HOST = "host"
     DEVICE = "device"
-    # Made by torch's own code "on the device of that input", which it saw as the CPU. It goes with either.
+    # torch's own code created the tensor on the device of an input, and saw that device as the CPU. Such a tensor
+    # may be combined with both host and device tensors.
     UNDECIDED = "undecided"
 
 
@@ -26,7 +27,7 @@ def is_wrapper(tensor):
 
 
 def storage_of(tensor):
-    """Looks through wrappers that have no memory of their own: DTensor, a collective's pending result, vmap's."""
+    """Unwraps tensors without their own memory: a DTensor, a collective's pending result, or a vmap tensor."""
     with torch._C.DisableTorchFunction():
         while is_wrapper(tensor):
             tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
@@ -49,13 +50,13 @@ def put(tensor, place):
 
 
 def common_place(tensors):
-    """Where the result of computing with these belongs."""
+    """The place of a result that is computed from these tensors."""
     places = set(map(place_of, tensors))
     return next((place for place in (Place.DEVICE, Place.HOST) if place in places), Place.UNDECIDED)
 
 
 def tensors_in(*values):
-    """Within lists and tuples too. It runs for every operator, for which pytree is too slow."""
+    """Also searches lists and tuples. This runs for every operator, and pytree would be too slow."""
     found = []
     for value in values:
         if isinstance(value, torch.Tensor):

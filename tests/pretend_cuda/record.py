@@ -1,7 +1,7 @@
 """What a run did on the device, and which of CUDA's rules it broke.
 
-A violation is noted and the run goes on. An exception would show only the first, and the trainer catches
-CUDA's errors in places, to fall back on a slower path.
+A violation is recorded, and the run continues. An exception would show only the first violation. The trainer might
+also catch the exception, because it falls back to a slower path on some CUDA errors.
 """
 
 import sys
@@ -19,7 +19,7 @@ SYNC_IN_WARM_UP = "host sync in a graph's warm-up"
 class Record:
     # references/testing-cuda.md lists the names.
     counts: Counter = field(default_factory=Counter)
-    # Both by "what at where". A violation starts with its kind.
+    # Both are keyed by "WHAT at WHERE". A violation's key starts with its kind.
     syncs: Counter = field(default_factory=Counter)
     violations: Counter = field(default_factory=Counter)
 
@@ -37,11 +37,11 @@ class Record:
 
 
 class Monitor:
-    """The state of the one device, which its parts share."""
+    """The state that all modules of the pretend device share."""
 
     def __init__(self):
         self.record = Record()
-        self.capturing = None  # the graph
+        self.capturing = None  # the graph that is being captured
         self.sync_debug_mode = 0
 
     def count(self, name):
@@ -51,7 +51,7 @@ class Monitor:
         self.record.violations[f"{kind}: {what} at {_call_site()}"] += 1
 
     def sync(self, what):
-        """The host waits for the device here."""
+        """Records that the host waits for the device."""
         self.record.syncs[f"{what} at {_call_site()}"] += 1
         if self.capturing:
             self.violation(SYNC_IN_CAPTURE, what)
@@ -66,7 +66,7 @@ def is_inside_model():
 
 
 def _call_site():
-    """The innermost line of vlm_grpo, and the line of transformers or peft that it had led to."""
+    """The innermost line of vlm_grpo on the stack, and the line of transformers or peft that it called into."""
     library = ""
     for path, line in _stack():
         if "/vlm_grpo/" in path:

@@ -1,4 +1,4 @@
-"""Running a command on the pretend device, in a child process, so that nothing of it stays in this one."""
+"""Runs a command on the pretend device in a child process, so that the patches do not affect this process."""
 
 import importlib
 import multiprocessing
@@ -10,7 +10,7 @@ from tests.support.running import Result, command
 
 _TIMEOUT_SECONDS = 900
 # Imported before the fork, so that each child does not import them again.
-_PRELOADED = ("peft", "vlm_grpo.assembly", "vlm_grpo.cli.train", "tests.pretend_cuda.device")
+_PRELOADED = ("peft", "vlm_grpo.training.build", "vlm_grpo.cli.train", "tests.pretend_cuda.device")
 
 
 @dataclass
@@ -35,7 +35,7 @@ def in_child_process(work):
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_send_outcome, args=(work, sender))
     child.start()
-    sender.close()  # so that a child that dies ends the wait, with an EOFError
+    sender.close()  # if the child dies, the wait then ends with an EOFError
     try:
         assert receiver.poll(_TIMEOUT_SECONDS), f"The run did not end within {_TIMEOUT_SECONDS} s."
         result, failure = receiver.recv()

@@ -1,4 +1,4 @@
-"""Faults that are harmless on the CPU, planted in a real run. The pretend device must fail each."""
+"""Injects faults that are harmless on the CPU into a real run. The pretend device must detect each fault."""
 
 import os
 
@@ -37,7 +37,7 @@ def test_a_value_read_during_a_capture(run):
 
 @pytest.mark.slow
 def test_a_list_of_indices_in_every_decoding_step(run, monkeypatch):
-    """On a card the trainer would see it in the warm-up, and decode without a graph."""
+    """On a GPU, the trainer would detect this sync in the warm-up, and decode without a graph."""
     logprobs = TokenDistribution.logprobs
 
     def indexed_by_list(self, logits, *arguments):
@@ -60,7 +60,7 @@ def test_a_host_tensor_in_the_backward_pass(run):
 
 @pytest.mark.slow
 def test_a_variable_length_kernel_that_cannot_run(run, monkeypatch):
-    """The run falls back on sdpa and succeeds, so it is the checks that must notice."""
+    """The run falls back to sdpa and succeeds, so the assertions in checks.py must detect the fault."""
 
     def refuse(*arguments):
         raise TypeError("unexpected keyword argument")

@@ -25,7 +25,7 @@ MIXING = {
     "generator": lambda device, host: torch.rand(2, device="cuda", generator=torch.Generator()),
     "module left on the host": lambda device, host: torch.nn.Linear(4, 4)(device),
 }
-WAITING = {
+SYNCING = {
     "item": lambda device, host: device[0].item(),
     "condition": lambda device, host: bool(device.any()),
     "tolist": lambda device, host: device.tolist(),
@@ -82,13 +82,13 @@ def test_mixed_devices(name):
     assert violations_in_capture(MIXING[name]) == {"mixed devices"}
 
 
-@pytest.mark.parametrize("name", WAITING)
+@pytest.mark.parametrize("name", SYNCING)
 def test_host_syncs(name):
-    assert violations_in_capture(WAITING[name]) == {"host sync in a graph capture"}
+    assert violations_in_capture(SYNCING[name]) == {"host sync in a graph capture"}
 
 
 @pytest.mark.parametrize("name", ALLOWED)
-def test_what_a_graph_may_hold(name):
+def test_operations_that_a_graph_allows(name):
     assert violations_in_capture(ALLOWED[name]) == set()
 
 
@@ -136,7 +136,7 @@ def test_flash_attention_equals_plain_attention_forward_and_backward():
     assert max(errors) < 0.01 and record.counts["varlen_forward"] == record.counts["varlen_backward"] == 1
 
 
-def test_nothing_stays_in_the_calling_process():
+def test_the_calling_process_is_not_patched():
     def state():
         return torch.cuda.CUDAGraph, torch.accelerator.device_count, torch.autograd._engine_run_backward
 

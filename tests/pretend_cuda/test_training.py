@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from transformers import AutoConfig
-from vlm_grpo.models.registry import adapter_for
+from vlm_grpo.models.families.registry import family_for
 
 from tests.pretend_cuda import on_pretend_cuda
 from tests.pretend_cuda.checks import BF16_GAP, assert_shared_prompts, assert_trained_in_bf16
@@ -17,7 +17,7 @@ from tests.support.running import ROOT, assert_same_weights, exhaustive, flags, 
 from tests.support.tiny_models import BUILDERS, TEXT_ONLY
 
 QUICK_FAMILY = "qwen2_5_vl"
-# Rounding moves these tiny models two to three times as far as the others. In fp32 they are held to 1e-5.
+# These tiny models have two to three times the rounding error of the others. In fp32, their limit is 1e-5.
 WIDER_GAPS = {"gemma4": 0.03, "gemma4_unified": 0.03}
 
 
@@ -40,7 +40,7 @@ def test_each_family_trains(run, tiny, family, tmp_path):
     result = train(run | {"max_steps": 1, "max_completion_length": 4}, WIDER_GAPS.get(family, BF16_GAP))
     wider = [name for name, weight in weights_of(run["output_dir"]).items() if weight.dtype != torch.bfloat16]
     assert all(family == "glm4v_moe" and ".mlp.gate." in name for name in wider), wider  # its router is in fp32
-    if adapter_for(AutoConfig.from_pretrained(tiny(family))).prompt_sharing_obstacle is None:
+    if family_for(AutoConfig.from_pretrained(tiny(family))).prompt_sharing_obstacle is None:
         assert_shared_prompts(result.device)
     else:
         assert "plain-path" in result.codes("note") and result.device.counts["captures"] == 0
@@ -90,8 +90,8 @@ def test_a_resumed_run_ends_with_the_same_weights(run, changes, tmp_path):
 
 
 @pytest.mark.slow
-def test_graphs_draw_what_decoding_step_by_step_does(run, tmp_path):
-    """The replies are longer than a burst, and some end early."""
+def test_graphs_sample_the_same_tokens_as_decoding_step_by_step(run, tmp_path):
+    """The replies are longer than one multi-step decode, and some end early."""
     run |= {"max_steps": 1, "min_completion_length": 16, "max_completion_length": 24, "beta": 0}
     stepwise = run | {"output_dir": tmp_path / "stepwise", "replay_decoding": False}
     assert train(run).device.counts["replays"] > 16

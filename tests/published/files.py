@@ -1,7 +1,7 @@
 """The published files of each family, with smaller sizes in the config and nothing else changed.
 
-They come from the folder `models` in VLM_GRPO_SHARED, whose SOURCES.md says what each copy lacks. Where a family's
-own files are not there, its function says what takes their place.
+The files come from the folder `models` in VLM_GRPO_SHARED. Its SOURCES.md says what each copy lacks. If a family's
+own files are missing, the family's function says what replaces them.
 """
 
 import json
@@ -31,13 +31,16 @@ class Files:
         (self.folder / name).write_text(value if isinstance(value, str) else json.dumps(value, indent=1))
 
     def copy(self, source):
-        """All but the config and the tokenizer."""
+        """Copies all files except the config and the tokenizer."""
         for pattern in ("chat_template.*", "*preprocessor_config.json", "generation_config.json"):
             for file in (self.published / source).glob(pattern):
                 shutil.copyfile(file, self.folder / file.name)
 
     def tokenizer(self, settings, merges="Qwen2_VL/merges.txt"):
-        """The real added tokens at their real ids, over the vocabulary that the merges give."""
+        """Writes a tokenizer with the real added tokens at their real ids.
+
+        The vocabulary is built from the merges.
+        """
         from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
         added = {int(id_): token for id_, token in settings["added_tokens_decoder"].items()}
@@ -143,7 +146,7 @@ def internvl_original(files, _family):
 
 
 def internvl(files, _family):
-    """No copy of an -hf release is at hand. As in transformers' converter, the config does not mention tying."""
+    """No copy of an -hf release is available. As in transformers' converter, the config does not mention tying."""
     text = _qwen2_language_model(151674, rope_scaling={"factor": 2.0, "rope_type": "dynamic"})
     vision = _VIT | {"model_type": "internvl_vision", "attention_bias": True}
     kind = {"architectures": ["InternVLForConditionalGeneration"], "model_type": "internvl"}

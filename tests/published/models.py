@@ -2,7 +2,8 @@
 
     VLM_GRPO_SHARED=FOLDER python -m tests.published.models [FAMILY ...]
 
-prints the folder of each. They are built once, and kept in .pytest_cache until the code that makes them changes.
+prints the folder of each model. A model is built once, and kept in .pytest_cache until the code that builds it
+changes.
 """
 
 import hashlib
@@ -19,10 +20,11 @@ from statistics import fmean
 import torch
 from filelock import FileLock
 from transformers import AutoModelForImageTextToText
+from vlm_grpo.config.components import DataConfig, DeviceConfig, PolicyConfig
 from vlm_grpo.data.dataset import open_training_rows
-from vlm_grpo.model_setup import open_model
 from vlm_grpo.models.device import choose_placement
 from vlm_grpo.models.loading import make_policy
+from vlm_grpo.training.model_setup import open_model
 
 from tests.published import files
 from tests.support import published_layouts
@@ -42,7 +44,7 @@ _REPLIES = {
     **dict.fromkeys(("internvl", "internvl_original"), _INTERNVL),
     "llava_onevision": "<think>ok</think><answer>[%d, %d, %d, %d]</answer><|im_end|>",
 }
-_STEPS, _MOST_STEPS = 200, 1000
+_STEPS, _MAX_STEPS = 200, 1000
 _OTHER_TOKENS = 13.0  # the log of the summed weight of all tokens that no reply uses, at a logit near 0
 
 
@@ -73,45 +75,50 @@ def _build(shared, family, folder):
     values = grounding_settings(shared, family) | {"share_prompt": False, "freeze_vision_modules": True}
     settings = settings_of(model_name_or_path=folder, use_cpu=True, **values)
     source, encoder = open_model(settings)
-    config = source.adapter.config
-    assert config.get_text_config().hidden_size == files.WIDTH  # or it would fill the memory
+    config = source.family.config
+    assert config.get_text_config().hidden_size == files.WIDTH  # a full-size model would fill the memory
     if family == "internvl":
         config.tie_word_embeddings = False
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
-    _teach(make_policy(settings, model, encoder, choose_placement(settings, print)), encoder, _REPLIES[family])
+    _teach(
+        settings,
+        make_policy(PolicyConfig.of(settings), model, encoder, choose_placement(DeviceConfig.of(settings), print)),
+        encoder,
+        _REPLIES[family],
+    )
     tensors = published_layouts.published_tensors(model, torch.bfloat16)
     if family == "internvl_original":
         tensors = published_layouts.original_internvl_tensors(tensors)
     published_layouts.write_weights(folder, tensors)
 
 
-def _teach(policy, encoder, reply):
+def _teach(settings, policy, encoder, reply):
     """Only the layers train. The embeddings of the reply's tokens are made large, and the rest stay near 0."""
     generator = random.Random(0)
     # No digit comes twice in a row: two layers do not reliably learn to count the zeros of 100 and 200.
     boxes = itertools.product((1, 2), (3,), (457, 657), (803, 903))
     replies = [encoder.tokenizer(reply % box, add_special_tokens=False)["input_ids"] for box in boxes]
     used = sorted({token for tokens in replies for token in tokens})
-    head = policy.head.weight
+    head = policy.family.head(policy.model).weight
     for table in {head, policy.model.get_input_embeddings().weight}:
         table.requires_grad_(False)[used] = 0.5 * torch.randn(
             len(used), files.WIDTH, generator=torch.manual_seed(0)
         )
-    rows = open_training_rows(encoder.settings)
-    rows = rows if encoder.adapter.takes_task_templates else rows.without_task_template()
+    rows = open_training_rows(DataConfig.of(settings))
+    rows = rows if encoder.family.takes_task_templates else rows.without_task_template()
     prompts = [encoder.encode(rows[index]) for index in range(0, 40, 5)]
-    policy.shares_media = True  # each picture is then encoded once
+    policy.shares_media = True  # each image is then encoded once
     optimizer = torch.optim.Adam(policy.trainable().values(), 5e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, _STEPS)
-    # The least loss is that of choosing among the boxes. What lies above it is the chance of a malformed reply.
-    losses, enough = deque([math.inf], maxlen=2 * len(replies)), math.log(len(replies)) + 0.15
-    for step in range(_MOST_STEPS):
-        if fmean(losses) < enough:
+    # The minimum loss comes from the choice among the boxes. Any loss above it is the chance of a malformed reply.
+    losses, target_loss = deque([math.inf], maxlen=2 * len(replies)), math.log(len(replies)) + 0.15
+    for step in range(_MAX_STEPS):
+        if fmean(losses) < target_loss:
             break
         tokens = replies[step * 3 % len(replies)]  # each in turn, so that all stay likely
         inputs = policy.plain_inputs(generator.choice(prompts), torch.tensor([tokens[:-1]]), policy.features.get)
-        logits = policy.adapter.head_inputs(policy.model, len(tokens), **inputs)[0] @ head[used].T
+        logits = policy.runner.head_inputs(len(tokens), **inputs)[0] @ head[used].T
         logits = torch.nn.functional.pad(logits, (0, 1), value=_OTHER_TOKENS)
         loss = torch.nn.functional.cross_entropy(logits, torch.tensor([used.index(token) for token in tokens]))
         optimizer.zero_grad()
@@ -120,7 +127,7 @@ def _teach(policy, encoder, reply):
         schedule.step()
         losses.append(loss.item() * len(tokens))
     rows.close()
-    assert fmean(losses) < enough, f"The reply was not learned: its loss is {fmean(losses):.2f}."
+    assert fmean(losses) < target_loss, f"The reply was not learned: its loss is {fmean(losses):.2f}."
 
 
 if __name__ == "__main__":

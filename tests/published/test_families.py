@@ -3,8 +3,8 @@
 import pytest
 from transformers import AutoModelForImageTextToText
 from vlm_grpo.data.example import Example, Message
-from vlm_grpo.model_setup import open_model
 from vlm_grpo.models.encoding import PROBE
+from vlm_grpo.training.model_setup import open_model
 
 from tests.pretend_cuda import on_pretend_cuda
 from tests.published.models import FAMILIES, grounding_settings, published_model
@@ -18,7 +18,7 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 
 @pytest.fixture
 def job(shared, family, tmp_path):
-    """Grounding on the first blood cells."""
+    """Settings for a grounding task on the first four rows of the blood cell data."""
     values = grounding_settings(shared, family)
     rows = write_jsonl(tmp_path / "rows.jsonl", read_jsonl(values["data_file_paths"])[:4])
     values |= {"model_name_or_path": published_model(shared, family), "data_file_paths": rows, "use_cpu": True}
@@ -31,14 +31,14 @@ def assert_published_layout(folder, shared, family):
 
 
 @every_family
-def test_it_keeps_the_contract(job):
+def test_each_family_keeps_the_contract(job):
     tiles = {"max_anyres_num": job.get("max_anyres_num")}
     clauses = succeed("contract", model_name_or_path=job["model_name_or_path"], **tiles).json["clauses"]
     assert len(clauses) == 9 and all(clause["holds"] for clause in clauses)
 
 
 @every_family
-def test_it_checks_trains_on_cuda_earns_its_rewards_and_exports(job, shared, family, tmp_path):
+def test_each_family_passes_check_trains_on_cuda_earns_rewards_and_exports(job, shared, family, tmp_path):
     assert not succeed("check", **job).codes("warning")
     result = on_pretend_cuda("train", **job)
     assert result.status == 0 and "on cuda:0 in bfloat16" in result.stderr, result.stderr
@@ -52,7 +52,7 @@ def test_it_checks_trains_on_cuda_earns_its_rewards_and_exports(job, shared, fam
 
 
 @every_family
-def test_it_plays_episodes_with_lora_and_exports(job, shared, family, tmp_path):
+def test_each_family_trains_on_episodes_with_lora_and_exports(job, shared, family, tmp_path):
     kept = ("model_name_or_path", "output_dir", "max_anyres_num", "use_cpu")
     job = {name: job.get(name) for name in kept} | {"env": "maze", "max_turns": 2, "max_completion_length": 6}
     job |= {"use_peft": True, "learning_rate": 1e-2, "reward_funcs": f"{REWARDS}:spread", "temperature": 10}

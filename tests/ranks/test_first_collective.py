@@ -1,4 +1,4 @@
-"""The devices' first all-reduce. On the CPU it goes over gloo, and a stand-in plays the broken fabric."""
+"""The first all-reduce between the devices. On the CPU it uses gloo, and a mock simulates a broken network."""
 
 import json
 import subprocess
@@ -9,12 +9,13 @@ import pytest
 from tests.support.network import isolated
 from tests.support.running import flags
 
-# Loading a weight is a failure of its own, so `nccl-failed` shows that the collective came first.
+# Loading any weight would fail with another error, so `nccl-failed` shows that the collective ran first.
 RANK = """
 import os, sys, time
 import torch.distributed as dist
 from vlm_grpo.cli.main import run
-from vlm_grpo.ranks import process_group, watchdog
+from vlm_grpo.distributed import process_group
+from vlm_grpo.distributed import watchdog
 
 def refuse(tensor):
     raise dist.DistBackendError("NCCL error: unhandled system error")
@@ -23,7 +24,7 @@ fabrics = {"refuses": refuse, "hangs": lambda _: time.sleep(600), "corrupts": la
 dist.all_reduce = fabrics[sys.argv[1]]
 process_group._MIN_CONNECT_SECONDS = 1 if sys.argv[1] == "hangs" else 300
 watchdog._SUSPECT_SILENCE_SECONDS = 1
-sys.modules["vlm_grpo.assembly"] = None
+sys.modules["vlm_grpo.training.build"] = None
 os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
 run(sys.argv[2:])
 """

@@ -1,9 +1,9 @@
 """GLM's <|begin_of_box|> and <|end_of_box|>, which it writes around any final answer."""
 
 import pytest
-from vlm_grpo.evaluation.detection import listed_detections
 from vlm_grpo.rewards.catalog import GRADERS
 from vlm_grpo.rewards.reply import Reply
+from vlm_grpo.tools.evaluation.detection import listed_detections
 
 CELLS = '[{"bbox_2d": [10, 20, 30, 40], "label": "cell"}]'
 
@@ -45,6 +45,6 @@ def test_evaluation_reads_the_marked_detections():
     assert [one.box for one in listed_detections(marked(f"<answer>See «{CELLS}».</answer>"))] == [(10, 20, 30, 40)]
 
 
-def test_the_repetition_reward_still_sees_the_whole_reply():
+def test_the_repetition_reward_sees_the_complete_reply():
     reply = Reply(marked("<answer>" + "the same six words once more " * 20 + "«3»</answer>"), "3")
     assert GRADERS["repetition"].grade(reply).score < -0.5

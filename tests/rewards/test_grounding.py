@@ -32,14 +32,14 @@ CAT, DOG = ([10, 10, 50, 50], "cat"), ([60, 60, 90, 90], "dog")
 @pytest.mark.parametrize(
     ("label_frame", "label"), [("pixels", [64, 48, 320, 240]), ("unit", [0.1, 0.1, 0.5, 0.5])]
 )
-def test_row_10_the_same_region_scores_1_in_any_pair_of_frames(frame, box, label_frame, label):
+def test_the_same_region_scores_1_in_any_pair_of_frames(frame, box, label_frame, label):
     view = View((640, 480), (280, 140), label_frame, frame)
     assert score("iou", tagged(box), str(label), view=view) == pytest.approx(1)
     for method in DETECTION:
         assert score(method, tagged(listed((box, "a"))), listed((label, "a")), view=view) == pytest.approx(1)
 
 
-def test_row_11_each_family_is_read_in_its_own_syntax():
+def test_each_family_is_read_in_its_own_syntax():
     corners, plain = "cat(0,0),(10,5)", "[0, 0, 10, 5]"
     assert score("iou", corners, "[0, 0, 10, 10]", box_syntax="corners") == 0.5
     assert score("iou", plain, "[0, 0, 10, 10]") == 0  # the prompt asked for tags
@@ -59,7 +59,7 @@ def test_one_pixel_boxes_match_and_inverted_ones_do_not():
 
 
 @pytest.mark.parametrize("method", DETECTION)
-def test_row_14_sets_of_boxes_and_the_empty_answer(method):
+def test_sets_of_boxes_and_the_empty_answer(method):
     both = listed(CAT, DOG)
     assert score(method, tagged(both), both) == 1
     assert 0 < score(method, tagged(listed(CAT)), both) < 1
@@ -104,7 +104,7 @@ def test_a_written_box_reads_back(box, syntax):
 
 
 @given(BOXES, BOXES, SIZES, SIZES, FRAMES, FRAMES)
-def test_conversion_inverts_and_keeps_iou(a, b, size, resized, source, target):
+def test_frame_conversion_is_invertible_and_keeps_iou(a, b, size, resized, source, target):
     view = View(size, resized)
     there = [view.convert(box, source, target) for box in (a, b)]
     assert view.convert(there[0], target, source) == pytest.approx(a)
@@ -112,7 +112,7 @@ def test_conversion_inverts_and_keeps_iou(a, b, size, resized, source, target):
 
 
 @given(JSON, st.integers(0, 200), st.sampled_from([*DETECTION, "iou", "rec_format"]))
-def test_any_json_whole_or_cut_gets_a_bounded_score(value, cut, method):
+def test_any_complete_or_truncated_json_gets_a_bounded_score(value, cut, method):
     text = json.dumps(value)
     for reply in (text, text[:cut]):
         assert 0 <= score(method, tagged(f"```json\n{reply}\n```"), listed(CAT)) <= 1

@@ -1,4 +1,4 @@
-"""Replies as models write them: right ones in other words, and wrong ones that look right."""
+"""Realistic replies: correct ones that are worded differently from the label, and wrong ones that look correct."""
 
 import pytest
 from vlm_grpo.rewards.catalog import GRADERS
@@ -52,10 +52,10 @@ WRONG = [
 
 
 @pytest.mark.parametrize(("method", "text", "truth"), RIGHT)
-def test_right(method, text, truth):
+def test_correct_replies_get_full_accuracy(method, text, truth):
     assert GRADERS[method].grade(Reply(text, truth)).accuracy == 1
 
 
 @pytest.mark.parametrize(("method", "text", "truth"), WRONG)
-def test_wrong(method, text, truth):
+def test_wrong_replies_get_zero_accuracy(method, text, truth):
     assert GRADERS[method].grade(Reply(text, truth)).accuracy == 0

@@ -6,6 +6,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from vlm_grpo.config.components import RewardConfig
 
 from tests.support.rewards import ENDLESS
 from tests.support.rows import read_jsonl, row, write_jsonl
@@ -26,7 +27,7 @@ def scored(tmp_path):
     return run
 
 
-def test_every_upstream_value_through_the_command_and_without_torch():
+def test_score_reproduces_every_vlm_r1_value_without_torch():
     code = "import sys; sys.modules['torch'] = None; from vlm_grpo.cli.main import run; run()"
     done = subprocess.run(
         [sys.executable, "-c", code, "score", UPSTREAM, "--json"], capture_output=True, check=True
@@ -36,13 +37,13 @@ def test_every_upstream_value_through_the_command_and_without_torch():
     )
 
 
-def test_length_depends_on_being_right_and_never_rises_again(scored):
+def test_the_length_reward_depends_on_correctness_and_is_constant_for_very_long_replies(scored):
     cases = [("cat", 0), ("cat", 512), ("cat", 2048), ("dog", 0), ("dog", 2048)]
     rows = [{"method": "length", "response": r, "ground_truth": "cat", "response_length": n} for r, n in cases]
     assert scored(*rows).json["scores"] == pytest.approx([1, 0.75, 0.5, -0.5, 0])
 
 
-def test_boxes_change_frame_only_with_a_size(scored):
+def test_converting_boxes_between_frames_needs_the_image_size(scored):
     reply = {"method": "iou", "response": "<answer>[0, 0, 500, 500]</answer>", "ground_truth": [0, 0, 320, 240]}
     assert scored(reply | {"image_size": [640, 480]}, reply_box_frame="norm1000").json["scores"] == [1]
     assert scored(reply, reply_box_frame="norm1000").error["code"] == "bad-row"
@@ -59,7 +60,7 @@ def test_a_row_names_only_built_in_methods(scored, method):
     assert (error["code"], error["line"]) == ("reward-unknown", 2)
 
 
-def test_row_15_a_hung_verifier_is_killed_off_the_main_thread_too(scored):
+def test_a_hung_verifier_is_killed_off_the_main_thread_too(scored):
     results = []
     rows = [("math", ENDLESS, "4"), ("math", r"\frac{8}{2}", "4"), ("math", "5", "4")]
     thread = threading.Thread(target=lambda: results.append(scored(*rows, reward_timeout=1)))
@@ -110,7 +111,7 @@ def test_debug_mode_logs_each_rows_own_question(scored, tmp_path, monkeypatch):
 
 @pytest.fixture
 def judge(monkeypatch):
-    """A loopback endpoint. The candidate answer says how it behaves."""
+    """A mock judge on the loopback interface. Each request's candidate answer selects how the mock behaves."""
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -154,7 +155,7 @@ def test_the_judge_retries_and_its_failures_are_not_wrong_answers(scored, judge)
     assert [entry[3] for entry in judge].count("kitten") == 1
 
 
-def test_a_reply_that_the_judge_missed_gets_its_groups_mean(judge):
+def test_a_reply_on_which_the_judge_failed_gets_its_groups_mean(judge):
     from contextlib import closing
 
     from vlm_grpo.data.example import Example, Origin
@@ -163,7 +164,7 @@ def test_a_reply_that_the_judge_missed_gets_its_groups_mean(judge):
     from tests.support.running import settings_of
 
     example = Example((), "?", "cat", Origin("rows", 1))
-    with closing(Scorer(settings_of(reward_funcs="llm"))) as scorer:
+    with closing(Scorer(RewardConfig.of(settings_of(reward_funcs="llm")))) as scorer:
         scores = scorer.score([Attempt(example, text) for text in ("kitten", "dog", "denied")])
     assert [score.total for score in scores] == [1, 0, 0.5]
     assert [score.unscored for score in scores] == [False, False, True]
@@ -175,7 +176,7 @@ def test_a_judge_that_always_fails_stops_everything_without_showing_the_key(scor
     assert "401" in result.stderr and "sk-secret" not in result.stderr
 
 
-def test_no_endpoint_is_assumed(tmp_path, monkeypatch):
+def test_the_judge_has_no_default_endpoint(tmp_path, monkeypatch):
     for name in ("OPENAI_API_BASE", "OPENAI_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
     rows = write_jsonl(tmp_path / "r.jsonl", [row()] * 9)

@@ -2,6 +2,7 @@ import textwrap
 from contextlib import closing
 
 import pytest
+from vlm_grpo.config.components import RewardConfig
 from vlm_grpo.data.example import Example, Origin
 from vlm_grpo.rewards.scorer import Attempt, Scorer
 
@@ -15,7 +16,7 @@ def attempt(text, answer):
 
 
 def scores(attempts, **values):
-    with closing(Scorer(settings_of(**values))) as scorer:
+    with closing(Scorer(RewardConfig.of(settings_of(**values)))) as scorer:
         return scorer.score(attempts)
 
 
@@ -29,7 +30,7 @@ def test_rewards_are_weighted_and_summed():
     assert (score.total, score.parts) == (2.5, {"accuracy": 1, "format": 1})
 
 
-def test_a_reply_that_hangs_the_verifier_is_counted_apart_and_the_next_is_scored():
+def test_a_reply_that_hangs_the_verifier_counts_as_a_timeout_and_the_next_is_scored():
     hung, fine = scores([attempt(ENDLESS, "4"), attempt(r"\frac{8}{2}", "4")], reward_timeout=1)
     assert (hung.total, hung.timeouts, fine.total, fine.timeouts) == (0, 1, 1, 0)
 
@@ -76,7 +77,7 @@ def test_none_means_that_a_reward_does_not_apply(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("body", "code", "line", "said"),
+    ("body", "code", "line", "fragment"),
     [
         ("return 1 / 0", "reward-raised", 3, "ZeroDivisionError"),
         ("raise SystemExit(0)", "reward-raised", 3, "SystemExit"),
@@ -88,11 +89,13 @@ def test_none_means_that_a_reward_does_not_apply(tmp_path):
         ("time.sleep(60)", "reward-timeout", None, "2 s"),
     ],
 )
-def test_a_reward_that_fails_stops_the_run_with_its_place(run, tmp_path, body, code, line, said):
+def test_a_failing_reward_stops_the_run_and_its_file_and_line_are_reported(
+    run, tmp_path, body, code, line, fragment
+):
     run["reward_funcs"] = plugin(tmp_path, f"import os, time\ndef reward(completions, **_):\n    {body}")
     result = command("train", **run, reward_plugin_timeout=2)
     assert (result.status, result.error["code"], result.error.get("line")) == (1, code, line)
-    assert said in result.error["message"] and "rows.jsonl:" in result.error["message"]
+    assert fragment in result.error["message"] and "rows.jsonl:" in result.error["message"]
     assert result.error["file"] == str(tmp_path / "mine.py")
 
 

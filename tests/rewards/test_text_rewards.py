@@ -16,7 +16,7 @@ def score(method, text, truth):
 
 
 @pytest.mark.parametrize("case", UPSTREAM, ids=lambda case: case["method"])
-def test_vlm_r1s_own_values(case):
+def test_scores_equal_those_of_vlm_r1(case):
     assert score(case["method"], case["response"], case["ground_truth"]) == pytest.approx(
         case["expected"], abs=1e-6
     )
@@ -53,7 +53,7 @@ def test_vlm_r1s_own_values(case):
         ("", "cat", 0),
     ],
 )
-def test_default(reply, truth, expected):
+def test_the_default_method(reply, truth, expected):
     assert score("default", f"<answer>{reply}</answer>", truth) == expected
 
 
@@ -149,10 +149,10 @@ def test_repetition_sees_a_list_that_was_cut_off():
 
 
 PIECES = ["<think>", "</think>", "<answer>", "</answer>", r"\boxed{", "{", "}", "A", " or ", "(b)", "\n", " ", "."]
-SOUP = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=12).map("".join)
+RANDOM_REPLIES = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=12).map("".join)
 
 
-@given(SOUP)
+@given(RANDOM_REPLIES)
 def test_parsers_equal_the_plain_patterns_and_never_raise(text):
     import re
 

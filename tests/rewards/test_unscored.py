@@ -27,7 +27,7 @@ def gaps(run, tmp_path):
         ("rloo", [0.5, -1, 0, 0.5]),
     ],
 )
-def test_they_get_no_advantage_and_move_no_mean(gaps, estimator, expected):
+def test_unscored_replies_get_no_advantage_and_do_not_change_the_mean(gaps, estimator, expected):
     result = succeed("train", **gaps, adv_estimator=estimator)
     (saved,) = (gaps["output_dir"] / "rollouts").iterdir()
     some, none = ([one["advantage"] for one in group["completions"]] for group in read_jsonl(saved))
@@ -45,7 +45,7 @@ def test_a_step_in_which_nothing_is_scored_changes_nothing(gaps, tmp_path, estim
     assert (step["reward_unscored"], step["advantage_abs"], step["grad_norm"]) == (8, 0, 0)
 
 
-def test_score_shows_no_number_for_them(tmp_path):
+def test_score_reports_null_for_unscored_replies(tmp_path):
     (tmp_path / "mine.py").write_text("def main(completions): return [None, 1]")
     replies = write_jsonl(tmp_path / "replies.jsonl", [{"response": "a"}] * 2)
     result = succeed("score", replies, reward_funcs=tmp_path / "mine.py")

@@ -1,4 +1,4 @@
-"""A changed value never earns full credit. Spelling and spacing that keep the value never lose it."""
+"""A different value never earns full credit. The same value earns full credit in any spelling or spacing."""
 
 import time
 import unicodedata
@@ -137,7 +137,7 @@ def test_the_same_value_is_right(answer, truth):
 
 
 @pytest.mark.parametrize(("answer", "truth"), DIFFERENT)
-def test_another_value_earns_nothing(answer, truth):
+def test_a_different_value_earns_nothing(answer, truth):
     methods = (*BY_VALUE, "dapo")
     assert {method: accuracy(method, answer, truth) for method in methods} == dict.fromkeys(methods, 0)
 
@@ -213,7 +213,7 @@ def test_numeric_ranks_by_distance():
     ],
     ids=lambda answer: repr(answer[:16]),
 )
-def test_degenerate_replies_are_wrong_at_once(answer):
+def test_degenerate_replies_are_graded_wrong_quickly(answer):
     maths.warm_up()
     start = time.process_time()
     assert [accuracy(method, answer, "4") for method in (*BY_VALUE, "numeric")] == [0] * 5

@@ -1,4 +1,4 @@
-"""The processes that run rewards: how many there are, which signals they obey, and what they leave behind."""
+"""Reward worker processes: how many start, which signals they obey, and whether their children are cleaned up."""
 
 import os
 import py_compile
@@ -11,10 +11,11 @@ from dataclasses import replace
 
 import psutil
 import pytest
-from vlm_grpo import cores
+from vlm_grpo.config.components import RewardConfig
+from vlm_grpo.core import processes as cores
+from vlm_grpo.core.findings import RunError
+from vlm_grpo.core.interrupts import StopRequest
 from vlm_grpo.data.example import Example, Origin
-from vlm_grpo.findings import RunError
-from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.rewards import builtin
 from vlm_grpo.rewards.reply import Reply
 from vlm_grpo.rewards.scorer import Attempt, Scorer
@@ -23,7 +24,7 @@ from tests.support.rows import write_jsonl
 from tests.support.running import PROGRAM, command, metrics_of, settings_of, succeed
 
 ROW = Example((), "?", "4", Origin("rows.jsonl", 1))
-ONE = [Attempt(ROW, "4")]
+ONE_ATTEMPT = [Attempt(ROW, "4")]
 
 
 def reward_file(tmp_path, source):
@@ -32,7 +33,7 @@ def reward_file(tmp_path, source):
 
 
 def scorer_of(tmp_path, source, **values):
-    return closing(Scorer(settings_of(reward_funcs=reward_file(tmp_path, source), **values)))
+    return closing(Scorer(RewardConfig.of(settings_of(reward_funcs=reward_file(tmp_path, source), **values))))
 
 
 def eventually(condition):
@@ -51,7 +52,7 @@ def has_ended(pid):
 
 def test_the_pool_grows_only_under_load_and_keeps_the_order(monkeypatch):
     jobs = [("all_match", Reply(str(n % 3), "0")) for n in range(300)]
-    with closing(builtin.BuiltinGraders(30, StopRequest(), most_workers=3)) as graders:
+    with closing(builtin.BuiltinGraders(30, StopRequest(), max_workers=3)) as graders:
         assert [grade.score for grade in graders.grade(jobs[:1])] == [1] and len(graders.processes) == 1
         monkeypatch.setattr(builtin, "_GROW_AFTER_SECONDS", 0)
         eventually(lambda: graders.grade(jobs) and len(graders.processes) == 3)
@@ -59,19 +60,19 @@ def test_the_pool_grows_only_under_load_and_keeps_the_order(monkeypatch):
         assert len(graders.processes) == 3
 
 
-def test_a_stuck_worker_holds_up_no_other_reply():
+def test_a_stuck_worker_does_not_block_other_replies():
     jobs, before = [("all_match", Reply("a", "a"))] * 4, set(psutil.Process().children())
-    with closing(builtin.BuiltinGraders(60, StopRequest(), most_workers=2)) as graders:
+    with closing(builtin.BuiltinGraders(60, StopRequest(), max_workers=2)) as graders:
         graders.grade(jobs[:1])
         (first,) = set(psutil.Process().children()) - before
         first.suspend()
 
-        def kill_it_once_the_others_are_done():
+        def kill_first_when_the_others_are_done():
             others = set(psutil.Process().children()) - before - {first}
             if others and not any(worker.is_busy for worker in graders._workers[1:]):
                 first.kill()
 
-        graders._stop.on_check = kill_it_once_the_others_are_done
+        graders._stop.on_check = kill_first_when_the_others_are_done
         first_result, *others = graders.grade(jobs)
     assert first_result == "error" and [grade.score for grade in others] == [1, 1, 1]
 
@@ -87,7 +88,7 @@ def test_a_ranks_share_of_the_cores(tmp_path, monkeypatch, quota, ranks, expecte
     assert cores.cores_of_rank(tmp_path / "cpu.max") == expected
 
 
-def test_a_files_workers_run_at_once_on_whole_groups(tmp_path):
+def test_reward_file_workers_run_in_parallel_on_complete_groups(tmp_path):
     source = """
         import os, pathlib, time
 
@@ -122,7 +123,7 @@ def test_a_rewards_children_can_be_terminated_and_end_with_the_run(tmp_path):
             return [{"overall": forked.exitcode + program.wait(), "pid": pool.submit(os.getpid).result()}]
         """
     with scorer_of(tmp_path, source, reward_plugin_timeout=60) as scorer:
-        (score,) = scorer.score(ONE)
+        (score,) = scorer.score(ONE_ATTEMPT)
         assert score.total == -2 * signal.SIGTERM and not has_ended(score.parts["reward/pid"])
     eventually(lambda: has_ended(score.parts["reward/pid"]))
 
@@ -130,10 +131,10 @@ def test_a_rewards_children_can_be_terminated_and_end_with_the_run(tmp_path):
 def test_a_crash_is_seen_while_a_child_holds_the_pipe(tmp_path):
     source = "import os, time\ndef reward(completions):\n    os._exit(7) if os.fork() else time.sleep(600)"
     with scorer_of(tmp_path, source) as scorer, pytest.raises(RunError, match="status 7"):
-        scorer.score(ONE)
+        scorer.score(ONE_ATTEMPT)
 
 
-def test_a_worker_outlasts_the_signals_that_stop_a_job(tmp_path):
+def test_a_worker_survives_the_signals_that_stop_a_job(tmp_path):
     source = """
         import os, signal
 
@@ -143,7 +144,7 @@ def test_a_worker_outlasts_the_signals_that_stop_a_job(tmp_path):
             return [os.getpgrp()]
         """
     with scorer_of(tmp_path, source) as scorer:
-        assert scorer.score(ONE)[0].total not in (0, os.getpgrp())
+        assert scorer.score(ONE_ATTEMPT)[0].total not in (0, os.getpgrp())
 
 
 def test_a_busy_worker_and_its_children_end_when_the_trainer_is_killed(tmp_path):
@@ -155,15 +156,15 @@ def test_a_busy_worker_and_its_children_end_when_the_trainer_is_killed(tmp_path)
             time.sleep(600)
         """
     replies = write_jsonl(tmp_path / "replies.jsonl", [{"response": "a"}])
-    words = [*PROGRAM, "score", replies, "--reward_funcs", reward_file(tmp_path, source)]
-    with subprocess.Popen(words, stderr=subprocess.PIPE) as trainer:
+    argv = [*PROGRAM, "score", replies, "--reward_funcs", reward_file(tmp_path, source)]
+    with subprocess.Popen(argv, stderr=subprocess.PIPE) as trainer:
         pids = trainer.stderr.readline().split()
         trainer.kill()
     assert len(pids) == 2
     eventually(lambda: all(map(has_ended, pids)))
 
 
-def test_a_rewards_leak_shows_in_the_hosts_peak(run, tmp_path):
+def test_a_memory_leak_in_a_reward_shows_in_the_peak_memory_metrics(run, tmp_path):
     source = "kept = []\ndef reward(prompts):\n    kept.append(b'x' * 10**8)\n    return [0] * len(prompts)"
     succeed("train", **run | {"reward_funcs": reward_file(tmp_path, source)})
     first, second = metrics_of(run)

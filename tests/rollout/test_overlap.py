@@ -1,11 +1,11 @@
-"""Work that runs beside the model's: the next step's images, and the rewards."""
+"""Work that overlaps with the model's passes: decoding the next step's images, and computing rewards."""
 
 import threading
 
 import pytest
-from vlm_grpo import assembly
-from vlm_grpo.learner.learner import Learner
 from vlm_grpo.models.encoding import Encoder
+from vlm_grpo.training import build
+from vlm_grpo.training.learner.learner import Learner
 
 from tests.support.running import assert_same_weights, command, metrics_of, succeed
 
@@ -23,22 +23,22 @@ def waits(completion_ids, **_):
 
 @pytest.fixture
 def encodings(monkeypatch):
-    """As on an accelerator. For each prompt that is encoded, whether that was ahead of its step."""
+    """Turns on lookahead, as on an accelerator. Records whether each prompt was encoded ahead of its step."""
     ahead, encode = [], Encoder.encode
 
     def watched(self, example):
         ahead.append(threading.current_thread() is not threading.main_thread())
         return encode(self, example)
 
-    monkeypatch.setattr(assembly, "has_idle_host", lambda _: True)
+    monkeypatch.setattr(build, "has_idle_host", lambda _: True)
     monkeypatch.setattr(Encoder, "encode", watched)
     return ahead
 
 
-def test_images_decoded_ahead_and_rewards_beside_the_reference_change_nothing(run, tmp_path, request, monkeypatch):
+def test_lookahead_and_overlapped_rewards_do_not_change_the_weights(run, tmp_path, request, monkeypatch):
     run |= {"max_steps": 4}
     with monkeypatch.context() as patch:
-        patch.setattr(assembly, "_scores_beside_reference", lambda *_: False)
+        patch.setattr(build, "_overlaps_reference_with_rewards", lambda *_: False)
         succeed("train", **run | {"output_dir": tmp_path / "in turn"})
     ahead = request.getfixturevalue("encodings")
     succeed("train", **run)
@@ -47,7 +47,7 @@ def test_images_decoded_ahead_and_rewards_beside_the_reference_change_nothing(ru
     assert not [thread for thread in threading.enumerate() if thread.name.startswith(("lookahead", "rewards"))]
 
 
-def test_a_row_that_fails_ahead_stops_its_own_step(run, encodings, monkeypatch):
+def test_a_row_that_fails_in_lookahead_stops_the_step_that_uses_it(run, encodings, monkeypatch):
     encode = Encoder.encode
 
     def failing(self, example):
@@ -60,7 +60,7 @@ def test_a_row_that_fails_ahead_stops_its_own_step(run, encodings, monkeypatch):
     assert len(metrics_of(run)) == 1 and (run["output_dir"] / "checkpoint-1").is_dir()
 
 
-def test_the_reference_runs_once_and_while_a_reward_is_at_work(run, tmp_path, monkeypatch):
+def test_the_reference_runs_once_and_overlaps_with_the_reward(run, tmp_path, monkeypatch):
     flag, file, score, passes = tmp_path / "scored", tmp_path / "reward.py", Learner._score, []
     file.write_text(WAITING_REWARD.format(flag=str(flag)))
 

@@ -1,38 +1,42 @@
-"""Replayed steps against decoding step by step. A tape has a CUDA graph's terms: no Python runs again."""
+"""Compares replayed decoding with step-by-step decoding.
+
+On the CPU, a tape has the same constraint as a CUDA graph: a replay runs no Python code of the step.
+"""
 
 import json
 import shutil
 
 import pytest
 import torch
-from vlm_grpo.findings import RunError
-from vlm_grpo.rollout import replaying
-from vlm_grpo.rollout.drawing import Request
-from vlm_grpo.rollout.group import completions_of
-from vlm_grpo.rollout.sampler import BuiltinSampler
-from vlm_grpo.rollout.tape import Tape
+from vlm_grpo.config.components import SamplingConfig
+from vlm_grpo.core.findings import RunError
+from vlm_grpo.generation.builtin import graph_runner
+from vlm_grpo.generation.builtin.sampler import BuiltinSampler
+from vlm_grpo.generation.sampler import Request
+from vlm_grpo.models.cpu.tape import Tape
+from vlm_grpo.models.group import completions_of
 
 from tests.support.episodes import GAMES, play
 from tests.support.rows import row, write_jsonl
 from tests.support.running import Parts
 
 FAMILIES = ["idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v", "internvl"]
-NARROWED = {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.5}
+LOGITS_PROCESSORS = {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.5}
 
 
 @pytest.fixture(params=["cpu", "cuda's schedule", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     if request.param == "cuda's schedule":
-        for name in ("burst", "idle_share", "growth"):
-            monkeypatch.setattr(replaying.Tapes, name, getattr(replaying.CudaGraphs, name))
+        for name in ("steps_per_read", "idle_share", "growth"):
+            monkeypatch.setattr(graph_runner.Tapes, name, getattr(graph_runner.CudaGraphs, name))
     return {"use_cpu": False, "bf16": False} if request.param == "cuda" else {}
 
 
 def samplers(parts):
-    """One that replays, one that does not, and the notes of the first."""
+    """Returns a sampler that replays, a sampler that does not, and the notes that the first one reports."""
     notes, plain = [], parts.settings.model_copy(update={"replay_decoding": False})
-    replayed = BuiltinSampler(parts.policy, parts.encoder, parts.settings, report=notes.append)
-    return replayed, BuiltinSampler(parts.policy, parts.encoder, plain), notes
+    replayed = BuiltinSampler(parts.policy, parts.encoder, SamplingConfig.of(parts.settings), report=notes.append)
+    return replayed, BuiltinSampler(parts.policy, parts.encoder, SamplingConfig.of(plain)), notes
 
 
 def requests_of(parts):
@@ -56,7 +60,7 @@ def passes_of(parts):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_replays_draw_what_single_steps_draw(tiny, mixed, family, device):
+def test_replayed_and_step_by_step_decoding_sample_the_same_tokens(tiny, mixed, family, device):
     parts = Parts(tiny(family), mixed, min_completion_length=10, max_completion_length=40, beta=0, **device)
     replayed, plain, notes = samplers(parts)
     expected, passes = plain.sample(requests_of(parts), 0), passes_of(parts)
@@ -68,10 +72,15 @@ def test_replays_draw_what_single_steps_draw(tiny, mixed, family, device):
 
 @pytest.mark.parametrize(
     "values",
-    [NARROWED, {"use_peft": True}, {"fp32_lm_head": True}, {"min_completion_length": 258, "num_generations": 2}],
-    ids=["narrowed", "lora", "fp32 head", "outgrowing the cache"],
+    [
+        LOGITS_PROCESSORS,
+        {"use_peft": True},
+        {"fp32_lm_head": True},
+        {"min_completion_length": 258, "num_generations": 2},
+    ],
+    ids=["logits processors", "lora", "fp32 head", "outgrowing the cache"],
 )
-def test_with_other_settings(tiny, mixed, device, values):
+def test_replayed_decoding_matches_with_other_settings(tiny, mixed, device, values):
     length = values.get("min_completion_length", 0) + 20
     parts = Parts(tiny("qwen2_5_vl"), mixed, max_completion_length=length, beta=0, **device, **values).disturb()
     replayed, plain, notes = samplers(parts)
@@ -90,14 +99,14 @@ def test_dynamic_rope_is_replayed_and_stays_in_the_config(tiny, mixed, tmp_path,
     assert not notes and parts.policy.model.config.text_config.rope_parameters["rope_type"] == "dynamic"
 
 
-def test_a_text_model_with_experts(tiny, tmp_path, device):
+def test_replayed_decoding_matches_for_a_text_moe_model(tiny, tmp_path, device):
     rows = write_jsonl(tmp_path / "rows.jsonl", [row("Why?"), row("And why not?")])
     parts = Parts(tiny("qwen3_moe"), rows, beta=0, **device)
     replayed, plain, _ = samplers(parts)
     assert_same(replayed.sample(requests_of(parts), 0), plain.sample(requests_of(parts), 0))
 
 
-def test_a_turn_that_ran_on_past_its_end_leaves_nothing_in_its_episode(tiny, device):
+def test_tokens_decoded_after_the_end_of_a_turn_do_not_affect_the_episode(tiny, device):
     values = {"env": f"{GAMES}:Gallery", "max_turns": 3, "max_completion_length": 20, "beta": 0}
     parts = Parts(tiny("qwen3_vl"), "generated@2", **values, **device)
     replayed, plain, notes = samplers(parts)
@@ -106,11 +115,11 @@ def test_a_turn_that_ran_on_past_its_end_leaves_nothing_in_its_episode(tiny, dev
     assert_same(groups, play(parts, plain))
 
 
-def test_rows_that_have_ended_are_dropped(tiny, mixed):
+def test_finished_replies_are_dropped_from_the_batch(tiny, mixed):
     parts = Parts(tiny("idefics3"), mixed, num_generations=16, max_completion_length=40, beta=0)
     passes = passes_of(parts)
     parts.sample()
-    sizes = passes[1:]  # of the recorded steps
+    sizes = passes[1:]  # the batch sizes of the recorded steps
     assert sizes[0] > 80 and sizes[-1] < 16 and sizes == sorted(set(sizes), reverse=True)
 
 
@@ -142,7 +151,7 @@ def test_inference_mode_hides_copies_from_a_tape_so_none_is_replayed(tiny, mixed
     assert "inference mode" in notes[0].message
 
 
-def test_weights_that_break_within_a_burst_are_named(tiny, mixed, device):
+def test_non_finite_weights_are_reported_during_a_multi_step_decode(tiny, mixed, device):
     parts = Parts(tiny("idefics3"), mixed, beta=0, min_completion_length=8, **device)
     drawn = parts.sample([0])[0].completions[0].token_ids
     unprompted = next(token for token in drawn[2:] if token not in parts.prompts[0].token_ids)
@@ -151,7 +160,7 @@ def test_weights_that_break_within_a_burst_are_named(tiny, mixed, device):
         parts.sample([0])
 
 
-def test_a_tape_follows_views_writes_in_place_and_several_results():
+def test_a_tape_handles_views_in_place_writes_and_multiple_outputs():
     def step(state, log, turn):
         ordered, places = (state * 1.5).sin().sort(dim=1)
         scratch = torch.zeros_like(ordered)
@@ -171,7 +180,7 @@ def test_a_tape_follows_views_writes_in_place_and_several_results():
 
 
 @pytest.mark.gpu
-def test_in_bf16_the_host_waits_once_a_burst_and_not_once_a_token(tiny, mixed):
+def test_in_bf16_the_host_waits_per_multi_step_decode_and_not_per_token(tiny, mixed):
     def waits(length):
         lengths = {"min_completion_length": length, "max_completion_length": length}
         parts = Parts(tiny("qwen2_5_vl"), mixed, use_cpu=False, beta=0, **lengths)
@@ -184,6 +193,6 @@ def test_in_bf16_the_host_waits_once_a_burst_and_not_once_a_token(tiny, mixed):
         assert parts.gradients(groups)[0]["sampler_gap"] < 0.05
         return sum("synchronizing CUDA operation" in str(one.message) for one in caught)
 
-    waits(33)  # a first run may wait for more
-    # A burst sends its noise, and fetches its tokens and their log-probs.
-    assert waits(33 + 160) - waits(33) <= 3 * 160 / replaying.CudaGraphs.burst
+    waits(33)  # warm-up: the first run may synchronise more often
+    # Each multi-step decode waits three times: to send its noise, and to fetch its tokens and their log-probs.
+    assert waits(33 + 160) - waits(33) <= 3 * 160 / graph_runner.CudaGraphs.steps_per_read

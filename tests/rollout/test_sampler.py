@@ -1,8 +1,10 @@
 import pytest
 import torch
-from vlm_grpo.findings import RunError
+from vlm_grpo.config.components import SamplingConfig
+from vlm_grpo.core.findings import RunError
+from vlm_grpo.generation.builtin.sampling_state import SamplingState
+from vlm_grpo.generation.sampler import Request
 from vlm_grpo.models.distribution import TokenDistribution
-from vlm_grpo.rollout.drawing import Draws, Request
 
 from tests.support.running import Parts, settings_of
 from tests.support.tiny_models import EXTRA_END_TOKENS
@@ -69,8 +71,8 @@ def test_a_reply_ends_on_any_end_token_but_not_before_its_minimum(tiny, mixed, e
 
 def draw_many(probabilities, count=4000, seed=(0,), **values):
     distribution = TokenDistribution(values.get("temperature", 1.0), (), (0,))
-    draws = Draws([Request(None, count, seed)], distribution, settings_of(**values), 0)
-    drawn = draws.draw(torch.tensor(probabilities).log().expand(count, -1), range(count))
+    state = SamplingState([Request(None, count, seed)], distribution, SamplingConfig.of(settings_of(**values)), 0)
+    drawn = state.draw(torch.tensor(probabilities).log().expand(count, -1), range(count))
     return (torch.bincount(drawn, minlength=len(probabilities)) / count).tolist()
 
 
@@ -87,7 +89,7 @@ PROBABILITIES = [0.05, 0.3, 0.0, 0.15, 0.1, 0.0, 0.4]
         ({"min_p": 0.2}, [0, 0.3, 0, 0.15, 0.1, 0, 0.4]),
     ],
 )
-def test_draws_follow_the_distribution(values, weights):
+def test_sampled_tokens_follow_the_distribution(values, weights):
     shares = draw_many(PROBABILITIES, **values)
     assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.025)
     assert [share == 0 for share in shares] == [weight == 0 for weight in weights]
@@ -108,7 +110,7 @@ def test_a_repetition_penalty_equals_transformers(tiny, mixed):
     assert group.completions[0].token_ids == expected[0, len(prompt) :].tolist()
 
 
-def test_broken_weights_are_named_not_sampled_from(tiny, mixed):
+def test_non_finite_weights_are_reported_instead_of_sampled_from(tiny, mixed):
     parts = Parts(tiny("idefics3"), mixed)
     parts.policy.head.weight.data[5] = torch.nan
     with pytest.raises(RunError, match="not finite"):

@@ -3,16 +3,16 @@ import shutil
 
 import pytest
 import torch
-from vlm_grpo.rollout import thin_products as module
-from vlm_grpo.rollout.group import completions_of
-from vlm_grpo.rollout.thin_products import compiled_kernel, thin_products
+from vlm_grpo.models.cpu import thin_products as module
+from vlm_grpo.models.cpu.thin_products import compiled_kernel, thin_products
+from vlm_grpo.models.group import completions_of
 
 from tests.support.running import Parts, succeed
 
 
 @pytest.fixture(params=["compiled", "no compiler"])
 def notes(request, monkeypatch):
-    """The codes to expect. Every layer counts as large."""
+    """Returns the expected finding codes. Every layer is treated as large enough for the kernel."""
     monkeypatch.setattr(module, "MIN_WEIGHT", 1)
     if request.param == "compiled":
         if not shutil.which("gcc"):
@@ -50,7 +50,7 @@ def test_the_samples_are_those_of_the_plain_path(tiny, mixed, notes, replay, rec
     assert any("kernel-fallback" in str(warning.message) for warning in recwarn) == bool(notes)
 
 
-def test_a_compiler_that_fails_is_one_note(run, monkeypatch):
+def test_a_failing_compiler_is_reported_in_one_note(run, monkeypatch):
     monkeypatch.setattr(module, "MIN_WEIGHT", 1)
     monkeypatch.setenv("CC", "false")
     monkeypatch.setattr(module, "compiled_kernel", compiled_kernel.__wrapped__)

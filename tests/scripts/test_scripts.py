@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
-from vlm_grpo.diagnostics.packages import PACKAGES
+from vlm_grpo.tools.diagnostics.environment import PACKAGES
 
 from tests.support.network import isolated
 from tests.support.running import ROOT, flags
@@ -71,14 +71,14 @@ def test_env_check_passes_here():
     assert status == 0 and all(report["packages"][p.name]["works"] for p in PACKAGES if p.required)
 
 
-def test_env_check_knows_the_declared_dependencies():
+def test_env_check_requires_the_dependencies_in_pyproject():
     declared = set(
         map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
     )
     assert {Requirement(package.requirement) for package in PACKAGES if package.required} == declared
 
 
-def test_env_check_knows_the_extras():
+def test_env_check_matches_the_extras_in_pyproject():
     project = (ROOT / "pyproject.toml").read_text()
     extras = [p for p in PACKAGES if p.name in ("deepspeed", "ray", "vllm", "gymnasium", "flash-linear-attention")]
     assert len(extras) == 5 and all(f'"{package.requirement}"' in project for package in extras)

@@ -1,4 +1,4 @@
-"""Start `serve --execute`, put questions to it with `ask`, and stop it. usage: serve_and_ask.py MODEL IMAGE..."""
+"""Start `serve --execute`, send it questions with `ask`, and stop it. usage: serve_and_ask.py MODEL IMAGE..."""
 
 import json
 import subprocess
@@ -21,5 +21,5 @@ try:
     answers = [succeed("ask", **question, image=images[:count] or None).json for count in range(len(images) + 1)]
 finally:
     server.terminate()
-    said = server.communicate()[0]
-print(json.dumps({"answers": answers, "status": server.returncode, "serve": json.loads(said)}))
+    server_output = server.communicate()[0]
+print(json.dumps({"answers": answers, "status": server.returncode, "serve": json.loads(server_output)}))

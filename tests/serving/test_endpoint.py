@@ -4,11 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
+from vlm_grpo.core.findings import InputError, RunError
 from vlm_grpo.data.example import Example, Media, Message, Origin
-from vlm_grpo.export.usage import Usage
-from vlm_grpo.findings import InputError, RunError
-from vlm_grpo.serving import endpoint
-from vlm_grpo.serving.endpoint import Endpoint, Reply
+from vlm_grpo.tools.export.usage import Usage
+from vlm_grpo.tools.serving.endpoint import Endpoint, Reply
 
 from tests.support.loopback_server import chat, serving
 from tests.support.rows import picture
@@ -25,7 +24,7 @@ def sent_image(call):
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(endpoint, "_FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("vlm_grpo.core.retries.FIRST_PAUSE_SECONDS", 0)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
 
@@ -69,7 +68,7 @@ def test_threads_look_the_model_up_once():
     assert sum(call.path == "/v1/models" for call in calls) == 1
 
 
-def test_a_busy_server_is_tried_again_and_then_named():
+def test_a_busy_server_is_retried_and_then_reported():
     statuses = [503, 429]
     with serving(lambda call: (statuses.pop(), {}) if statuses else chat("x")(call)) as (url, _):
         assert Endpoint(url, "m").reply(example())[0].text == "x"
@@ -89,7 +88,7 @@ def test_a_refusal_names_the_row_and_never_the_key(monkeypatch):
 
 
 @pytest.mark.parametrize("value", ["hello", {"choices": []}, {"choices": [{"message": {"content": [1]}}]}])
-def test_other_answers_are_no_reply(value):
+def test_a_response_that_is_not_a_chat_completion_is_an_error(value):
     with serving(lambda call: (200, value)) as (url, _), pytest.raises(RunError, match="chat completion"):
         Endpoint(url, "m").reply(example())
 
@@ -100,7 +99,7 @@ def test_one_of_several_models_must_be_named():
 
 
 @pytest.mark.parametrize("url", ["127.0.0.1:8000", "ftp://127.0.0.1", "http://me:word@127.0.0.1", "http://[", ""])
-def test_a_bad_url_is_refused_without_being_repeated(url):
+def test_a_bad_url_is_refused_without_printing_it(url):
     with pytest.raises(InputError) as refusal:
         Endpoint(url)
     assert "word@" not in str(refusal.value)

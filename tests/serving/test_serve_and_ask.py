@@ -11,7 +11,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from PIL import Image
 from vlm_grpo.data.templates import TASK_TEMPLATES
-from vlm_grpo.rollout.drawing import Request
+from vlm_grpo.generation.sampler import Request
 
 from tests.support.exports import export, load
 from tests.support.loopback_server import chat, serving
@@ -27,7 +27,7 @@ def exported(tiny, tmp_path_factory):
     """A merged LoRA adapter, with a template and a pixel limit of its own."""
     folder = tmp_path_factory.mktemp("serving")
     model = load(base := shutil.copytree(tiny("qwen2_5_vl"), folder / "base"))
-    # It then writes ASCII. vLLM holds back bytes that end a reply without making a character.
+    # Make the model write only ASCII. vLLM drops the bytes of an incomplete character at the end of a reply.
     model.get_input_embeddings().weight.data[PRINTABLE_TOKENS:] *= 0.1
     model.save_pretrained(base)
     torch.manual_seed(0)
@@ -77,7 +77,7 @@ def test_the_real_vllm_serves_an_export_and_answers_as_the_trainers_sampler(expo
     assert served["answers"] == local
 
 
-def test_a_local_answer_is_that_of_training(exported, image, tmp_path):
+def test_a_local_answer_equals_the_reply_of_the_training_sampler(exported, image, tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", [row("<image>the cell", image="a.png")])
     parts = Parts(exported, rows, question_template="Find {Question}.", beta=0)
     (group,) = parts.sampler.sample([Request(parts.prompts[0], 1, None)], 0)
@@ -116,7 +116,7 @@ def test_a_server_is_asked_without_torch(exported, image, tmp_path):
     assert calls[-1].json["messages"][0]["content"][1] == {"type": "text", "text": "Find it."}
 
 
-def test_a_run_folder_is_asked_by_its_config(tiny, image, tmp_path):
+def test_ask_uses_the_config_of_a_run_folder(tiny, image, tmp_path):
     run = shutil.copytree(tiny("qwen3_5"), tmp_path / "run")
     (run / "run.json").write_text('{"format_version": 1}')
     (run / "config.yaml").write_text("task_type: rec\nmax_completion_length: 9\nmodel_adapter: never.py\n")
@@ -127,7 +127,7 @@ def test_a_run_folder_is_asked_by_its_config(tiny, image, tmp_path):
     assert calls[-1].json["max_tokens"] == 9
 
 
-def test_mistakes_in_a_question_are_named_before_it_is_sent(exported, image):
+def test_mistakes_in_a_question_are_reported_before_it_is_sent(exported, image):
     with serving(chat("x")) as (url, calls):
         for values, code in (
             ({"endpoint": None}, "bad-argument"),
@@ -155,7 +155,7 @@ def test_the_default_server_is_private_and_fits_the_model(exported):
     assert words[-2:] == ["--seed", "$(x); y"]
 
 
-def test_the_ascend_commands(exported, monkeypatch):
+def test_the_ascend_commands_have_the_flags_of_each_target(exported, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "made-up-key")
     config = (exported / "config.json").read_bytes()
     words = rendered(exported, target="ascend-910b")
@@ -188,7 +188,7 @@ def test_a_server_that_could_not_start_is_refused(exported, values):
     assert command("serve", exported, **values).error["code"] == "settings-conflict"
 
 
-def test_row_40_a_folder_that_cannot_be_served_is_refused(exported, tiny, tmp_path):
+def test_a_folder_that_cannot_be_served_is_refused(exported, tiny, tmp_path):
     assert command("serve", exported.parent / "lora").error["code"] == "export-needed"
     folder = shutil.copytree(exported, tmp_path / "copy")
     for pattern, lacking in (
@@ -203,7 +203,7 @@ def test_row_40_a_folder_that_cannot_be_served_is_refused(exported, tiny, tmp_pa
     assert succeed("serve", tmp_path / "smol").codes() == ["pixels-not-served"]
 
 
-def test_execute_names_what_went_wrong(exported, tmp_path):
+def test_execute_reports_what_went_wrong(exported, tmp_path):
     assert command("serve", exported, execute=True, program=tmp_path / "absent").status == 3
     failed = command("serve", exported, execute=True, program="false", port=free_port())
     assert (failed.status, failed.error["code"]) == (1, "server-failed")

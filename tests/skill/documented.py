@@ -10,9 +10,9 @@ from pathlib import Path
 
 import yaml
 from vlm_grpo.cli.main import COMMANDS, main
-from vlm_grpo.config.resolve import resolve
-from vlm_grpo.diagnostics.packages import PACKAGES
-from vlm_grpo.diagnostics.rendezvous import add_options, parse_options
+from vlm_grpo.resolver.resolve import resolve
+from vlm_grpo.tools.diagnostics.environment import PACKAGES
+from vlm_grpo.tools.diagnostics.rendezvous import add_options, parse_options
 
 from tests.skill.pages import tokens_of
 from tests.support.loopback_server import chat, serving

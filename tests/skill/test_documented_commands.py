@@ -3,7 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from vlm_grpo.findings import InputError
+from vlm_grpo.core.findings import InputError
 
 from tests.skill.documented import SHORT, follow
 from tests.skill.pages import PAGES

@@ -8,7 +8,7 @@ import pytest
 import skills_ref
 import yaml
 from vlm_grpo.cli import skill as skill_command
-from vlm_grpo.skill.bundle import bundle_files
+from vlm_grpo.tools.skill.bundle import bundle_files
 
 from tests.skill.pages import absent_files, dead_links
 from tests.support.exports import contents

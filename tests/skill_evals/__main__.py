@@ -8,8 +8,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from vlm_grpo.skill.bundle import NAME, bundle_files
-from vlm_grpo.skill.installing import carry_out, plan_install
+from vlm_grpo.tools.skill.bundle import NAME, bundle_files
+from vlm_grpo.tools.skill.installing import carry_out, plan_install
 
 from tests.skill_evals.trials import TASKS, complaint, prepare
 

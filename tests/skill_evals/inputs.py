@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from PIL import Image, ImageDraw
+from vlm_grpo.config.components import DataConfig, RewardConfig
 from vlm_grpo.data.dataset import open_training_rows
 from vlm_grpo.rewards.scorer import Attempt, Scorer
 
@@ -21,7 +22,7 @@ DAMAGED_LINES = (4, 9, 17, 23)
 
 
 def _examples(settings):
-    with closing(open_training_rows(settings)) as rows:
+    with closing(open_training_rows(DataConfig.of(settings))) as rows:
         return list(rows)
 
 
@@ -106,7 +107,7 @@ def _check_reward():
         (first, "KX21 ABF", 0.0),
         (first, "", 0.0),
     ]
-    with closing(Scorer(settings)) as scorer:
+    with closing(Scorer(RewardConfig.of(settings))) as scorer:
         scores = scorer.score([Attempt(example, reply, [1, 2]) for example, reply, _ in cases])
     for (_, reply, wanted), score in zip(cases, scores, strict=True):
         require(abs(score.total - wanted) < 1e-6, f"{reply!r} earns {score.total}, not {wanted}")

@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from vlm_grpo.config.resolve import resolve
+from vlm_grpo.resolver.resolve import resolve
 
 from tests.skill_evals.task import (
     MODEL,

@@ -10,7 +10,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import yaml
-from vlm_grpo.config.resolve import resolve
+from vlm_grpo.resolver.resolve import resolve
 
 from tests.support.rows import picture, row, write_jsonl
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from vlm_grpo.findings import Failure, describe
+from vlm_grpo.core.findings import Failure, describe
 
 from tests.skill_evals import inputs, launches, outcomes
 from tests.skill_evals.task import Task, Unmet, inside, require

@@ -6,24 +6,29 @@ import re
 
 import torch
 from PIL import Image
+from vlm_grpo.config.components import DataConfig, EnvironmentConfig, RewardConfig
+from vlm_grpo.core.stopwatch import Stopwatch
 from vlm_grpo.data.dataset import open_training_rows
-from vlm_grpo.rewards.scorer import Scorer
-from vlm_grpo.rollout.answering import LocalAnswerer, Task
-from vlm_grpo.tracking.metrics import Stopwatch
+from vlm_grpo.rollout.reward_sources import RewardSources
+from vlm_grpo.rollout.worker import LocalRolloutWorker, RolloutTask
 
 from tests.support.running import ROOT
 
 GAMES = ROOT / "tests/envs/games.py"
 
 
-def play(parts, sampler=None, scorer=None, rows=(0, 1), **task):
+def reward_sources(settings):
+    return contextlib.closing(RewardSources(RewardConfig.of(settings), EnvironmentConfig.of(settings)))
+
+
+def play(parts, sampler=None, rewards=None, rows=(0, 1), **task):
     """`parts` is a Parts with an `env`."""
     with contextlib.ExitStack() as stack:
-        dataset = stack.enter_context(contextlib.closing(open_training_rows(parts.settings)))
-        scorer = scorer or stack.enter_context(contextlib.closing(Scorer(parts.settings)))
-        tasks = [Task(row, parts.settings.num_generations, (0, 0, row), **task) for row in rows]
-        answerer = LocalAnswerer(dataset, parts.encoder, sampler or parts.sampler, scorer)
-        return answerer.answer(tasks, 0, 0, Stopwatch())
+        dataset = stack.enter_context(contextlib.closing(open_training_rows(DataConfig.of(parts.settings))))
+        rewards = rewards or stack.enter_context(reward_sources(parts.settings))
+        tasks = [RolloutTask(row, parts.settings.num_generations, (0, 0, row), **task) for row in rows]
+        worker = LocalRolloutWorker(dataset, parts.encoder, sampler or parts.sampler, rewards)
+        return worker.rollout(tasks, 0, 0, Stopwatch())
 
 
 def images_of(messages):

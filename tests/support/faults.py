@@ -24,7 +24,7 @@ def _fill_disk():
 
 
 def _refuse_row():
-    from vlm_grpo.findings import InputError
+    from vlm_grpo.core.findings import InputError
 
     raise InputError("image-unreadable", "The picture has vanished.", "Put it back.")
 
@@ -48,7 +48,7 @@ _ACTIONS = {
 
 
 def in_update(rank, victim, action, number):
-    from vlm_grpo.learner.learner import Learner
+    from vlm_grpo.training.learner.learner import Learner
 
     if rank == victim:
         _on_call(Learner, "_backpropagate", number, _ACTIONS[action])
@@ -56,7 +56,7 @@ def in_update(rank, victim, action, number):
 
 def in_pass(rank, victim, action, step):
     """Inside a forward pass of that step's update. The other ranks of a sharded model wait there for this one."""
-    from vlm_grpo.learner.learner import Learner
+    from vlm_grpo.training.learner.learner import Learner
 
     original = Learner._loss
 
@@ -73,8 +73,8 @@ def on_slow_disk(rank, name=None, *arguments):
 
     The writer holds the GIL meanwhile, so its heartbeat stops too.
     """
-    from vlm_grpo.checkpoints import weights
-    from vlm_grpo.ranks import watchdog
+    from vlm_grpo.distributed import watchdog
+    from vlm_grpo.training.checkpoints import weights
 
     save_policy, watchdog._GRACE_SECONDS = weights.save_policy, 1.0
 
@@ -93,29 +93,29 @@ def on_slow_disk(rank, name=None, *arguments):
 
 
 def in_sampling(rank, victim, action, number):
-    from vlm_grpo.rollout.sampler import BuiltinSampler
+    from vlm_grpo.generation.builtin.sampler import BuiltinSampler
 
     if rank == victim:
         _on_call(BuiltinSampler, "sample", number, _ACTIONS[action])
 
 
 def in_episodes(rank, victim, action, number):
-    from vlm_grpo.rollout.engine_sampler import EngineSampler
+    from vlm_grpo.generation.sampler import TurnSampler
 
     if rank == victim:
-        _on_call(EngineSampler, "play", number, _ACTIONS[action])
+        _on_call(TurnSampler, "sample_episodes", number, _ACTIONS[action])
 
 
 def in_save(rank, victim, action, number):
     """After the model's files are written, and before the optimizer's."""
-    from vlm_grpo.checkpoints import weights
+    from vlm_grpo.training.checkpoints import weights
 
     if rank == victim:
         _on_call(weights, "write_safetensors", number, _ACTIONS[action])
 
 
 def nan_loss(rank, victim, step):
-    from vlm_grpo.learner.learner import Learner
+    from vlm_grpo.training.learner.learner import Learner
 
     original = Learner._loss
 

@@ -15,8 +15,8 @@ import traceback
 from pathlib import Path
 
 PRELOADED = (
-    *("deepspeed.runtime.zero.muon.muon_optimizer", "peft", "vlm_grpo.assembly", "vlm_grpo.cli.train"),
-    *("vlm_grpo.engines.sharded", "vlm_grpo.engines.zero", "torch.distributed.tensor._ops"),
+    *("deepspeed.runtime.zero.muon.muon_optimizer", "peft", "vlm_grpo.training.build", "vlm_grpo.cli.train"),
+    *("vlm_grpo.distributed.sharded", "vlm_grpo.distributed.zero", "torch.distributed.tensor._ops"),
     *(f"transformers.models.qwen2_5_vl.{part}_qwen2_5_vl" for part in ("modeling", "processing")),
     *(f"transformers.models.qwen2_vl.{part}_processing_qwen2_vl" for part in ("image", "video")),
 )

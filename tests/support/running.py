@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from vlm_grpo.config.components import DataConfig, DeviceConfig, SamplingConfig
 
 from tests.support.rows import read_jsonl
 
@@ -31,7 +32,7 @@ def exhaustive(*values):
 
 
 def settings_of(**values):
-    from vlm_grpo.config.resolve import resolve
+    from vlm_grpo.resolver.resolve import resolve
 
     return resolve(flags(**values)).settings
 
@@ -75,23 +76,25 @@ class Parts:
 
     def __init__(self, model, rows, **values):
         from vlm_grpo.data.dataset import open_training_rows
-        from vlm_grpo.model_setup import load_learner, open_model
+        from vlm_grpo.generation.builtin.sampler import BuiltinSampler
         from vlm_grpo.models.device import choose_placement
-        from vlm_grpo.rollout.sampler import BuiltinSampler
+        from vlm_grpo.training.model_setup import load_learner, open_model
 
         defaults = {"question_template": "{Question}", "num_generations": 4, "max_completion_length": 12}
         defaults |= {"prompts_per_step": 1, "use_cpu": True}
         self.settings = settings = settings_of(model_name_or_path=model, data_file_paths=rows, **defaults | values)
         source, self.encoder = open_model(settings)
-        self.learner, _ = load_learner(settings, source, self.encoder, choose_placement(settings, print))
+        self.learner, _ = load_learner(
+            settings, source, self.encoder, choose_placement(DeviceConfig.of(settings), print)
+        )
         self.policy = self.learner.policy
-        self.sampler = BuiltinSampler(self.policy, self.encoder, settings)
-        with contextlib.closing(open_training_rows(settings)) as dataset:
+        self.sampler = BuiltinSampler(self.policy, self.encoder, SamplingConfig.of(settings))
+        with contextlib.closing(open_training_rows(DataConfig.of(settings))) as dataset:
             self.examples = list(dataset)
         self.prompts = [self.encoder.encode(example) for example in self.examples]
 
     def sample(self, slots=None, step=0):
-        from vlm_grpo.rollout.drawing import Request
+        from vlm_grpo.generation.sampler import Request
 
         slots = range(len(self.prompts)) if slots is None else slots
         requests = [Request(self.prompts[s], self.settings.num_generations, (0, step, s)) for s in slots]
@@ -102,7 +105,7 @@ class Parts:
         return groups
 
     def gradients(self, groups):
-        from vlm_grpo.learner.weighing import gap_metrics
+        from vlm_grpo.training.learner.advantages import gap_metrics
 
         self.learner.score_with_reference(groups)
         losses = self.learner.accumulate_gradients(groups)

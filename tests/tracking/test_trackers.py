@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from vlm_grpo.tracking import trackers
+from vlm_grpo.training.tracking import trackers
 
 from tests.support.running import metrics_of, succeed
 
@@ -62,7 +62,7 @@ def leveldb_records(data, offset):
         length, kind = int.from_bytes(data[position + 4 : position + 6], "little"), data[position + 6]
         record += data[position + 7 : position + 7 + length]
         position += 7 + length
-        if kind in (1, 4):  # whole, or last
+        if kind in (1, 4):  # a complete record, or the last piece of one
             yield record
             record = b""
 
@@ -90,7 +90,7 @@ def test_swanlab_without_a_key_logs_offline(run):
     assert b"rewards/spread" in file.read_bytes()
 
 
-def test_a_server_that_never_answers_costs_a_warning(run, monkeypatch):
+def test_a_server_that_never_answers_only_causes_a_warning(run, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
@@ -99,7 +99,7 @@ def test_a_server_that_never_answers_costs_a_warning(run, monkeypatch):
     assert result.codes() == ["tracker-failed"] and (run["output_dir"] / "model.safetensors").exists()
 
 
-def test_a_tracker_that_crashes_or_is_missing_costs_a_warning(run, monkeypatch):
+def test_a_tracker_that_crashes_or_is_missing_only_causes_a_warning(run, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "nonsense://user:secret@127.0.0.1")
     monkeypatch.setitem(sys.modules, "swanlab", None)
     result = succeed("train", **run, report_to=["mlflow", "swanlab"])

@@ -1,25 +1,26 @@
-"""What needs no vLLM: the choice of sampler, the settings, the checksums' audit and the gateway."""
+"""Tests that do not need vLLM: the choice of sampler, the settings, the checksum audit and the gateway."""
 
 from contextlib import ExitStack, closing
 
 import httpx
 import pytest
 from transformers import AutoConfig
-from vlm_grpo.config.vllm_settings import wanted_rollout
+from vlm_grpo.config.components import ColocatedVllmConfig, SamplerConfig, VllmServerConfig
+from vlm_grpo.config.vllm_settings import wanted_sampler
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import InputError, RunError
 from vlm_grpo.data.example import Media
-from vlm_grpo.findings import InputError, RunError
-from vlm_grpo.model_setup import open_model
+from vlm_grpo.generation.choice import choose_sampler_for_videos
+from vlm_grpo.generation.vllm.colocated import memory_share, start_up_fix
+from vlm_grpo.generation.vllm.gateway import opened_gateway
+from vlm_grpo.generation.vllm.pool import Pool
+from vlm_grpo.generation.vllm.prompts import Placeholders
+from vlm_grpo.generation.vllm.remote import Remote
+from vlm_grpo.generation.vllm.server_setup import checked_dtype
+from vlm_grpo.generation.vllm.weights import Audit
 from vlm_grpo.models.encoding import probe
-from vlm_grpo.models.registry import ADAPTERS
-from vlm_grpo.rollout.choice import rollout_for_videos
-from vlm_grpo.rollout.vllm.gateway import opened_gateway
-from vlm_grpo.rollout.vllm.memory import memory_share, start_up_fix
-from vlm_grpo.rollout.vllm.pool import Pool
-from vlm_grpo.rollout.vllm.prompts import Placeholders
-from vlm_grpo.rollout.vllm.remote import Remote
-from vlm_grpo.rollout.vllm.server_setup import checked_dtype
-from vlm_grpo.rollout.vllm.weights import Audit
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.models.families.registry import FAMILIES
+from vlm_grpo.training.model_setup import open_model
 
 from tests.support.loopback_server import serving
 from tests.support.rows import picture, video_rows, write_jsonl
@@ -36,7 +37,7 @@ def test_without_an_accelerator_a_config_falls_back_and_a_named_rollout_is_refus
     assert succeed("train", **run | {"max_steps": 1}, use_vllm=True).codes() == ["vllm-fallback"]
 
 
-def test_easyr1s_keys_become_the_engines_settings():
+def test_easyr1s_keys_become_the_vllm_settings():
     keys = ["tensor_parallel_size=4", "dtype=fp32", "name=vllm", "n=2", "limit_images=3"]
     settings = succeed("config", *(f"worker.rollout.{key}" for key in keys)).json["settings"]
     expected = {"use_vllm": True, "rollout": None, "vllm_tensor_parallel_size": 4, "vllm_dtype": "float32"}
@@ -84,16 +85,16 @@ def test_the_audit_follows_copies_exactly_and_fused_tensors_by_layer():
         }
 
     blank = dict.fromkeys(held("", ""), "zeros")
-    with pytest.raises(RunError, match="was sent anew"):
-        Audit(blank).verify(sent("n1", "q"), blank, "the engine")
+    with pytest.raises(RunError, match="was sent with new values"):
+        Audit(blank).verify(sent("n1", "q"), blank, "the sampler")
     audit = Audit(blank)
-    for _ in range(2):  # a step that changes nothing is no fault
-        audit.verify(sent("n1", "q"), held("n1", "qkv"), "the engine")
+    for _ in range(2):  # a step that changes nothing is not an error
+        audit.verify(sent("n1", "q"), held("n1", "qkv"), "the sampler")
     with pytest.raises(RunError, match=r"that of model\.layers\.1\.norm"):
-        audit.verify(sent("n1'", "q"), held("garbled", "qkv"), "the engine")
-    with pytest.raises(RunError, match=r"layers\.0\.q\.weight was sent anew"):
-        audit.verify(sent("n1'", "q'"), held("n1'", "qkv"), "the engine")
-    audit.verify(sent("n1'", "q'"), held("n1'", "qkv'"), "the engine")
+        audit.verify(sent("n1'", "q"), held("garbled", "qkv"), "the sampler")
+    with pytest.raises(RunError, match=r"layers\.0\.q\.weight was sent with new values"):
+        audit.verify(sent("n1'", "q'"), held("n1'", "qkv"), "the sampler")
+    audit.verify(sent("n1'", "q'"), held("n1'", "qkv'"), "the sampler")
 
 
 @pytest.mark.parametrize(
@@ -110,10 +111,10 @@ def test_a_server_that_was_started_for_serving_only_is_told_how_to_start(status,
         closing(Remote(url, "VLLM_API_KEY", 60)) as server,
         pytest.raises(InputError, match=f"(?s){words}.*Start it as: the command"),
     ):
-        checked_dtype(server, settings_of(), "the command")
+        checked_dtype(server, VllmServerConfig.of(settings_of()), "the command")
 
 
-def test_the_gateway_keeps_sessions_together_skips_the_dead_and_guards_its_routes(monkeypatch):
+def test_the_gateway_keeps_sessions_together_skips_dead_servers_and_guards_its_routes(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "inner")
     monkeypatch.setenv("VLM_GRPO_GATEWAY_KEY", "outer")
     with ExitStack() as stack:
@@ -122,7 +123,7 @@ def test_the_gateway_keeps_sessions_together_skips_the_dead_and_guards_its_route
         pool = Pool(
             [stack.enter_context(closing(Remote(url, "VLLM_API_KEY", 60))) for url in urls], findings.append
         )
-        gateway = stack.enter_context(opened_gateway(settings_of(), pool))
+        gateway = stack.enter_context(opened_gateway(VllmServerConfig.of(settings_of()), pool))
         client = stack.enter_context(
             httpx.Client(base_url=gateway, headers={"Authorization": "Bearer outer"}, timeout=60, trust_env=False)
         )
@@ -143,7 +144,10 @@ def test_the_gateway_keeps_sessions_together_skips_the_dead_and_guards_its_route
 def test_the_gateway_stays_on_loopback_without_a_key(monkeypatch):
     monkeypatch.delenv("VLM_GRPO_GATEWAY_KEY", raising=False)
     settings = settings_of(vllm_gateway_host="0.0.0.0")
-    with pytest.raises(InputError, match="VLM_GRPO_GATEWAY_KEY"), opened_gateway(settings, Pool([], print)):
+    with (
+        pytest.raises(InputError, match="VLM_GRPO_GATEWAY_KEY"),
+        opened_gateway(VllmServerConfig.of(settings), Pool([], print)),
+    ):
         pass
 
 
@@ -174,13 +178,19 @@ def test_gemma3_histories_lose_only_the_line_breaks_of_the_processor(tiny, tmp_p
     ("family", "values"), [("qwen2_5_vl", {"vllm_server_urls": URL}), ("smolvlm", {"use_vllm": True})]
 )
 def test_videos_that_vllm_cannot_take_get_the_built_in_sampler_unless_vllm_was_named(family, values):
-    console, adapter, settings = Console(), ADAPTERS[family](AutoConfig.for_model(family)), settings_of(**values)
-    assert rollout_for_videos(settings, adapter, console).rollout == "builtin"
+    console, model_family, settings = (
+        Console(),
+        FAMILIES[family](AutoConfig.for_model(family)),
+        settings_of(**values),
+    )
+    assert choose_sampler_for_videos(SamplerConfig.of(settings), model_family, console) == "builtin"
     assert [(finding.code, "video" in finding.message) for finding in console.findings] == [
         ("vllm-fallback", True)
     ]
     with pytest.raises(InputError, match="media-unsupported"):
-        rollout_for_videos(settings.model_copy(update={"rollout": wanted_rollout(settings)}), adapter, console)
+        choose_sampler_for_videos(
+            SamplerConfig.of(settings.with_values(rollout=wanted_sampler(settings))), model_family, console
+        )
 
 
 @pytest.mark.parametrize(
@@ -188,16 +198,19 @@ def test_videos_that_vllm_cannot_take_get_the_built_in_sampler_unless_vllm_was_n
 )
 def test_the_default_memory_share_grows_to_hold_the_model(weights_gb, device_gb, share):
     notes = []
-    assert memory_share(settings_of(), weights_gb, device_gb, notes.append) == share
+    assert memory_share(ColocatedVllmConfig.of(settings_of()), weights_gb, device_gb, notes.append) == share
     assert [note.code for note in notes] == ["vllm-memory-raised"] * (share > 0.3)
 
 
 def test_a_chosen_memory_share_is_kept_or_refused_with_one_that_works():
-    assert memory_share(settings_of(vllm_gpu_memory_utilization=0.4), 7.5, 24, pytest.fail) == 0.4
+    assert (
+        memory_share(ColocatedVllmConfig.of(settings_of(vllm_gpu_memory_utilization=0.4)), 7.5, 24, pytest.fail)
+        == 0.4
+    )
     with pytest.raises(InputError, match=r"Set --vllm_gpu_memory_utilization 0\.48"):
-        memory_share(settings_of(vllm_gpu_memory_utilization=0.25), 7.5, 24, pytest.fail)
+        memory_share(ColocatedVllmConfig.of(settings_of(vllm_gpu_memory_utilization=0.25)), 7.5, 24, pytest.fail)
     with pytest.raises(InputError, match="Raise --vllm_tensor_parallel_size"):
-        memory_share(settings_of(), 76, 80, print)
+        memory_share(ColocatedVllmConfig.of(settings_of()), 76, 80, print)
 
 
 @pytest.mark.parametrize(

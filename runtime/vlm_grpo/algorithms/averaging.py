@@ -1,4 +1,4 @@
-"""Averages over tokens, for tensors of [completions, tokens]."""
+"""Averages over tokens, for tensors of shape [replies, tokens]."""
 
 from torch import Tensor
 
@@ -16,7 +16,11 @@ def whiten(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def token_shares(mask: Tensor, mode: str, tokens: float, completions: float) -> Tensor:
-    """Each token's share of the loss. The counts are the whole update's, so micro-batches cannot matter."""
+    """Each token's share of the loss.
+
+    `tokens` and `completions` are counted over the complete update, so the result does not depend on how the
+    update is split into micro-batches.
+    """
     if mode == "token":
         return mask / max(tokens, 1)
     if mode == "seq":

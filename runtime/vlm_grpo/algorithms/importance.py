@@ -1,4 +1,7 @@
-"""Weights that correct for a sampler whose numbers differ from the learner's. Bounds are (upper, lower)."""
+"""Importance weights, which correct for differences between the sampler's log-probs and the learner's.
+
+Each threshold is a pair: (upper bound, lower bound).
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +25,7 @@ class ImportanceOptions:
 def importance_weights(
     old_logprobs: Tensor, sampler_logprobs: Tensor, mask: Tensor, options: ImportanceOptions
 ) -> Tensor:
-    """One weight a token, and 0 for a token that is rejected."""
+    """One weight per token. A rejected token gets the weight 0."""
     gap = (old_logprobs - sampler_logprobs) * mask
     by_level = {
         "token": gap,

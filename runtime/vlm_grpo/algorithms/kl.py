@@ -1,4 +1,4 @@
-"""Estimates of KL(policy, reference) from the sampled tokens, and the rule that adapts its weight."""
+"""Estimates of KL(policy, reference) from the sampled tokens, and the rule that adapts the KL coefficient."""
 
 from torch import Tensor
 
@@ -24,6 +24,9 @@ def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: str) ->
 
 
 def adapted_coefficient(coefficient: float, kl: float, target: float, completions: int, horizon: float) -> float:
-    """Ziegler et al.'s controller. The floor keeps a batch far larger than the horizon from flipping its sign."""
+    """The adaptive KL controller of Ziegler et al.
+
+    The factor is at least 0.1. Otherwise a batch much larger than the horizon could flip the coefficient's sign.
+    """
     error = min(max(kl / target - 1, -_MAX_CORRECTION), _MAX_CORRECTION)
     return coefficient * max(1 + error * completions / horizon, 0.1)

@@ -1,4 +1,4 @@
-"""Per-token losses. They take fp32 tensors of [completions, tokens], and leave the averaging to the caller."""
+"""Per-token losses, for fp32 tensors of shape [replies, tokens]. The caller averages them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vlm_grpo.algorithms.averaging import masked_mean
 
-# exp(20) is large enough to be clipped by anything and small enough not to overflow.
+# exp(20) is far outside any useful clip range, and small enough not to overflow.
 MAX_LOG_RATIO = 20.0
 LOSS_TYPES = ("default", "gspo", "gspo_token", "cispo", "sapo")
 
@@ -26,7 +26,7 @@ class LossOptions:
 
 class TokenLosses(NamedTuple):
     losses: Tensor
-    clipped: Tensor  # where the clip range held the ratio back
+    clipped: Tensor  # True where the ratio was clipped
     dual_clipped: Tensor
 
 
@@ -45,15 +45,15 @@ def policy_loss(
         )
     ratio = log_ratio.clamp(*options.log_ratio_bounds).exp()
     bounded = ratio.clamp(1 - options.clip_low, 1 + options.clip_high)
-    nowhere = torch.zeros_like(ratio, dtype=torch.bool)
+    all_false = torch.zeros_like(ratio, dtype=torch.bool)
     if options.loss_type == "cispo":
-        return TokenLosses(-advantages * logprobs * bounded.detach(), bounded != ratio, nowhere)
+        return TokenLosses(-advantages * logprobs * bounded.detach(), bounded != ratio, all_false)
     if options.loss_type == "sapo":
         tau = torch.where(advantages >= 0, options.tau_positive, options.tau_negative)
-        return TokenLosses(-advantages * 4 / tau * torch.sigmoid(tau * (ratio - 1)), nowhere, nowhere)
+        return TokenLosses(-advantages * 4 / tau * torch.sigmoid(tau * (ratio - 1)), all_false, all_false)
     clipped = -advantages * bounded > -advantages * ratio
     losses = -advantages * torch.where(clipped, bounded, ratio)
     if options.clip_dual is None:
-        return TokenLosses(losses, clipped, nowhere)
+        return TokenLosses(losses, clipped, all_false)
     dual_clipped = (advantages < 0) & (losses > -advantages * options.clip_dual)
     return TokenLosses(torch.where(dual_clipped, -advantages * options.clip_dual, losses), clipped, dual_clipped)

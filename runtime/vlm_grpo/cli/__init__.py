@@ -1,1 +1,1 @@
-"""One module a command: parse, call, print."""
+"""One module per command. Each parses its arguments, calls the library and formats the result."""

@@ -3,29 +3,69 @@ import math
 import os
 from pathlib import Path
 
-from vlm_grpo.cli.command import Outcome, Parser, boolean
+from vlm_grpo.cli.command import Parser, boolean
 from vlm_grpo.cli.usage_flags import add_usage_flags, given_usage, positive, share
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Finding, Outcome
 from vlm_grpo.data.example import Media
 from vlm_grpo.data.images import load_image
-from vlm_grpo.findings import Finding
-from vlm_grpo.serving.asking import ORIGIN, Asker, AskOptions
-from vlm_grpo.serving.drawing import draw_boxes
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.tools.serving.asking import ORIGIN, Asker, AskOptions
+from vlm_grpo.tools.serving.drawing import draw_boxes
 
-_PARSER = Parser("ask", "Send images and a question to a server or a model folder, worded as in training.")
-_PARSER.flag("question", required=True, metavar="TEXT", help="images go first, unless <image> marks their places")
-_PARSER.flag("image", nargs="+", action="extend", default=[], type=os.path.expanduser, metavar="FILE")
-_PARSER.flag("model_name_or_path", metavar="MODEL", help="run here; with --endpoint, only its settings are read")
-_PARSER.flag("endpoint", metavar="URL", help="an OpenAI-compatible server; the key is OPENAI_API_KEY")
-_PARSER.flag("endpoint_model", metavar="NAME", help="which of the server's models")
-_PARSER.flag("draw", type=Path, metavar="FILE.png", help="draw the answer's boxes on the first image")
-_PARSER.flag("max_completion_length", type=positive, metavar="N", help="default: as in training, else 256")
-_PARSER.flag("temperature", type=float, default=0.0, help="default: 0, which is greedy")
+_PARSER = Parser(
+    "ask", "Send images and a question to a server or a local model. The prompt is built as it was in training."
+)
+_PARSER.flag(
+    "question",
+    required=True,
+    metavar="TEXT",
+    help="the question; the images come before it, unless <image> marks their positions",
+)
+_PARSER.flag(
+    "image",
+    nargs="+",
+    action="extend",
+    default=[],
+    type=os.path.expanduser,
+    metavar="FILE",
+    help="the images to send",
+)
+_PARSER.flag(
+    "model_name_or_path",
+    metavar="MODEL",
+    help="the model to run on this machine; with --endpoint, only the model's settings are read",
+)
+_PARSER.flag(
+    "endpoint", metavar="URL", help="an OpenAI-compatible server; the API key is read from OPENAI_API_KEY"
+)
+_PARSER.flag("endpoint_model", metavar="NAME", help="which of the server's models to use")
+_PARSER.flag(
+    "draw",
+    type=Path,
+    metavar="FILE.png",
+    help="draw the reply's boxes on the first image, and save the result in this file",
+)
+_PARSER.flag(
+    "max_completion_length",
+    type=positive,
+    metavar="N",
+    help="the maximum number of tokens in the reply; default: as in training, or else 256",
+)
+_PARSER.flag("temperature", type=float, default=0.0, help="default: 0, which means greedy decoding")
 _PARSER.flag("top_p", type=share, default=1.0, help="default: 1")
 _PARSER.flag("seed", type=int, default=42, help="default: %(default)s")
-_PARSER.flag("timeout", type=positive, metavar="SECONDS", help="for the server's reply; default: 600")
+_PARSER.flag(
+    "timeout", type=positive, metavar="SECONDS", help="how long to wait for the server's reply; default: 600"
+)
 _PARSER.switch("use_cpu", "run a local model on the CPU")
-_PARSER.flag("bf16", nargs="?", const=True, type=boolean, metavar="BOOL", help="default: on an accelerator only")
+_PARSER.flag(
+    "bf16",
+    nargs="?",
+    const=True,
+    type=boolean,
+    metavar="BOOL",
+    help="run a local model in bfloat16; default: true on an accelerator, false on the CPU",
+)
 add_usage_flags(_PARSER)
 
 
@@ -52,7 +92,7 @@ def run(arguments: list[str], console: Console) -> Outcome:
         draw_boxes(load_image(Media(given.image[0]), ORIGIN), answer.boxes, given.draw.expanduser())
         console.say(f"Drew {len(answer.boxes)} boxes in {given.draw}")
         if not answer.boxes:
-            message = "The answer holds no box, so the picture shows none."
+            message = "The reply contains no box, so none was drawn on the image."
             console.report(Finding("warning", "no-boxes", message, "Word the question as in training."))
     fields = {
         "reply": answer.reply.text,
@@ -66,13 +106,13 @@ def run(arguments: list[str], console: Console) -> Outcome:
 
 def _check(given: argparse.Namespace) -> None:
     if not (given.endpoint or given.model_name_or_path):
-        _PARSER.error("name a server in --endpoint, or a model in --model_name_or_path")
+        _PARSER.error("pass a server with --endpoint, or a model with --model_name_or_path")
     if not given.question.strip() and not given.image:
         _PARSER.error("the question is empty")
     if any("\ud800" <= character <= "\udfff" for character in given.question):
         _PARSER.error("the question is not UTF-8 text")
     if not 0 <= given.temperature < math.inf or not 0 <= given.seed < 2**32:
-        _PARSER.error("--temperature and --seed cannot be negative, and the seed is below 2**32")
+        _PARSER.error("--temperature and --seed cannot be negative, and the seed must be below 2**32")
     if not given.endpoint and (given.endpoint_model or given.timeout):
         _PARSER.error("--endpoint_model and --timeout need --endpoint")
     if given.endpoint and (given.use_cpu or given.bf16 is not None):
@@ -86,5 +126,6 @@ def _check(given: argparse.Namespace) -> None:
             _PARSER.error("--draw would overwrite the image")
         if not (given.model_name_or_path or given.reply_box_frame):
             _PARSER.error(
-                "--draw needs the frame of the model's boxes: give --model_name_or_path or --reply_box_frame"
+                "--draw needs the coordinate frame of the model's boxes: pass --model_name_or_path or "
+                "--reply_box_frame"
             )

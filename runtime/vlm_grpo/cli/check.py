@@ -1,21 +1,34 @@
 from pathlib import Path
 from typing import Any
 
-from vlm_grpo.cli.command import Outcome, Parser, resolve_and_report
-from vlm_grpo.findings import Failure
+from vlm_grpo.cli.command import Parser, resolve_and_report
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Failure, Outcome
 from vlm_grpo.launch.variables import adopt_scheduler
-from vlm_grpo.preflight.check import CheckOptions, run_check
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.tools.check.run import CheckOptions, run_check
 
 _PARSER = Parser(
     "check",
-    "Say before launch whether a run can learn: every row, image, prompt and label, the rewards, and memory. "
-    "It takes the settings of `vlm-grpo train`, and exits with 2 if it finds an error.",
+    "Check whether a run can learn, before you launch it. The command checks every row, image, prompt and "
+    "label, as well as the rewards and the memory use. It takes the settings of `vlm-grpo train`, and exits "
+    "with status 2 if it finds an error.",
 )
-_PARSER.switch("data_only", "leave the model out; needs no torch")
-_PARSER.switch("rehearse", "also sample a few groups and take one step, sharded as the run is; nothing is saved")
-_PARSER.flag("contact_sheet", type=Path, metavar="FILE.png", help="draw some rows with their boxes")
-_PARSER.flag("device_memory_gb", type=float, metavar="GB", help="forecast for an accelerator of this size")
+_PARSER.switch("data_only", "skip the checks that need the model; torch is then not required")
+_PARSER.switch(
+    "rehearse", "also sample a few groups and take one training step, with the run's sharding; nothing is saved"
+)
+_PARSER.flag(
+    "contact_sheet",
+    type=Path,
+    metavar="FILE.png",
+    help="draw some rows with their boxes, and save the result in this file",
+)
+_PARSER.flag(
+    "device_memory_gb",
+    type=float,
+    metavar="GB",
+    help="estimate the memory use for an accelerator with this much memory",
+)
 
 
 def help_text() -> str:
@@ -26,7 +39,7 @@ def run(arguments: list[str], console: Console) -> Outcome:
     own, settings = _PARSER.parse_known_args(arguments)
     options = CheckOptions(**vars(own))
     if options.data_only and (options.rehearse or options.device_memory_gb):
-        _PARSER.error("--data_only leaves out the model, which --rehearse and --device_memory_gb need")
+        _PARSER.error("--rehearse and --device_memory_gb need the model, so they cannot be used with --data_only")
     if options.contact_sheet and options.contact_sheet.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         _PARSER.error("--contact_sheet takes a .png or .jpg file")
     report: dict[str, Any] = {"rows": 0}
@@ -51,6 +64,6 @@ def _summary(report: dict[str, Any], console: Console) -> str:
         lines.append(f"Prompt tokens: {tokens['min']} to {tokens['max']}, median {tokens['median']}")
     if memory := report.get("memory"):
         device = f"{memory['device_gb']:.1f} GB on the accelerator, " if memory["device_gb"] else ""
-        lines.append(f"Memory forecast: {device}{memory['host_gb']:.1f} GB on the host")
+        lines.append(f"Memory estimate: {device}{memory['host_gb']:.1f} GB on the host")
     warnings = sum(finding.level == "warning" for finding in console.findings)
     return "\n".join([*lines, f"{len(console.errors)} errors, {warnings} warnings"])

@@ -4,13 +4,13 @@ import typing
 from dataclasses import asdict
 from pathlib import Path
 
-from vlm_grpo.cli.command import Outcome, Parser
+from vlm_grpo.cli.command import Parser
 from vlm_grpo.cli.usage_flags import add_usage_flags, given_usage
-from vlm_grpo.export.exporter import ExportOptions, Precision, export_checkpoint
-from vlm_grpo.export.inspection import inspect_checkpoint
-from vlm_grpo.export.upload import require_repository_name, upload
-from vlm_grpo.findings import InputError, did_you_mean
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import InputError, Outcome, did_you_mean
+from vlm_grpo.tools.export.exporter import ExportOptions, Precision, export_checkpoint
+from vlm_grpo.tools.export.inspection import inspect_checkpoint
+from vlm_grpo.tools.export.upload import require_repository_name, upload
 
 
 def _size(text: str) -> int:
@@ -19,22 +19,44 @@ def _size(text: str) -> int:
     return int(float(match[1]) * 1000 ** " KMG".index(match[2] or " "))
 
 
-_FOLDERS = "a run or checkpoint of vlm-grpo, EasyR1 or VLM-R1, a LoRA adapter, or a model"
+_FOLDERS = "a run folder or checkpoint (from vlm-grpo, EasyR1 or VLM-R1), a LoRA adapter, or a model folder"
 _INSPECT = Parser(
-    "checkpoint inspect", "Name a checkpoint's kind, step and missing files, without loading weights."
+    "checkpoint inspect", "Show a checkpoint's kind, step and missing files, without loading its weights."
 )
 _INSPECT.add_argument("folder", metavar="DIR", help=_FOLDERS)
-_EXPORT = Parser("checkpoint export", "Make a verified Hugging Face folder. The checkpoint is never changed.")
+_EXPORT = Parser(
+    "checkpoint export",
+    "Convert a checkpoint to a Hugging Face model folder, and verify the result. The checkpoint is never changed.",
+)
 _EXPORT.add_argument("folder", metavar="DIR", help=_FOLDERS)
-_EXPORT.flag("output_dir", required=True, metavar="OUT", help="a new folder")
-_EXPORT.flag("dtype", choices=typing.get_args(Precision), default="auto", help="auto: that of the checkpoint")
-_EXPORT.flag("base_model", metavar="MODEL", help="the model that training began with; default: the one recorded")
+_EXPORT.flag("output_dir", required=True, metavar="OUT", help="the new folder to write")
+_EXPORT.flag(
+    "dtype",
+    choices=typing.get_args(Precision),
+    default="auto",
+    help="default: auto, which keeps the checkpoint's dtype",
+)
+_EXPORT.flag(
+    "base_model",
+    metavar="MODEL",
+    help="the model that training started from; default: the model that the run recorded",
+)
 _EXPORT.switch("keep_adapter", "write the LoRA adapter instead of merging it")
-_EXPORT.flag("max_shard_size", type=_size, default="2GB", metavar="SIZE", help="bounds memory; default: 2GB")
+_EXPORT.flag(
+    "max_shard_size",
+    type=_size,
+    default="2GB",
+    metavar="SIZE",
+    help="the maximum size of a weights file, which also limits memory use; default: 2GB",
+)
 _EXPORT.switch("overwrite_output_dir", "replace an earlier export")
 add_usage_flags(_EXPORT)
-_EXPORT.flag("upload", metavar="OWNER/NAME", help="then upload it to this Hub repository, private unless --public")
-_EXPORT.switch("public", "let the repository be public")
+_EXPORT.flag(
+    "upload",
+    metavar="OWNER/NAME",
+    help="upload the export to this Hub repository, which is private unless you pass --public",
+)
+_EXPORT.switch("public", "allow the Hub repository to be public")
 
 
 def help_text() -> str:

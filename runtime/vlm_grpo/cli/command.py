@@ -1,22 +1,14 @@
-"""What the command modules share. Each has `help_text()` and `run(arguments, console) -> Outcome`."""
+"""Helpers for the command modules. Each module defines `help_text()` and `run(arguments, console) -> Outcome`."""
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from pydantic import TypeAdapter
 
-from vlm_grpo.config.resolve import Resolved, resolve
-from vlm_grpo.findings import InputError
-from vlm_grpo.tracking.console import Console
-
-
-@dataclass(frozen=True)
-class Outcome:
-    text: str = ""
-    fields: dict[str, Any] = field(default_factory=dict)  # what --json prints instead of the text
-    status: int = 0
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import InputError
+from vlm_grpo.resolver.resolve import Resolved, resolve
 
 
 def boolean(word: str) -> bool:
@@ -37,16 +29,16 @@ class Parser(argparse.ArgumentParser):
         self._switches: set[str] = set()
 
     def flag(self, name: str, **options: Any) -> None:
-        """Add an option under both its spellings."""
+        """Add an option, spelled both with underscores and with hyphens."""
         self.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), **options)
 
     def switch(self, name: str, help: str) -> None:
-        """A boolean that stands alone or takes a value, like those among the settings."""
+        """Add a boolean option whose value may be omitted, as with the boolean settings."""
         self._switches |= {f"--{name}", f"--{name.replace('_', '-')}"}
         self.flag(name, nargs="?", const=True, default=False, type=boolean, metavar="BOOL", help=help)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """A switch takes the next word only if that is a boolean, and so never a folder or `config=FILE`."""
+        """A switch consumes the next word only if that word is a boolean, so never a folder or `config=FILE`."""
         words = [
             f"{word}=true" if word in self._switches and not _is_boolean(following) else word
             for word, following in zip(args, [*args[1:], ""], strict=False)

@@ -1,35 +1,36 @@
 from pathlib import Path
 from typing import get_args
 
-from vlm_grpo.cli.command import Outcome, Parser
-from vlm_grpo.diagnostics.sources import read_history
-from vlm_grpo.diagnostics.verdict import Verdict, diagnose
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.cli.command import Parser
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Outcome
+from vlm_grpo.tools.diagnostics.sources import read_history
+from vlm_grpo.tools.diagnostics.verdict import Verdict, diagnose
 
 _PARSER = Parser(
     "diagnose",
-    "Say whether a run is learning, or why it failed, with the evidence and the next thing to try. It exits "
-    "with 0 whatever the verdict, unless --expect is given.",
+    "Report whether a run is learning, or why it failed, with the evidence and the next thing to try. The exit "
+    "status is 0 for every verdict, unless you pass --expect.",
 )
 _PARSER.add_argument(
     "run",
     type=Path,
     metavar="RUN_OR_LOG",
-    help="a run folder, console log or metrics file of vlm-grpo, VLM-R1, TRL, EasyR1, verl, ms-swift or XTuner",
+    help="a run folder, console log or metrics file from vlm-grpo, VLM-R1, TRL, EasyR1, verl, ms-swift or XTuner",
 )
 _PARSER.flag(
     "task_reward",
     nargs="+",
     default=(),
     metavar="NAME",
-    help="the reward that is the task's, if the names do not say",
+    help="the rewards that measure the task, if their names do not make that clear",
 )
 _PARSER.flag(
     "expect",
     nargs="+",
     choices=get_args(Verdict),
     metavar="VERDICT",
-    help="exit with 1 unless the verdict is one of these, from: %(choices)s",
+    help="exit with status 1 unless the verdict is one that you list; choose from: %(choices)s",
 )
 
 

@@ -1,9 +1,14 @@
-from vlm_grpo.cli.command import Outcome, Parser
-from vlm_grpo.diagnostics.environment import exit_status, inspect_environment, summary
-from vlm_grpo.diagnostics.rendezvous import add_options, parse_options
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.cli.command import Parser
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Outcome
+from vlm_grpo.tools.diagnostics.environment import exit_status, inspect_environment, summary
+from vlm_grpo.tools.diagnostics.rendezvous import add_options, parse_options
 
-_PARSER = Parser("env", "Import each package in a subprocess, and report devices, memory, disk and conflicts.")
+_PARSER = Parser(
+    "env",
+    "Check the installation: import each package in a subprocess, and report devices, memory, disk space and "
+    "package conflicts.",
+)
 add_options(_PARSER)
 
 

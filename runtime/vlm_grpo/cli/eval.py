@@ -1,36 +1,53 @@
 from dataclasses import asdict
 
-from vlm_grpo.cli.command import Outcome, Parser
-from vlm_grpo.evaluation.request import Options, resolve_request
-from vlm_grpo.evaluation.run import evaluate
-from vlm_grpo.evaluation.text import report_text
+from vlm_grpo.cli.command import Parser
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Outcome
 from vlm_grpo.launch.dispatch import run_on_ranks
 from vlm_grpo.launch.variables import adopt_scheduler
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.tools.evaluation.request import Options, resolve_request
+from vlm_grpo.tools.evaluation.run import evaluate
+from vlm_grpo.tools.evaluation.text import report_text
 
 _PARSER = Parser(
     "eval",
-    "Evaluate a model, a server or saved replies, with the trainer's own encoding, sampler and rewards. It takes "
-    "the settings of `vlm-grpo train`; a run folder or checkpoint as RUN brings its own. The rows are the "
-    "held-out ones, else --data_file_paths. Replies are greedy unless --val_temperature is set; "
-    "--val_num_generations gives pass@k, and --val_max_rows takes fewer rows.",
+    "Evaluate a model, a server or saved replies, with the trainer's own encoding, sampler and rewards. The "
+    "command takes the settings of `vlm-grpo train`. If you pass a run folder or checkpoint as RUN, its saved "
+    "settings are used. The held-out rows are evaluated if there are any, and otherwise the rows of "
+    "--data_file_paths. Decoding is greedy unless you set --val_temperature. Set --val_num_generations to get "
+    "pass@k, and --val_max_rows to evaluate fewer rows.",
 )
 _PARSER.usage = "vlm-grpo eval [RUN] [--json] [OPTIONS] [SETTINGS]"
-_PARSER.flag("predictions", metavar="FILE", help="score saved replies (ours, plain rows, VLM-R1's or COCO's)")
-_PARSER.flag("endpoint", metavar="URL", help="ask an OpenAI-compatible server; the key is OPENAI_API_KEY")
-_PARSER.flag("endpoint_model", metavar="NAME", help="which of the server's models")
+_PARSER.flag(
+    "predictions",
+    metavar="FILE",
+    help="score saved replies: plain rows, or a file in the format of vlm-grpo, VLM-R1 or COCO",
+)
+_PARSER.flag(
+    "endpoint", metavar="URL", help="evaluate an OpenAI-compatible server; the API key is read from OPENAI_API_KEY"
+)
+_PARSER.flag("endpoint_model", metavar="NAME", help="which of the server's models to use")
 _PARSER.flag(
     "baseline_model",
     nargs="?",
     const="",
     metavar="NAME",
-    help="compare with it; default: the run's starting model",
+    help="compare with this model; without NAME, compare with the model that training started from",
 )
 _PARSER.flag("baseline_predictions", metavar="FILE", help="compare with these saved replies")
-_PARSER.flag("coco_annotations", metavar="FILE", help="the truth for AP; without data files, also the rows")
-_PARSER.flag("vlm_r1_rows", type=int, metavar="N", help="the N rows that VLM-R1's scripts would pick")
-_PARSER.flag("output_dir", metavar="DIR", help="keep each row's result; the same command then continues")
-_PARSER.switch("overwrite_output_dir", "replace the results there")
+_PARSER.flag(
+    "coco_annotations",
+    metavar="FILE",
+    help="the ground truth for average precision (AP); if you pass no data files, the rows also come from this "
+    "file",
+)
+_PARSER.flag("vlm_r1_rows", type=int, metavar="N", help="evaluate the N rows that VLM-R1's scripts would pick")
+_PARSER.flag(
+    "output_dir",
+    metavar="DIR",
+    help="save each row's result here, so that the same command can resume an interrupted evaluation",
+)
+_PARSER.switch("overwrite_output_dir", "replace the results in --output_dir")
 
 
 def help_text() -> str:
@@ -54,7 +71,7 @@ def run(arguments: list[str], console: Console) -> Outcome:
 
 
 def _flags(options: Options) -> list[str]:
-    """For ranks, which get the settings as resolved, and so have no need of the run."""
+    """The flags for the ranks. RUN is left out, because the ranks get the resolved settings."""
     return [f"--{name}={value}" for name, value in asdict(options).items() if value and name != "run"]
 
 
@@ -68,7 +85,7 @@ def _parse(arguments: list[str]) -> tuple[Options, list[str]]:
             _PARSER.error(f"--{name} is empty")
     for one, other in (("predictions", "endpoint"), ("baseline_model", "baseline_predictions")):
         if {one, other} <= given:
-            _PARSER.error(f"--{one} and --{other} exclude each other")
+            _PARSER.error(f"--{one} and --{other} cannot be used together")
     for one, needed in (("endpoint_model", "endpoint"), ("overwrite_output_dir", "output_dir")):
         if one in given and needed not in given:
             _PARSER.error(f"--{one} needs --{needed}")

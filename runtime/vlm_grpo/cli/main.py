@@ -11,33 +11,31 @@ from contextlib import redirect_stdout
 from typing import NoReturn
 
 from vlm_grpo import __version__
-from vlm_grpo.cli.command import Outcome
-from vlm_grpo.config.resolve import is_under_torchrun
-from vlm_grpo.cpu_threads import limit_spin_waiting
-from vlm_grpo.findings import Failure, InputError, did_you_mean, printable
-from vlm_grpo.interrupts import Interrupted, as_failure
-from vlm_grpo.tracking.console import Console, is_secondary_rank
+from vlm_grpo.core.console import Console, is_secondary_rank
+from vlm_grpo.core.findings import Failure, InputError, Outcome, did_you_mean, printable
+from vlm_grpo.core.interrupts import Interrupted, as_failure
+from vlm_grpo.core.processes import is_under_torchrun, limit_spin_waiting
 
 COMMANDS = {
-    "demo": "train a small model on generated pictures, and show its accuracy before and after",
+    "demo": "train a small model on generated images, and show its accuracy before and after",
     "train": "train with GRPO",
-    "check": "say before launch whether a run can learn",
-    "config": "resolve the settings and print them, for any machine",
-    "recipes": "list the recipes that --recipe takes",
+    "check": "check whether a run can learn, before you launch it",
+    "config": "print the settings that training would use; works on any machine",
+    "recipes": "list the recipes that you can pass to --recipe",
     "launch": "check settings and data, and print the training command; --execute runs it",
-    "diagnose": "say whether a run is learning, or why it failed",
+    "diagnose": "report whether a run is learning, or why it failed",
     "report": "write one HTML page about a run",
-    "compare": "hold a run against a baseline",
-    "eval": "evaluate a model, or saved predictions",
+    "compare": "compare a run with a baseline",
+    "eval": "evaluate a model, a server or saved replies",
     "checkpoint": "inspect a checkpoint, or export it as a Hugging Face model",
-    "serve": "print a checked server command for a model; --execute runs it",
-    "ask": "send an image and a question to a server or a model folder",
-    "multinode": "check a host map, and print the command of each node",
-    "score": "try rewards on a file of replies",
-    "play": "play one episode of an environment with your own replies",
-    "prepare": "write Geometry3K as an environment's rows",
-    "contract": "check the adapter of a model family",
-    "env": "say what is installed, what works and what to install",
+    "serve": "check a model, and print the command that serves it; --execute runs the command",
+    "ask": "send an image and a question to a server or a local model",
+    "multinode": "check a host map, and print the command for each node",
+    "score": "score a file of replies, to test rewards",
+    "play": "run one episode of an environment with replies that you write",
+    "prepare": "convert Geometry3K into rows for its environment",
+    "contract": "check the code of a model family against the model's own forward pass",
+    "env": "report what is installed, what works and what to install",
     "skill": "install the Agent Skill for a coding assistant, or run its smoke check",
 }
 _USAGE = """\
@@ -45,21 +43,22 @@ usage: vlm-grpo COMMAND [--json] [ARGUMENTS]
 
 {commands}
 
-`vlm-grpo COMMAND --help` says more. --json prints one object with `ok` and `findings`; progress goes to stderr.
-Exit status: 0 fine, 1 the run failed, 2 bad input, 3 a missing dependency, 130 or 143 stopped by a signal."""
+Run `vlm-grpo COMMAND --help` for the details of a command.
+With --json, the result is one JSON object that includes `ok` and `findings`. Progress goes to stderr.
+Exit status: 0 success, 1 the run failed, 2 bad input, 3 a missing dependency, 130 or 143 stopped by a signal."""
 
 
 def run(arguments: Sequence[str] | None = None) -> NoReturn:
     limit_spin_waiting()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # under an ASCII locale
-    if is_under_torchrun():  # NCCL, gloo and DeepSpeed write to the descriptor itself
+    if is_under_torchrun():  # NCCL, gloo and DeepSpeed write directly to file descriptor 1
         sys.stdout = os.fdopen(os.dup(1), "w", errors="backslashreplace")
         os.dup2(2, 1)
     try:
         status = main(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()
-    except BrokenPipeError:  # the reader has seen enough, as `| head` does
+    except BrokenPipeError:  # the reader closed the pipe, as `| head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
         status = 128 + signal.SIGPIPE
     if status and is_under_torchrun():
@@ -90,7 +89,7 @@ def main(arguments: Sequence[str]) -> int:
             print(result or printable(outcome.text), file=stdout, flush=True)
         return status
 
-    console.last_words = lambda cause: finish(_report(cause, console), Outcome())
+    console.report_exit = lambda cause: finish(_report(cause, console), Outcome())
     with redirect_stdout(sys.stderr):  # whatever a library prints must not mix with the result
         try:
             outcome = _run_command(name, rest, console)

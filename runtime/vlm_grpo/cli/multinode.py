@@ -3,31 +3,44 @@ from dataclasses import asdict
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from vlm_grpo.cli.command import Outcome, Parser, resolve_and_report
-from vlm_grpo.config.easyr1_syntax import is_nested, split_overrides
-from vlm_grpo.config.flags import parse_flags
-from vlm_grpo.config.resolve import Resolved, resolve
+from vlm_grpo.cli.command import Parser, resolve_and_report
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.config.vllm_settings import wanted_rollout
+from vlm_grpo.config.vllm_settings import wanted_sampler
 from vlm_grpo.config.yaml_file import read_config
-from vlm_grpo.findings import Finding, InputError, did_you_mean, excerpt
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Finding, InputError, Outcome, did_you_mean, excerpt
+from vlm_grpo.core.network import DEFAULT_PORT, count, is_only_local, port_number
 from vlm_grpo.launch.commands import as_flags, sbatch_file, torchrun_command
 from vlm_grpo.launch.hosts import Host, read_hosts
-from vlm_grpo.launch.network import DEFAULT_PORT, count, is_only_local, port_number
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.resolver.easyr1_syntax import is_nested, split_overrides
+from vlm_grpo.resolver.flags import parse_flags
+from vlm_grpo.resolver.resolve import Resolved, resolve
 
 _PARSER = Parser(
     "multinode",
-    "Check a host map and the batch over the whole cluster, and print each node's torchrun command. Nothing is "
-    "run and no host is contacted. scripts/render_multinode_torchrun.py is this command.",
+    "Check a host map and the batch size for the whole cluster, and print each node's torchrun command. Nothing "
+    "is run and no host is contacted. scripts/render_multinode_torchrun.py is a wrapper for `vlm-grpo "
+    "multinode`.",
 )
 _PARSER.usage = "%(prog)s --hosts FILE [OPTIONS] -- SETTINGS"
-_PARSER.flag("hosts", metavar="FILE", help="YAML map of name to address, in rank order; the first is the master")
+_PARSER.flag(
+    "hosts",
+    metavar="FILE",
+    help="the host map: a YAML file that maps each node's name to its address, in rank order; the first node is "
+    "the master",
+)
 _PARSER.flag("node", metavar="NAME", help="print only this node's command")
-_PARSER.switch("sbatch", help="print an sbatch file instead; --nnodes may then stand for --hosts")
-_PARSER.flag("args_file", metavar="FILE", help="VLM-R1's flat arguments YAML, to be spelled out as flags")
-_PARSER.flag("nproc_per_node", type=count, metavar="N", help="ranks a node; default: the map's or the settings'")
-_PARSER.flag("nnodes", type=count, metavar="N", help="nodes; default: those of the map")
+_PARSER.switch("sbatch", help="print an sbatch file instead; you can then pass --nnodes instead of --hosts")
+_PARSER.flag(
+    "args_file", metavar="FILE", help="VLM-R1's flat YAML file of arguments, which is converted into flags"
+)
+_PARSER.flag(
+    "nproc_per_node",
+    type=count,
+    metavar="N",
+    help="ranks per node; default: taken from the host map or the settings",
+)
+_PARSER.flag("nnodes", type=count, metavar="N", help="the number of nodes; default: taken from the host map")
 _PARSER.flag("master_port", type=port_number, metavar="PORT", help=f"default: {DEFAULT_PORT}")
 
 
@@ -42,7 +55,7 @@ def run(arguments: list[str], console: Console) -> Outcome:
     words, resolved = _settings(options, hosts, words, console)
     batch, settings = resolved.batch, resolved.settings
     console.say(
-        f"{settings.nnodes} node(s) x {settings.nproc_per_node} rank(s). A step: {batch.prompts_per_step} "
+        f"{settings.nnodes} node(s) x {settings.nproc_per_node} rank(s). Each step: {batch.prompts_per_step} "
         f"prompts x {batch.num_generations} = {batch.completions_per_step} completions."
     )
     if options.sbatch:
@@ -56,7 +69,7 @@ def run(arguments: list[str], console: Console) -> Outcome:
         if options.node in (None, host.name)
     ]
     if not nodes:
-        fix = f"{did_you_mean(options.node, [host.name for host in hosts])}Use a name of the host map."
+        fix = f"{did_you_mean(options.node, [host.name for host in hosts])}Use a name from the host map."
         raise InputError("bad-argument", f"There is no node {excerpt(options.node)}.", fix, options.hosts)
     form = "{command}" if options.node else "# {name} ({address})\n{command}"
     return Outcome("\n".join(form.format(**node) for node in nodes), {"nodes": nodes, "batch": asdict(batch)})
@@ -65,7 +78,7 @@ def run(arguments: list[str], console: Console) -> Outcome:
 def _options(arguments: list[str]) -> argparse.Namespace:
     options, unknown = _PARSER.parse_known_args(arguments)
     if unknown:
-        _PARSER.error(f"{excerpt(unknown[0])} is not an option; training settings follow a `--`")
+        _PARSER.error(f"{excerpt(unknown[0])} is not an option; put training settings after a `--`")
     if not (options.hosts or options.sbatch):
         _PARSER.error("--hosts is required")
     if options.node and options.sbatch:
@@ -76,7 +89,7 @@ def _options(arguments: list[str]) -> argparse.Namespace:
 def _settings(
     options: argparse.Namespace, hosts: list[Host], words: list[str], console: Console
 ) -> tuple[list[str], Resolved]:
-    """The words that each rank gets, and what they come to on the whole cluster."""
+    """The arguments that each rank gets, and the settings that they resolve to on the whole cluster."""
     flags = parse_flags(split_overrides(words)[1])
     devices = next((host.devices for host in hosts if host.devices), None)
     nodes = _agreed("nnodes", len(hosts), options.nnodes, flags.get("nnodes"))
@@ -86,7 +99,7 @@ def _settings(
         if is_nested(file):
             fix = "Pass it after the `--`, as config=FILE, with a path that every node can read."
             raise InputError("bad-config", "This is an EasyR1 file, not a flat one.", fix, file.path)
-        resolve([*words, *size, "--config", file.path])  # for errors that name its lines
+        resolve([*words, *size, "--config", file.path])  # so that errors name the file's lines
         overrides, flag_words = split_overrides(words)
         words = [*overrides, *as_flags(file), *flag_words]
     resolved = resolve_and_report([*words, *size], console)
@@ -96,17 +109,20 @@ def _settings(
         raise InputError("settings-conflict", "With --launcher ray, Ray starts the ranks of every node.", fix)
     _require_reachable_servers(resolved.settings)
     if resolved.settings.nproc_per_node == 1 and "--nproc_per_node" not in size:
-        fix = "Give --nproc_per_node the number of devices in a node."
+        fix = "Set --nproc_per_node to the number of devices per node."
         console.report(Finding("note", "one-rank-a-node", "Each node runs one rank, on one device.", fix))
     return words, resolved
 
 
 def _require_reachable_servers(settings: Settings) -> None:
-    if settings.nnodes == 1 or wanted_rollout(settings) != "vllm_server":
+    if settings.nnodes == 1 or wanted_sampler(settings) != "vllm_server":
         return
     for url in filter(None, [*settings.vllm_server_urls, settings.vllm_router_url]):
         if is_only_local(str(urlsplit(url).hostname)):
-            message = f"{url} is loopback or unspecified, so each of the {settings.nnodes} nodes would ask itself."
+            message = (
+                f"{url} is a loopback or unspecified address, so each of the {settings.nnodes} nodes would send "
+                "its requests to itself."
+            )
             fix = "Use the server's address on the network that the nodes share (`hostname -I`)."
             raise InputError("settings-conflict", message, fix)
 
@@ -115,5 +131,7 @@ def _agreed(name: str, in_map: int | None, *given: object) -> list[str]:
     values = list(dict.fromkeys(str(value) for value in (in_map, *given) if value))
     if len(values) > 1:
         source = f"the host map has {in_map}" if in_map else f"it is also {values[0]}"
-        raise InputError("settings-conflict", f"--{name} is {values[-1]}, but {source}.", "Say it once.")
+        raise InputError(
+            "settings-conflict", f"--{name} is {values[-1]}, but {source}.", "Set it in only one place."
+        )
     return [f"--{name}", *values] if values else []

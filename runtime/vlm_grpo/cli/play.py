@@ -1,18 +1,31 @@
 import textwrap
 from pathlib import Path
 
-from vlm_grpo.cli.command import Outcome, Parser, resolve_and_report
-from vlm_grpo.envs.trying import try_episode
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.cli.command import Parser, resolve_and_report
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Outcome
+from vlm_grpo.tools.try_environment import try_episode
 
 _PARSER = Parser(
     "play",
-    "Play one episode with replies of your own, and no model. It takes the settings of `vlm-grpo train`, such "
-    "as --env, --env_config and --data_file_paths, and exits with 1 if the environment fails.",
+    "Run one episode with replies that you write, without a model. The command takes the settings of `vlm-grpo "
+    "train`, such as --env, --env_config and --data_file_paths. The exit status is 1 if the environment fails.",
 )
-_PARSER.flag("replies", nargs="+", default=[], metavar="TEXT", help="one a turn; without any, only the start")
-_PARSER.flag("row", type=int, default=0, metavar="N", help="the row, from 0; also the seed of a row without one")
-_PARSER.flag("frames", type=Path, metavar="DIR", help="write the images there, as turn-T-N.png")
+_PARSER.flag(
+    "replies",
+    nargs="+",
+    default=[],
+    metavar="TEXT",
+    help="one reply per turn; without replies, only the start of the episode is shown",
+)
+_PARSER.flag(
+    "row",
+    type=int,
+    default=0,
+    metavar="N",
+    help="the index of the row, counted from 0; also used as the seed if the row has none",
+)
+_PARSER.flag("frames", type=Path, metavar="DIR", help="save the episode's images in this folder, as turn-T-N.png")
 
 
 def help_text() -> str:

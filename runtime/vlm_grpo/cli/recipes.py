@@ -1,9 +1,12 @@
-from vlm_grpo.cli.command import Outcome, Parser
+from vlm_grpo.cli.command import Parser
 from vlm_grpo.config.recipes import RECIPES, description_of
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Outcome
 
 _PARSER = Parser(
-    "recipes", "List the recipes. `vlm-grpo config --recipe NAME` prints one; flags override its values."
+    "recipes",
+    "List the recipes. `vlm-grpo config --recipe NAME` prints a recipe's settings. Flags override the values of "
+    "a recipe.",
 )
 
 

@@ -1,25 +1,57 @@
 from pathlib import Path
 from typing import get_args
 
-from vlm_grpo.cli.command import Outcome, Parser
+from vlm_grpo.cli.command import Parser
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Outcome
 from vlm_grpo.data.boxes import Frame
-from vlm_grpo.diagnostics.reward_roles import unknown_task
-from vlm_grpo.diagnostics.sources import read_history
-from vlm_grpo.diagnostics.verdict import diagnose
-from vlm_grpo.report.page import ReportOptions, write_report
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.tools.diagnostics.sources import read_history
+from vlm_grpo.tools.diagnostics.verdict import diagnose
+from vlm_grpo.tools.report.page import ReportOptions, write_report
+from vlm_grpo.training.health.reward_roles import unknown_task
 
-_MOST_GROUPS = 256
+_MAX_GROUPS = 256
 _PARSER = Parser(
     "report", "Write one self-contained HTML page about a run: its verdict, its curves, and groups of replies."
 )
-_PARSER.add_argument("run", type=Path, metavar="RUN", help="a run folder; a log gives the verdict and curves")
-_PARSER.flag("output", type=Path, metavar="FILE.html", help="default: RUN/report.html, or LOG.html")
-_PARSER.flag("steps", type=int, nargs="+", default=(), metavar="N", help="default: the first, middle and last")
-_PARSER.flag("groups", type=int, default=ReportOptions.groups, help="groups of each step; default: %(default)s")
-_PARSER.flag("base_dir", type=Path, metavar="DIR", help="where the run's relative paths start, if it has moved")
-_PARSER.flag("reply_box_frame", choices=get_args(Frame), help="default: the run's, or its model family's")
-_PARSER.flag("task_reward", nargs="+", default=(), metavar="NAME", help="as for diagnose")
+_PARSER.add_argument(
+    "run",
+    type=Path,
+    metavar="RUN",
+    help="a run folder, or a log; for a log, the page has only the verdict and the curves",
+)
+_PARSER.flag(
+    "output", type=Path, metavar="FILE.html", help="default: RUN/report.html for a folder, or LOG.html for a log"
+)
+_PARSER.flag(
+    "steps",
+    type=int,
+    nargs="+",
+    default=(),
+    metavar="N",
+    help="the steps whose groups are shown; default: the first, middle and last step",
+)
+_PARSER.flag(
+    "groups", type=int, default=ReportOptions.groups, help="how many groups to show per step; default: %(default)s"
+)
+_PARSER.flag(
+    "base_dir",
+    type=Path,
+    metavar="DIR",
+    help="the folder that the run's relative paths start from, if the run has moved",
+)
+_PARSER.flag(
+    "reply_box_frame",
+    choices=get_args(Frame),
+    help="the coordinate frame of the model's boxes; default: taken from the run or its model family",
+)
+_PARSER.flag(
+    "task_reward",
+    nargs="+",
+    default=(),
+    metavar="NAME",
+    help="the rewards that measure the task, if their names do not make that clear",
+)
 
 
 def help_text() -> str:
@@ -34,10 +66,10 @@ def run(arguments: list[str], console: Console) -> Outcome:
     base = options.base_dir and options.base_dir.expanduser()
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir() or path.resolve() == source.resolve():
         _PARSER.error("--output takes an .html file, other than the log itself")
-    if not 0 <= options.groups <= _MOST_GROUPS:
-        _PARSER.error(f"--groups must be from 0 to {_MOST_GROUPS}")
+    if not 0 <= options.groups <= _MAX_GROUPS:
+        _PARSER.error(f"--groups must be from 0 to {_MAX_GROUPS}")
     if base and not base.is_dir():
-        _PARSER.error(f"--base_dir takes a folder, and {base} is none")
+        _PARSER.error(f"--base_dir takes a folder, and {base} is not a folder")
     history = read_history(source, options.task_reward)
     diagnosis = diagnose(history)
     choices = ReportOptions(options.steps, options.groups, base, options.reply_box_frame)

@@ -1,29 +1,36 @@
 from pathlib import Path
 from statistics import fmean
 
-from vlm_grpo.cli.command import Outcome, resolve_and_report
-from vlm_grpo.findings import InputError
-from vlm_grpo.rewards.score_file import score_file
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.cli.command import resolve_and_report
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import InputError, Outcome
+from vlm_grpo.tools.score_file import score_file
 
 
 def help_text() -> str:
     return """\
 usage: vlm-grpo score FILE [--json] [--config FILE] [REWARD SETTINGS]
 
-Try rewards on replies of your own, without torch. FILE has rows such as
+Test rewards on replies that you write. torch is not required. FILE has rows such as
 
   {"method": "mcq", "response": "<answer>B</answer>", "ground_truth": "B"}
 
-`method` is any built-in reward or method. Rows without one get --reward_funcs, which takes FILE.py:function.
-Optional: response_length (tokens; default: words), problem, and for boxes image_size and resized_size as
-[width, height], with --box_frame and --reply_box_frame. Reward files of VLM-R1's and TRL's kind get these sizes
-and every other field. Those of EasyR1's kind get response, response_length and ground_truth."""
+`method` names any built-in reward or method. Rows without `method` are scored by --reward_funcs, which also
+accepts FILE.py:function. These fields are optional:
+
+  response_length            The length of the reply in tokens. Default: its number of words.
+  problem                    The question.
+  image_size, resized_size   [width, height]. Used for boxes, with --box_frame and --reply_box_frame.
+
+Reward functions in the style of VLM-R1 or TRL receive these sizes and every other field.
+Reward functions in the style of EasyR1 receive response, response_length and ground_truth."""
 
 
 def run(arguments: list[str], console: Console) -> Outcome:
     if not arguments or arguments[0].startswith("--"):
-        raise InputError("bad-argument", "The file to score comes first.", "See `vlm-grpo score --help`.")
+        raise InputError(
+            "bad-argument", "The file to score must be the first argument.", "See `vlm-grpo score --help`."
+        )
     resolved = resolve_and_report(arguments[1:], console)
     scored = score_file(Path(arguments[0]).expanduser(), resolved, console)
     totals = [score.total if score.parts else None for _, score in scored]

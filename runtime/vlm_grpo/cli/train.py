@@ -1,23 +1,25 @@
 from dataclasses import asdict
 
-from vlm_grpo.cli.command import Outcome, resolve_and_report
+from vlm_grpo.cli.command import resolve_and_report
 from vlm_grpo.config.reference import settings_help
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Outcome
 from vlm_grpo.launch.dispatch import run_on_ranks
 from vlm_grpo.launch.variables import adopt_scheduler
-from vlm_grpo.tracking.console import Console
 
 _HELP = """\
 usage: vlm-grpo train [--recipe NAME] [--config FILE] [--json] SETTINGS
        vlm-grpo train config=FILE data.train_files=... [SETTINGS]
 
-Train with GRPO. Settings are spelled as in VLM-R1; --config reads the same names from flat YAML.
-The second form is EasyR1's.
+Train with GRPO. The settings have the same names as in VLM-R1, and --config reads them from a flat YAML file.
+The second form above is EasyR1's syntax.
 
   vlm-grpo train --model_name_or_path Qwen/Qwen2.5-VL-3B-Instruct --output_dir runs/first \\
     --data_file_paths train.jsonl --image_folders images --prompts_per_step 8 --freeze_vision_modules
 
---nproc_per_node N trains on N devices of this machine; `vlm-grpo multinode` prints the commands for several.
-Ctrl-C and SIGTERM save and exit; the same command then continues. Defaults follow each name."""
+To train on N devices of this machine, pass --nproc_per_node N. For several machines, see `vlm-grpo multinode`.
+On Ctrl-C or SIGTERM, the run saves a checkpoint and exits. Run the same command again to resume.
+In the list below, each setting is followed by its default."""
 
 
 def help_text() -> str:
@@ -30,7 +32,7 @@ def run(arguments: list[str], console: Console) -> Outcome:
     resolved.require("model_name_or_path", "data_file_paths", "output_dir")
     if outcome := run_on_ranks("train", [], resolved, console):  # every argument is a setting
         return outcome
-    from vlm_grpo.session import run_training
+    from vlm_grpo.training.session import run_training
 
     result = run_training(resolved, console)
     trained = not (resolved.settings.val_only or resolved.settings.debug_rollout)

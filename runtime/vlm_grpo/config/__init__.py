@@ -1,1 +1,1 @@
-"""One typed schema, and the dialects that translate into it. No torch."""
+"""The typed schema of all settings, and the config of each component. This package does not import torch."""

@@ -1,4 +1,4 @@
-"""The settings that choose a member of the GRPO family, and the published sets of them."""
+"""The settings that select a GRPO variant, and the published values of each variant."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,7 +6,8 @@ from pydantic import BeforeValidator
 
 from vlm_grpo.config.fields import Numbers, Section, setting
 
-# The values of EasyR1's Geometry3K recipes, which are the ones with published results on vision-language models.
+# These values come from EasyR1's Geometry3K recipes, because those have published results on vision-language
+# models.
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {"adv_estimator": "grpo", "loss_type": "default"},
     "dapo": {"epsilon": 0.2, "epsilon_high": 0.28, "beta": 0, "online_filtering": True, "loss_avg_mode": "token"},
@@ -25,7 +26,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def _refusing(value: str, reason: str) -> BeforeValidator:
+def _rejecting(value: str, reason: str) -> BeforeValidator:
     def check(given: Any) -> Any:
         if given == value:
             raise ValueError(reason)
@@ -37,11 +38,11 @@ def _refusing(value: str, reason: str) -> BeforeValidator:
 Algorithm = Literal["grpo", "dapo", "gspo", "cispo", "sapo", "rloo", "remax", "reinforce_plus_plus"]
 Estimator = Annotated[
     Literal["grpo", "dr_grpo", "grpo_passk", "rloo", "remax", "reinforce_plus_plus"],
-    _refusing("gae", "it needs a critic, and training a critic is out of scope"),
+    _rejecting("gae", "GAE needs a critic, and vlm-grpo does not train a critic"),
 ]
 KlPenalty = Annotated[
     Literal["k3", "low_var_kl", "kl", "abs", "mse"],
-    _refusing("full", "it needs the whole vocabulary, and only sampled tokens are scored"),
+    _rejecting("full", "the full KL needs the log-probs of all tokens, and only sampled tokens are scored"),
     BeforeValidator(lambda name: {"k1": "kl", "k2": "mse"}.get(str(name), name)),
 ]
 
@@ -49,69 +50,178 @@ KlPenalty = Annotated[
 class ObjectiveSettings(Section):
     """Objective"""
 
-    algorithm: Algorithm | None = setting(None, "Sets that algorithm's published values.", free=True)
-    adv_estimator: Estimator = setting("grpo", "How rewards become advantages.")
-    advantage_epsilon: float = setting(1e-4, "Added to a group's deviation.", gt=0)
-    gamma: float = setting(1.0, "Discount of reinforce_plus_plus.", ge=0, le=1)
-    loss_type: Literal["default", "gspo", "gspo_token", "cispo", "sapo"] = setting("default", "The policy loss.")
-    loss_avg_mode: Literal["seq", "token"] = setting("seq", "Whether each completion or each token counts alike.")
-    epsilon: float = setting(0.2, "The probability ratio is clipped below at 1 - epsilon.", ge=0, le=1)
-    epsilon_high: float | None = setting(None, "And above at 1 + epsilon_high. Default: epsilon.", ge=0)
-    clip_ratio_dual: float | None = setting(None, "Largest ratio that counts for a negative advantage.", gt=1)
-    tau_positive: float = setting(1.0, "SAPO's sharpness for positive advantages.", gt=0)
-    tau_negative: float = setting(1.05, "And for negative ones.", gt=0)
-    log_prob_diff_min: float = setting(-20.0, "Lower bound of the log-ratio.", lt=0)
-    log_prob_diff_max: float = setting(20.0, "Upper bound of the log-ratio.", gt=0, le=80)
+    algorithm: Algorithm | None = setting(
+        None,
+        "Applies the published values of this algorithm to the other settings. Settings that you pass with it "
+        "override those values.",
+        may_change=True,
+    )
+    adv_estimator: Estimator = setting("grpo", "The method that computes advantages from rewards.")
+    advantage_epsilon: float = setting(
+        1e-4, "Added to the standard deviation of a group's rewards, before advantages are divided by it.", gt=0
+    )
+    gamma: float = setting(
+        1.0, "The discount factor. Used only if adv_estimator is reinforce_plus_plus.", ge=0, le=1
+    )
+    loss_type: Literal["default", "gspo", "gspo_token", "cispo", "sapo"] = setting(
+        "default", "The policy loss. `default` is PPO's clipped loss."
+    )
+    loss_avg_mode: Literal["seq", "token"] = setting(
+        "seq", "How the loss is averaged: seq weights all replies equally, and token weights all tokens equally."
+    )
+    epsilon: float = setting(0.2, "The lower clip bound of the probability ratio is 1 - epsilon.", ge=0, le=1)
+    epsilon_high: float | None = setting(
+        None,
+        "The upper clip bound of the probability ratio is 1 + epsilon_high. Default: the value of epsilon.",
+        ge=0,
+    )
+    clip_ratio_dual: float | None = setting(
+        None,
+        "Dual clip: for a token with a negative advantage, the probability ratio is capped at this value. "
+        "Default: no cap.",
+        gt=1,
+    )
+    tau_positive: float = setting(
+        1.0,
+        "The temperature of SAPO's soft gate for positive advantages. A higher value makes the gate sharper.",
+        gt=0,
+    )
+    tau_negative: float = setting(
+        1.05,
+        "The temperature of SAPO's soft gate for negative advantages. A higher value makes the gate sharper.",
+        gt=0,
+    )
+    log_prob_diff_min: float = setting(
+        -20.0, "In the policy loss, the log of the probability ratio is clamped to at least this value.", lt=0
+    )
+    log_prob_diff_max: float = setting(
+        20.0, "In the policy loss, the log of the probability ratio is clamped to at most this value.", gt=0, le=80
+    )
 
 
 class KlSettings(Section):
-    """KL to the reference"""
+    """KL to the reference model"""
 
-    beta: float = setting(0.04, "Weight of the KL. 0 needs no reference model.", ge=0)
-    use_kl_loss: bool = setting(True, "Add it to the loss. false takes it from the reward instead.")
-    kl_penalty: KlPenalty = setting("k3", "The estimator. low_var_kl is k3 capped at 10.")
-    kl_type: Literal["fixed", "adaptive"] = setting("fixed", "Whether beta moves to hold the KL at kl_target.")
-    kl_target: float = setting(0.1, "The KL that an adaptive beta aims for.", gt=0)
-    kl_horizon: float = setting(10000.0, "Completions over which beta moves by up to 20%.", gt=0)
-    sync_ref_model: bool = setting(False, "Move the reference towards the policy at intervals.")
-    ref_model_sync_steps: int = setting(512, "Steps between those moves.", ge=1)
-    ref_model_mixup_alpha: float = setting(0.6, "The policy's share in each move.", ge=0, le=1)
+    beta: float = setting(0.04, "The weight of the KL penalty. With 0, no reference model is needed.", ge=0)
+    use_kl_loss: bool = setting(
+        True, "If true, the KL penalty is added to the loss. If false, it is subtracted from the reward."
+    )
+    kl_penalty: KlPenalty = setting("k3", "The KL estimator. low_var_kl is k3, capped at 10.")
+    kl_type: Literal["fixed", "adaptive"] = setting(
+        "fixed", "Whether beta is fixed, or adapts to keep the KL near kl_target."
+    )
+    kl_target: float = setting(0.1, "The KL that beta is adjusted to reach, if kl_type is adaptive.", gt=0)
+    kl_horizon: float = setting(
+        10000.0, "If kl_type is adaptive, beta changes by up to about 20% over this number of replies.", gt=0
+    )
+    sync_ref_model: bool = setting(
+        False, "Move the reference model's weights towards the policy's every ref_model_sync_steps steps."
+    )
+    ref_model_sync_steps: int = setting(
+        512, "The number of steps between updates of the reference model, if sync_ref_model is on.", ge=1
+    )
+    ref_model_mixup_alpha: float = setting(
+        0.6,
+        "With sync_ref_model, each update sets the reference model to alpha x policy + (1 - alpha) x reference.",
+        ge=0,
+        le=1,
+    )
 
 
 class UpdateSettings(Section):
-    """Several updates a rollout"""
+    """Several updates per rollout"""
 
-    prompts_per_update: int | None = setting(None, "Prompts in one optimizer update. Default: the step's.", ge=1)
-    optimizer_steps: int | None = setting(
-        None, "Or: the number of updates that a step's prompts are cut into.", ge=1
+    prompts_per_update: int | None = setting(
+        None, "The number of prompts in one optimizer update. Default: all prompts of the step.", ge=1
     )
-    ppo_epochs: int = setting(1, "Passes over those updates within a step.", ge=1)
-    num_iterations: int = setting(1, "Steps on each rollout, as in VLM-R1.", ge=1)
+    optimizer_steps: int | None = setting(
+        None,
+        "The number of optimizer updates that the prompts of a step are split into. Use it instead of "
+        "prompts_per_update.",
+        ge=1,
+    )
+    ppo_epochs: int = setting(
+        1,
+        "The number of passes that each step makes over its rollout. Every pass runs all of the step's updates.",
+        ge=1,
+    )
+    num_iterations: int = setting(
+        1, "The number of consecutive steps that train on the same rollout, as in VLM-R1.", ge=1
+    )
 
 
 class FilterSettings(Section):
     """Filtering and long replies (DAPO)"""
 
-    online_filtering: bool = setting(False, "Drop groups that teach nothing, and sample more in their place.")
-    filter_key: str = setting("overall", "The reward that is judged: overall, a reward's name or a part's.")
-    filter_low: float | None = setting(None, "Keep a group whose mean is above this. Default: any with spread.")
-    filter_high: float | None = setting(None, "And below this.")
-    prompts_per_round: int | None = setting(None, "Prompts sampled in each try. Default: the step's.", ge=1)
-    max_try_make_batch: int = setting(20, "Most tries a step. 0 or less is no limit.", free=True)
-    overlong_buffer_length: int = setting(0, "Penalise replies in this many last tokens before the limit.", ge=0)
-    overlong_penalty_factor: float = setting(1.0, "The penalty at the limit.", ge=0)
-    mask_truncated_completions: bool = setting(False, "Leave replies that were cut at the limit out of the loss.")
+    online_filtering: bool = setting(
+        False, "Drop groups that have no learning signal, and sample more groups to replace them."
+    )
+    filter_key: str = setting(
+        "overall",
+        "The reward that online filtering looks at: overall (the total), the name of a reward, or the name of a "
+        "part of a reward.",
+    )
+    filter_low: float | None = setting(
+        None,
+        "Online filtering keeps a group only if its mean reward is above this value. If neither filter_low nor "
+        "filter_high is set, it keeps every group whose rewards are not all equal.",
+    )
+    filter_high: float | None = setting(
+        None, "Online filtering keeps a group only if its mean reward is below this value."
+    )
+    prompts_per_round: int | None = setting(
+        None, "The number of prompts that online filtering samples in each round. Default: prompts_per_step.", ge=1
+    )
+    max_try_make_batch: int = setting(
+        20,
+        "Maximum number of sampling rounds per step in online filtering. 0 or less means no limit.",
+        may_change=True,
+    )
+    overlong_buffer_length: int = setting(
+        0,
+        "Penalise a reply that ends within this many tokens of max_completion_length. The penalty grows linearly "
+        "towards that limit. 0 turns the penalty off.",
+        ge=0,
+    )
+    overlong_penalty_factor: float = setting(
+        1.0, "The penalty for a reply that reaches max_completion_length, if overlong_buffer_length is set.", ge=0
+    )
+    mask_truncated_completions: bool = setting(
+        False, "Leave replies that were truncated at the length limit out of the loss."
+    )
 
 
 class MismatchSettings(Section):
-    """Sampler and learner (bounds are UPPER LOWER, as in XTuner)"""
+    """Mismatch between sampler and learner (write bounds as UPPER LOWER, as in XTuner)"""
 
-    rollout_is_threshold: Numbers = setting([], "Turns importance weights on, within these bounds.")
-    rollout_is_level: Literal["token", "sequence", "geometric"] = setting(
-        "token", "What a weight is computed over."
+    rollout_is_threshold: Numbers = setting(
+        [],
+        "Turns on importance weights, which correct for differences between the sampler and the learner, and "
+        "sets their bounds: UPPER LOWER, such as 5 0.5.",
     )
-    rollout_is_mode: Literal["truncate", "mask", "both"] = setting("truncate", "What happens past the bounds.")
-    rollout_is_mask_threshold: Numbers = setting([], "Other bounds for masking. Default: the same.")
-    rollout_is_veto_threshold: Numbers = setting([], "One token past these rejects its whole completion.")
-    fp32_lm_head: bool = setting(False, "Multiply by the output head in fp32, in sampler and learner.")
-    routing_replay: bool = setting(False, "The learner uses the experts that the sampler chose (Qwen's MoEs).")
+    rollout_is_level: Literal["token", "sequence", "geometric"] = setting(
+        "token",
+        "Whether an importance weight is the probability ratio of one token, the product of the ratios over the "
+        "reply (sequence), or their geometric mean.",
+    )
+    rollout_is_mode: Literal["truncate", "mask", "both"] = setting(
+        "truncate",
+        "What happens to an importance weight outside its bounds: truncate clamps the weight, mask leaves the "
+        "token out of the loss, and both masks first and then clamps.",
+    )
+    rollout_is_mask_threshold: Numbers = setting(
+        [],
+        "Separate bounds (UPPER LOWER) on the importance weights for masking, if rollout_is_mode is mask or "
+        "both. Default: rollout_is_threshold.",
+    )
+    rollout_is_veto_threshold: Numbers = setting(
+        [],
+        "If the importance ratio of any token is outside these bounds (UPPER LOWER), the complete reply is left "
+        "out of the loss.",
+    )
+    fp32_lm_head: bool = setting(
+        False, "Compute the output head (the logits) in fp32, in both the sampler and the learner."
+    )
+    routing_replay: bool = setting(
+        False, "For Qwen's MoE models: the learner routes each token to the experts that the sampler chose for it."
+    )

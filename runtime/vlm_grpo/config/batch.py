@@ -1,10 +1,10 @@
-"""How many prompts and completions make a step."""
+"""The number of prompts, replies and updates in a step."""
 
 import math
 from dataclasses import dataclass
 
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.findings import Finding, InputError
+from vlm_grpo.core.findings import Finding, InputError
 
 DEFAULT_DEVICE_BATCH = 8
 
@@ -34,19 +34,20 @@ def plan_batch(settings: Settings) -> Batch:
 
 
 def count_steps(settings: Settings, num_rows: int) -> int:
-    by_epochs = math.ceil(settings.num_train_epochs * steps_an_epoch(settings, num_rows))
+    by_epochs = math.ceil(settings.num_train_epochs * steps_per_epoch(settings, num_rows))
     return settings.max_steps if settings.max_steps > 0 else by_epochs
 
 
-def steps_an_epoch(settings: Settings, num_rows: int) -> int:
+def steps_per_epoch(settings: Settings, num_rows: int) -> int:
     return num_rows // (settings.prompts_per_step or 1) * settings.num_iterations
 
 
 def idle_ranks(batch: Batch) -> list[Finding]:
     if (idle := batch.ranks - batch.prompts_per_step) <= 0:
         return []
-    message = f"A group is sampled on one rank, so {idle} of {batch.ranks} ranks wait while the others sample."
-    return [Finding("note", "idle-ranks", message, f"--prompts_per_step {batch.ranks} would keep them busy.")]
+    message = f"Each group is sampled on one rank, so {idle} of {batch.ranks} ranks wait while the others sample."
+    fix = f"To sample on every rank, use --prompts_per_step {batch.ranks}."
+    return [Finding("note", "idle-ranks", message, fix)]
 
 
 def _prompts_in(size: int, ranks: int, accumulation: int, group: int) -> int:
@@ -55,7 +56,7 @@ def _prompts_in(size: int, ranks: int, accumulation: int, group: int) -> int:
         raise InputError(
             "batch-not-divisible",
             f"per_device_train_batch_size {size} x ranks {ranks} x gradient_accumulation_steps {accumulation} = "
-            f"{completions} completions a step, which does not divide into groups of num_generations {group}.",
+            f"{completions} replies per step, which is not a multiple of num_generations {group}.",
             "Use one of: " + ", ".join(_nearest_valid(size, ranks, accumulation, group)) + ".",
         )
     return completions // group
@@ -64,13 +65,13 @@ def _prompts_in(size: int, ranks: int, accumulation: int, group: int) -> int:
 def _updates_in(prompts: int, settings: Settings) -> int:
     if (part := settings.prompts_per_update) and prompts % part:
         nearest = max(size for size in range(1, min(part, prompts) + 1) if prompts % size == 0)
-        message = f"{prompts} prompts a step (rollout_batch_size) do not divide into updates of {part}."
+        message = f"{prompts} prompts per step (rollout_batch_size) do not divide into updates of {part} prompts."
         fix = f"Use --prompts_per_update {nearest} (worker.actor.global_batch_size={nearest})."
         raise InputError("batch-not-divisible", message, fix)
     if (settings.optimizer_steps or 1) > prompts:
-        message = f"{prompts} prompts a step do not make {settings.optimizer_steps} updates."
+        message = f"{prompts} prompts per step are too few for {settings.optimizer_steps} updates."
         raise InputError("batch-not-divisible", message, f"Use --optimizer_steps {prompts} or fewer.")
-    return settings.model_copy(update={"prompts_per_step": prompts}).updates_per_pass
+    return settings.with_values(prompts_per_step=prompts).updates_per_pass
 
 
 def _nearest_valid(size: int, ranks: int, accumulation: int, group: int) -> list[str]:

@@ -1,18 +1,52 @@
-"""Episodes of several turns."""
+"""The settings for multi-turn episodes, and the names of environments."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
 
 from pydantic import BeforeValidator
 
 from vlm_grpo.config.fields import JsonObject, Section, parse_json, setting
-from vlm_grpo.envs.catalog import BUILT_IN, MOST_DEFAULT_TURNS, NO_ENVIRONMENT, check_source
-from vlm_grpo.findings import Finding
+from vlm_grpo.core.findings import Finding, did_you_mean, excerpt
 
-if TYPE_CHECKING:
-    from vlm_grpo.config.schema import Settings
+NO_ENVIRONMENT = "none"
+DEFAULT_MAX_TURNS = 20
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    module: str
+    class_name: str
+    max_turns: int = DEFAULT_MAX_TURNS
+    needs_rows: bool = False  # the environment needs data rows with a question and an answer
+
+
+BUILT_IN = {
+    "geometry3k": BuiltIn("geometry3k", "Geometry3k", 3, needs_rows=True),
+    "maze": BuiltIn("maze", "Maze", 18),
+    "gymnasium": BuiltIn("gym_wrapper", "Gymnasium"),
+    "visgym": BuiltIn("gym_wrapper", "VisGym"),
+}
+
+
+def file_and_class(source: str) -> tuple[Path, str] | None:
+    path, _, name = source.rpartition(":")
+    return (Path(path).expanduser(), name) if path.endswith(".py") and name.isidentifier() else None
+
+
+def short_name(source: str) -> str:
+    """The environment's name without its file path, because the file may move."""
+    return source.rpartition(":")[2]
+
+
+def check_source(source: str, registered: Mapping[str, str]) -> Finding | None:
+    known = [*BUILT_IN, *registered]
+    if source in known or file_and_class(source):
+        return None
+    fix = f"{did_you_mean(source, known)}Use FILE.py:Class or one of {', '.join(known)}."
+    return Finding("error", "env-unknown", f"Unknown environment {excerpt(source)}.", fix)
+
 
 FOR_EPISODES_ONLY = "env_config env_classes max_turns max_episode_length env_timeout"
 
@@ -22,26 +56,37 @@ class EpisodeSettings(Section):
 
     env: str | None = setting(
         None,
-        "The environment of every row: geometry3k, maze, gymnasium, FILE.py:Class, or none. "
-        "Default: the row's env_class, if it is known.",
-        free=True,
+        "The environment for all rows: geometry3k, maze, gymnasium, FILE.py:Class, or none for no environment. "
+        "Default: each row's env_class, if it names a known environment.",
+        may_change=True,
         min_length=1,
     )
-    env_config: JsonObject = setting({}, 'JSON for the environment, as {"size": 7}.')
+    env_config: JsonObject = setting({}, 'Settings for the environment, as a JSON object such as {"size": 7}.')
     env_classes: Annotated[dict[str, str], BeforeValidator(parse_json)] = setting(
-        {}, 'JSON map from a row\'s env_class to its environment, as {"search": "mine.py:Search"}.', free=True
+        {},
+        'A JSON map from a row\'s env_class to its environment, such as {"search": "mine.py:Search"}.',
+        may_change=True,
     )
     max_turns: int | None = setting(
-        None, "Most replies an episode. Default: 3 for geometry3k, 18 for maze, else 20.", ge=1, le=1000
+        None,
+        "Maximum number of turns (replies) per episode. Default: 3 for geometry3k, 18 for maze, and otherwise 20.",
+        ge=1,
+        le=1000,
     )
     max_episode_length: int | None = setting(
-        None, "Most tokens an episode: prompt, replies and observations. Default: the model's limit.", ge=2
+        None,
+        "Maximum number of tokens per episode, counting the prompt, the replies and the observations. Default: "
+        "the model's context length.",
+        ge=2,
     )
-    env_timeout: float = setting(60.0, "Seconds that an environment gets for one call.", gt=0, le=86400, free=True)
+    env_timeout: float = setting(
+        60.0, "Time limit in seconds for one call to an environment.", gt=0, le=86400, may_change=True
+    )
     add_reward_funcs: bool = setting(
         False,
-        "Add the default reward_funcs to an episode's reward. Any that you name are added anyway.",
-        free=True,
+        "Add the scores of the default reward_funcs to the environment's reward for an episode. If you set "
+        "reward_funcs yourself, their scores are always added.",
+        may_change=True,
     )
 
     @property
@@ -49,31 +94,7 @@ class EpisodeSettings(Section):
         return None if self.env == NO_ENVIRONMENT else self.env
 
     @property
-    def most_turns(self) -> int:
-        """Of any episode of the run."""
+    def effective_max_turns(self) -> int:
+        """The maximum number of turns in any episode of the run."""
         built_in = BUILT_IN.get(self.env_classes.get(str(self.env), str(self.env)))
-        return self.max_turns or (built_in.max_turns if built_in else MOST_DEFAULT_TURNS)
-
-
-def adds_reward_funcs(settings: Settings) -> bool:
-    return settings.add_reward_funcs or settings.changed("reward_funcs")
-
-
-def check(settings: Settings) -> Iterator[Finding]:
-    if settings.env_of_all_rows:
-        yield from filter(None, [check_source(settings.env_of_all_rows, settings.env_classes)])
-    yield from filter(None, (check_source(source, {}) for source in settings.env_classes.values()))
-    if (settings.max_episode_length or 10**12) <= settings.max_completion_length:
-        message = "max_episode_length cannot hold a prompt and one reply of max_completion_length."
-        yield Finding("error", "settings-conflict", message, "Raise it: max_completion_length is for one turn.")
-
-
-def unused(settings: Settings) -> list[tuple[object, str, str]]:
-    """When which settings cannot matter, and why."""
-    rewards = "reward_weights reward_method reward_by_source reward_function_kwargs reward_timeout"
-    rewards += " reward_workers"
-    only_env = settings.env_of_all_rows and not adds_reward_funcs(settings)
-    return [
-        (settings.env == NO_ENVIRONMENT, FOR_EPISODES_ONLY, "env is none"),
-        (only_env, rewards, "without reward_funcs, only the environment rewards an episode"),
-    ]
+        return self.max_turns or (built_in.max_turns if built_in else DEFAULT_MAX_TURNS)

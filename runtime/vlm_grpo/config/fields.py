@@ -1,4 +1,4 @@
-"""The kinds of value that settings have, and how one is declared."""
+"""The value types of settings, and the function that declares a setting."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def split_on_colons(value: Any) -> Any:
-    """The colon of a slice, as in `rows.jsonl@train[:90%]`, does not separate."""
+    """The colon of a slice, as in `rows.jsonl@train[:90%]`, is not a separator."""
     if isinstance(value, str):
         return re.split(r":(?![^:/\[\]]*\])", value) if value else []
     return value
@@ -46,9 +46,11 @@ JsonObject = Annotated[dict[str, Any], BeforeValidator(parse_json)]
 Strategy = Annotated[Literal["steps", "epoch", "no"], BeforeValidator(_no_for_false)]
 
 
-def setting(default: Any, description: str, *, free: bool = False, **limits: Any) -> Any:
-    """`free` marks a setting that may change when a run resumes."""
-    return Field(default, description=description, json_schema_extra={"free": free}, **limits)
+def setting(default: Any, description: str, *, may_change: bool = False, **limits: Any) -> Any:
+    """`may_change` means that the setting may change on resume."""
+    return Field(
+        default, description=description, json_schema_extra={"may_change_on_resume": may_change}, **limits
+    )
 
 
 class Section(BaseModel):

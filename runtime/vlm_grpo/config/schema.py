@@ -1,7 +1,7 @@
-"""Every setting, declared once. Flags, YAML keys, `--help` and the reference page come from here."""
+"""Every setting, declared once. Flags, YAML keys, `--help` and the reference page are generated from these."""
 
 import typing
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ValidationInfo, field_validator
 
@@ -12,8 +12,10 @@ from vlm_grpo.config.algorithm_settings import (
     ObjectiveSettings,
     UpdateSettings,
 )
-from vlm_grpo.config.engine_settings import EngineSettings
-from vlm_grpo.config.episode_settings import EpisodeSettings
+from vlm_grpo.config.distributed_settings import EngineSettings, LaunchSettings
+from vlm_grpo.config.episode_settings import (
+    EpisodeSettings,
+)
 from vlm_grpo.config.fields import (
     ColonList,
     JsonObject,
@@ -25,7 +27,6 @@ from vlm_grpo.config.fields import (
     parse_json,
     setting,
 )
-from vlm_grpo.config.launch_settings import LaunchSettings
 from vlm_grpo.config.vllm_settings import VllmSettings
 
 Schedule = Literal[
@@ -57,147 +58,324 @@ Trackers = Annotated[list[Literal["tensorboard", "wandb", "mlflow", "swanlab"]],
 class ModelSettings(Section):
     """Model"""
 
-    model_name_or_path: str | None = setting(None, "Hub name or folder of the model. Required.", free=True)
-    processor_name_or_path: str | None = setting(None, "Take the processor from elsewhere.")
-    chat_template: str | None = setting(None, "A Jinja file to use as the chat template.", free=True)
+    model_name_or_path: str | None = setting(
+        None, "The model to train: a Hugging Face Hub name or a local folder. Required.", may_change=True
+    )
+    processor_name_or_path: str | None = setting(
+        None,
+        "Hub name or folder to load the processor (tokenizer and image processor) from. Default: the model's own "
+        "processor.",
+    )
+    chat_template: str | None = setting(
+        None, "A Jinja file to use instead of the model's own chat template.", may_change=True
+    )
     base_model: str | None = setting(
-        None, "When the model is a LoRA adapter: its base, in place of the one that it names.", free=True
+        None,
+        "If model_name_or_path is a LoRA adapter, the base model to merge the adapter into. Default: the base "
+        "model that the adapter's config names.",
+        may_change=True,
     )
-    model_revision: str | None = setting(None, "Hub branch, tag or commit.", free=True)
-    trust_remote_code: bool = setting(False, "Run Python code that comes with the model.", free=True)
-    model_init_kwargs: JsonObject = setting({}, "JSON keywords for the model's from_pretrained.")
-    processor_kwargs: JsonObject = setting({}, 'JSON image-processor settings, as {"do_image_splitting": false}.')
-    chat_template_kwargs: JsonObject = setting({}, 'JSON chat-template variables, as {"enable_thinking": false}.')
-    max_pixels: int | None = setting(None, "Largest image area after resizing. Default: the model's.", ge=1)
-    min_pixels: int | None = setting(None, "Smallest image area after resizing. Default: the model's.", ge=1)
-    max_anyres_num: int | None = setting(None, "Most tiles of an InternVL image. Default: the model's.", ge=1)
+    model_revision: str | None = setting(None, "The Hub branch, tag or commit of the model.", may_change=True)
+    trust_remote_code: bool = setting(
+        False, "Allow running the Python code that comes with the model.", may_change=True
+    )
+    model_init_kwargs: JsonObject = setting(
+        {}, "Extra keyword arguments for the model's from_pretrained, as a JSON object."
+    )
+    processor_kwargs: JsonObject = setting(
+        {}, 'Settings for the image processor, as a JSON object such as {"do_image_splitting": false}.'
+    )
+    chat_template_kwargs: JsonObject = setting(
+        {}, 'Variables for the chat template, as a JSON object such as {"enable_thinking": false}.'
+    )
+    max_pixels: int | None = setting(
+        None, "Maximum area of an image after resizing, in pixels. Default: the model's own value.", ge=1
+    )
+    min_pixels: int | None = setting(
+        None, "Minimum area of an image after resizing, in pixels. Default: the model's own value.", ge=1
+    )
+    max_anyres_num: int | None = setting(
+        None, "Maximum number of tiles that InternVL splits an image into. Default: the model's own value.", ge=1
+    )
     attn_implementation: Literal["sdpa", "eager", "flash_attention_2"] | None = setting(
-        None, "Attention kernel of the vision tower and the plain path. Default: the model's.", free=True
+        None,
+        "The attention kernel of the vision tower. The language model uses this kernel only if prompts are not "
+        "shared (see share_prompt). Default: the model's own kernel.",
+        may_change=True,
     )
-    bf16: bool | None = setting(None, "Compute in bfloat16, with fp32 master weights. Default: on CUDA only.")
-    use_cpu: bool = setting(False, "Stay on the CPU even when there is an accelerator.", free=True)
-    freeze_vision_modules: bool = setting(False, "Freeze the vision tower and the projector.")
-    freeze_vision_tower: bool = setting(False, "Freeze the tower alone.")
-    freeze_projector: bool = setting(False, "Freeze the projector alone.")
+    bf16: bool | None = setting(
+        None,
+        "Compute in bfloat16, with fp32 master weights. Default: on for an accelerator that supports bfloat16, "
+        "and off on the CPU.",
+    )
+    use_cpu: bool = setting(False, "Run on the CPU, even if the machine has an accelerator.", may_change=True)
+    freeze_vision_modules: bool = setting(False, "Freeze both the vision tower and the projector.")
+    freeze_vision_tower: bool = setting(
+        False, "Freeze the vision tower. This setting does not freeze the projector."
+    )
+    freeze_projector: bool = setting(
+        False, "Freeze the projector, which connects the vision tower to the language model."
+    )
     freeze_language_model: bool = setting(False, "Freeze the language model.")
-    model_adapter: str | None = setting(None, "FILE.py or FILE.py:Class of an adapter for the family.", free=True)
+    model_adapter: str | None = setting(
+        None,
+        "Your own Adapter class, which adds support for a model family: FILE.py or FILE.py:Class. This is not a "
+        "LoRA adapter.",
+        may_change=True,
+    )
 
 
 class LoraSettings(Section):
     """LoRA"""
 
-    use_peft: bool = setting(False, "Train a LoRA adapter. The reference is the model without it.")
-    lora_r: int = setting(16, "Rank.", ge=1)
-    lora_alpha: int = setting(32, "The adapter's output is scaled by alpha / rank.", ge=1)
-    lora_target_modules: Words = setting(
-        [], "Name endings of linear layers, or all-linear (vision too). Default: the language model's layers."
+    use_peft: bool = setting(
+        False,
+        "Train a LoRA adapter instead of the model's weights. The reference model is then the model without the "
+        "adapter.",
     )
-    lora_exclude_modules: str | None = setting(None, "A regular expression for whole layer names to leave out.")
-    use_rslora: bool = setting(False, "Scale by alpha / sqrt(rank) instead.")
+    lora_r: int = setting(16, "The rank of the LoRA adapter.", ge=1)
+    lora_alpha: int = setting(32, "The LoRA adapter's output is scaled by lora_alpha / lora_r.", ge=1)
+    lora_target_modules: Words = setting(
+        [],
+        "The linear layers that get LoRA, named by the end of their names, such as q_proj. all-linear includes "
+        "the vision modules. Default: the linear layers of the language model.",
+    )
+    lora_exclude_modules: str | None = setting(
+        None, "A regular expression for layers that get no LoRA. It must match the complete layer name."
+    )
+    use_rslora: bool = setting(
+        False, "Scale the LoRA adapter's output by lora_alpha / sqrt(lora_r) instead of lora_alpha / lora_r."
+    )
 
 
 class DataSettings(Section):
     """Data"""
 
     data_file_paths: ColonList = setting(
-        [], "Files, folders, meta files or Hub name@split, colon-separated. Required.", free=True
+        [],
+        "The training data: files, folders, meta files or Hub data sets (NAME@SPLIT), separated by colons. "
+        "Required.",
+        may_change=True,
     )
     image_folders: ColonList = setting(
-        [], "One image folder a file, colon-separated. Default: each file's own folder.", free=True
+        [],
+        "One image folder for each entry of data_file_paths, separated by colons. Default: the folder of each "
+        "data file.",
+        may_change=True,
     )
-    val_file_paths: ColonList = setting([], "Held-out files, colon-separated.", free=True)
-    val_image_folders: ColonList = setting([], "One image folder a held-out file.", free=True)
-    val_split_ratio: float = setting(0.0, "Share of the training rows to hold out instead.", ge=0, lt=1)
-    task_type: str | None = setting(None, "Selects VLM-R1's question template: rec, ic or odLength.")
-    question_template: str | None = setting(None, "Text with {Question} in it. Replaces the task's template.")
+    val_file_paths: ColonList = setting(
+        [], "The held-out data for validation, in the same form as data_file_paths.", may_change=True
+    )
+    val_image_folders: ColonList = setting(
+        [], "One image folder for each entry of val_file_paths, separated by colons.", may_change=True
+    )
+    val_split_ratio: float = setting(
+        0.0,
+        "The share of the training rows to hold out for validation. Use it instead of val_file_paths.",
+        ge=0,
+        lt=1,
+    )
+    task_type: str | None = setting(
+        None,
+        "Selects one of VLM-R1's question templates: rec, ic or odLength.",
+    )
+    question_template: str | None = setting(
+        None,
+        "A prompt template, in which {Question} stands for the row's question. It replaces the template of "
+        "task_type.",
+    )
     format_prompt: str | None = setting(
-        None, "A Jinja file with `content`, or math, r1v, dapo or android_gui.", free=True
+        None,
+        "A prompt template in EasyR1's form: a Jinja file in which `content` is the row's question, or one of "
+        "the built-in templates math, r1v, dapo and android_gui.",
+        may_change=True,
     )
-    prompt_key: str | None = setting(None, "Field of the question. Default: prompt, else problem.")
-    answer_key: str | None = setting(None, "Field of the answer. Default: reward_model's, answer or solution.")
-    image_key: str | None = setting(None, "Field of the images. Default: images, else image.")
-    video_key: str | None = setting(None, "Field of the videos. Default: videos, else video.")
-    video_fps: float = setting(2.0, "Frames to take from each second of video.", gt=0)
-    video_max_frames: int = setting(256, "Most frames of one video.", ge=2)
+    prompt_key: str | None = setting(
+        None, "The field of a row that holds the question. Default: `prompt`, or else `problem`."
+    )
+    answer_key: str | None = setting(
+        None,
+        "The field of a row that holds the answer. Default: the ground truth in `reward_model`, or else `answer` "
+        "or `solution`.",
+    )
+    image_key: str | None = setting(
+        None, "The field of a row that holds the images. Default: `images`, or else `image`."
+    )
+    video_key: str | None = setting(
+        None, "The field of a row that holds the videos. Default: `videos`, or else `video`."
+    )
+    video_fps: float = setting(2.0, "The number of frames to take from each second of video.", gt=0)
+    video_max_frames: int = setting(256, "Maximum number of frames to take from one video.", ge=2)
     box_frame: Literal["pixels", "norm1000", "unit"] | None = setting(
-        None, "Frame of the labels' boxes. Default: pixels, with a finding if they look otherwise."
+        None,
+        "The coordinate frame of the boxes in the labels. Default: pixels, and a finding is reported if the "
+        "boxes seem to use another frame.",
     )
     max_prompt_length: int | None = setting(
-        None, "Longest prompt, image tokens included. Prompts are never cut. Default: the model's limit.", ge=1
+        None,
+        "Maximum number of tokens in a prompt, including image tokens. A longer prompt is never truncated: its "
+        "row is refused or skipped. Default: the model's context length minus max_completion_length.",
+        ge=1,
     )
-    skip_bad_rows: bool = setting(False, "Leave out broken and overlong rows, and count them.", free=True)
-    skip_overlong_prompts: bool = setting(False, "Leave out overlong rows only.")
-    shuffle: bool = setting(True, "Take the rows in a new random order each epoch.")
-    data_seed: int | None = setting(None, "Seed of the row order. Default: seed.", ge=0, lt=2**32)
+    skip_bad_rows: bool = setting(
+        False,
+        "Skip rows that are broken or whose prompt is too long, and report how many were skipped.",
+        may_change=True,
+    )
+    skip_overlong_prompts: bool = setting(
+        False, "Skip rows whose prompt is too long. This setting does not skip broken rows."
+    )
+    shuffle: bool = setting(True, "Shuffle the training rows again for each epoch.")
+    data_seed: int | None = setting(
+        None,
+        "The seed for the order of the rows and for val_split_ratio. Default: the value of seed.",
+        ge=0,
+        lt=2**32,
+    )
 
 
 class RewardSettings(Section):
     """Rewards"""
 
     reward_funcs: Words = setting(
-        ["accuracy", "format"], "Built-in names or FILE.py:function. Their scores are summed.", min_length=1
+        ["accuracy", "format"],
+        "The rewards: names of built-in rewards, or FILE.py:function. A reply's reward is the weighted sum of "
+        "their scores.",
+        min_length=1,
     )
-    reward_weights: Numbers = setting([], "One weight a reward. Default: 1 each.")
+    reward_weights: Numbers = setting([], "One weight for each entry of reward_funcs. Default: 1 for each.")
     task_reward: Words = setting(
-        [], "The reward, or REWARD/PART, that accuracy goes by. Default: told from the names.", free=True
+        [],
+        "The reward that decides whether a reply counts as correct in the accuracy metric: REWARD or "
+        "REWARD/PART. Default: inferred from the names of the rewards.",
+        may_change=True,
     )
-    reward_method: ColonList = setting([], "How accuracy grades each file, colon-separated. Default: default.")
+    reward_method: ColonList = setting(
+        [],
+        "The grading method of the accuracy reward for each entry of data_file_paths, separated by colons. "
+        "Default: the method named `default`.",
+    )
     reward_by_source: Annotated[dict[str, str], BeforeValidator(parse_json)] = setting(
-        {}, 'JSON map from a row\'s data_source to its method, as {"my/sums": "gsm8k"}.'
+        {},
+        'A JSON map from a row\'s data_source to the grading method of the accuracy reward, such as {"my/sums": '
+        '"gsm8k"}.',
     )
-    reward_function_kwargs: JsonObject = setting({}, 'JSON keywords for the rewards, as {"format_weight": 0.2}.')
+    reward_function_kwargs: JsonObject = setting(
+        {}, 'Keyword arguments for the rewards, as a JSON object such as {"format_weight": 0.2}.'
+    )
     reward_type: Literal["batch", "sequential"] | None = setting(
-        None, "Whether an EasyR1 reward file takes all replies or one. Default: as the file shows.", free=True
+        None,
+        "Whether the function in an EasyR1 reward file takes a list of replies (batch) or one reply "
+        "(sequential). Default: inferred from the file.",
+        may_change=True,
     )
     labels_as_text: bool | None = setting(
-        None, "Give an EasyR1 reward file each label as text. Default: only if it works no other way.", free=True
+        None,
+        "Convert each label to text before passing it to an EasyR1 reward file. Default: convert only if the "
+        "file works only with text.",
+        may_change=True,
     )
     is_reward_customized_from_vlm_module: bool = setting(
-        False, "With task_type rec: accuracy is the IoU of one box, and format asks for a box."
+        False,
+        "Use VLM-R1's rewards for task_type rec: the accuracy reward is the IoU of one box, and the format "
+        "reward requires a box.",
     )
     reply_box_frame: Literal["pixels", "resized", "norm1000", "unit"] | None = setting(
-        None, "Frame of the model's boxes. Default: its family's."
+        None, "The coordinate frame of the boxes in the model's replies. Default: the frame of the model family."
     )
-    judge_model: str = setting("qwen2.5:7b", "The model that the llm method asks at OPENAI_API_BASE.")
-    judge_timeout: float = setting(30.0, "Seconds that the judge gets for one request.", gt=0, free=True)
-    judge_retries: int = setting(3, "Further tries after a request fails.", ge=0, le=10, free=True)
-    skip_special_tokens: bool = setting(True, "Leave special tokens out of the text that rewards see.")
-    reward_timeout: float = setting(5.0, "Seconds that a built-in reward gets for one reply.", gt=0, free=True)
+    judge_model: str = setting(
+        "qwen2.5:7b", "The judge model of the grading method llm. Requests go to the server at OPENAI_API_BASE."
+    )
+    judge_timeout: float = setting(
+        30.0, "Time limit in seconds for one request to the judge.", gt=0, may_change=True
+    )
+    judge_retries: int = setting(
+        3, "The number of times that a failed request to the judge is retried.", ge=0, le=10, may_change=True
+    )
+    skip_special_tokens: bool = setting(
+        True, "Remove special tokens from a reply's text before the rewards score it."
+    )
+    reward_timeout: float = setting(
+        5.0, "Time limit in seconds for a built-in reward to score one reply.", gt=0, may_change=True
+    )
     reward_plugin_timeout: float = setting(
-        600.0, "Seconds that a reward file gets to load, and for each batch.", gt=0, free=True
+        600.0,
+        "Time limit in seconds for a reward file to load, and for it to score each batch.",
+        gt=0,
+        may_change=True,
     )
     reward_workers: int | None = setting(
-        None, "Most processes a rank for built-in rewards. Default: its share of the cores.", ge=1, free=True
+        None,
+        "Maximum number of processes per rank that run the built-in rewards. Default: the rank's share of the "
+        "CPU cores.",
+        ge=1,
+        may_change=True,
     )
     reward_plugin_workers: int = setting(
-        1, "Processes a rank for reward files. Each loads the files and scores some groups.", ge=1, free=True
+        1,
+        "The number of processes per rank that run reward files. Each process loads the files and scores some of "
+        "the groups.",
+        ge=1,
+        may_change=True,
     )
 
 
 class SamplingSettings(Section):
     """Sampling"""
 
-    num_generations: int = setting(8, "Completions a prompt: the group size.", ge=1)
-    max_completion_length: int = setting(256, "Most new tokens a completion.", ge=1)
-    min_completion_length: int = setting(0, "Tokens to sample before a reply may end.", ge=0)
-    temperature: float = setting(1.0, "Applied by the sampler and the learner alike.", gt=0)
-    top_p: float = setting(1.0, "Draw only from the likeliest tokens that hold this mass.", gt=0, le=1)
-    top_k: int | None = setting(None, "Draw only from this many tokens. 0 and -1 mean all.", ge=-1)
-    min_p: float | None = setting(None, "Draw only tokens with this share of the top probability.", ge=0, le=1)
-    repetition_penalty: float = setting(1.0, "Above 1, tokens seen already are drawn less.", gt=0)
+    num_generations: int = setting(8, "The number of replies sampled per prompt, which is the group size.", ge=1)
+    max_completion_length: int = setting(
+        256, "Maximum number of tokens in a reply. In an episode, this limit applies to each turn.", ge=1
+    )
+    min_completion_length: int = setting(
+        0, "Minimum number of tokens in a reply. End tokens are masked until the reply has this length.", ge=0
+    )
+    temperature: float = setting(
+        1.0, "The sampling temperature. The learner applies the same temperature when it computes log-probs.", gt=0
+    )
+    top_p: float = setting(
+        1.0,
+        "Sample only from the most likely tokens whose probabilities add up to this value. 1 turns this filter "
+        "off.",
+        gt=0,
+        le=1,
+    )
+    top_k: int | None = setting(
+        None, "Sample only from this number of most likely tokens. 0 and -1 turn this filter off.", ge=-1
+    )
+    min_p: float | None = setting(
+        None,
+        "Sample only tokens whose probability is at least this share of the most likely token's probability.",
+        ge=0,
+        le=1,
+    )
+    repetition_penalty: float = setting(
+        1.0, "A value above 1 makes tokens that have already appeared less likely to be sampled.", gt=0
+    )
 
 
 class BatchSettings(Section):
     """Batch"""
 
     prompts_per_step: int | None = setting(
-        None, "Prompts a step over all ranks. Default: batch x ranks x accumulation / num_generations.", ge=1
+        None,
+        "The number of prompts per step, summed over all ranks. Default: per_device_train_batch_size x ranks x "
+        "gradient_accumulation_steps / num_generations.",
+        ge=1,
     )
     per_device_train_batch_size: int | None = setting(
-        None, "Completions in one forward pass. Default: 8, or one group with prompts_per_step.", ge=1, free=True
+        None,
+        "The number of replies in one forward pass on one rank. If you set prompts_per_step, this setting only "
+        "limits memory use and does not change the update. Default: 8, or one group if prompts_per_step is set "
+        "(no limit if pack_max_length is also set).",
+        ge=1,
+        may_change=True,
     )
     gradient_accumulation_steps: int = setting(
-        1, "Micro-batches a step, without prompts_per_step.", ge=1, free=True
+        1,
+        "The number of micro-batches per rank in each step. Has no effect if prompts_per_step is set.",
+        ge=1,
+        may_change=True,
     )
 
 
@@ -205,99 +383,260 @@ class OptimizerSettings(Section):
     """Optimizer (AdamW)"""
 
     optim: Annotated[Literal["adamw", "adamw_bf16"], BeforeValidator(_optimizer_name)] = setting(
-        "adamw", "adamw_bf16 saves a third of the memory: compensated updates in place of master weights."
+        "adamw",
+        "The optimizer. adamw_bf16 needs a third less memory, because it keeps no fp32 master weights and "
+        "instead carries each update's rounding error over to the next update.",
     )
-    learning_rate: float = setting(1e-6, "Peak learning rate.", ge=0, free=True)
-    lr_scheduler_type: Schedule = setting("linear", "Schedule after the warm-up, as in transformers.")
-    lr_scheduler_kwargs: JsonObject = setting({}, 'JSON keywords of the schedule, as {"min_lr_rate": 0.1}.')
-    warmup_steps: int = setting(0, "Steps of linear warm-up.", ge=0)
-    warmup_ratio: float = setting(0.0, "Warm-up as a share of all steps, when warmup_steps is 0.", ge=0, le=1)
-    weight_decay: float = setting(0.0, "Applied to matrices, not to biases and norms.", ge=0)
-    decay_biases_and_norms: bool = setting(False, "Apply it to those too, as EasyR1 does.")
-    adam_beta1: float = setting(0.9, "Decay of the first moment.", ge=0, lt=1)
-    adam_beta2: float = setting(0.999, "Decay of the second moment.", ge=0, lt=1)
-    adam_epsilon: float = setting(1e-8, "Added to the denominator.", gt=0)
-    max_grad_norm: float = setting(1.0, "Clip the gradient to this norm. 0 does not clip.", ge=0)
+    learning_rate: float = setting(1e-6, "The peak learning rate.", ge=0, may_change=True)
+    lr_scheduler_type: Schedule = setting(
+        "linear", "The learning rate schedule after the warm-up, named as in transformers."
+    )
+    lr_scheduler_kwargs: JsonObject = setting(
+        {}, 'Keyword arguments for the learning rate schedule, as a JSON object such as {"min_lr_rate": 0.1}.'
+    )
+    warmup_steps: int = setting(
+        0, "The number of steps over which the learning rate rises linearly to its peak.", ge=0
+    )
+    warmup_ratio: float = setting(
+        0.0,
+        "The length of the learning rate warm-up, as a share of all steps. Used only if warmup_steps is 0.",
+        ge=0,
+        le=1,
+    )
+    weight_decay: float = setting(
+        0.0,
+        "AdamW's weight decay. It applies only to weight matrices, unless decay_biases_and_norms is set.",
+        ge=0,
+    )
+    decay_biases_and_norms: bool = setting(
+        False, "Also apply weight_decay to biases and normalisation weights, as EasyR1 does."
+    )
+    adam_beta1: float = setting(0.9, "AdamW's decay rate for the first moment.", ge=0, lt=1)
+    adam_beta2: float = setting(0.999, "AdamW's decay rate for the second moment.", ge=0, lt=1)
+    adam_epsilon: float = setting(1e-8, "The constant that AdamW adds to the denominator of its update.", gt=0)
+    max_grad_norm: float = setting(1.0, "Clip the gradient to this norm. 0 turns clipping off.", ge=0)
     max_sampler_gap: float | None = setting(
-        None, "Stop if the first sampler_gap is above this. 0 never stops. Default: by precision.", ge=0, free=True
+        None,
+        "Stop before the first update if sampler_gap, the mean absolute difference between the sampler's and the "
+        "learner's log-probs, is above this value. 0 turns the check off. Default: 0.01 in fp32 and 0.2 in half "
+        "precision, adjusted for the sampling settings.",
+        ge=0,
+        may_change=True,
     )
-    max_nonfinite_steps: int = setting(3, "Stop after this many skipped updates in a row.", ge=1, free=True)
-    num_train_epochs: float = setting(3.0, "Passes over the data.", gt=0, free=True)
-    max_steps: int = setting(-1, "Steps to train. When positive it replaces num_train_epochs.", ge=-1, free=True)
-    seed: int = setting(42, "Seed of sampling and of new weights.", ge=0, lt=2**32)
+    max_nonfinite_steps: int = setting(
+        3,
+        "Stop after this many consecutive updates were skipped because their gradient was not finite.",
+        ge=1,
+        may_change=True,
+    )
+    num_train_epochs: float = setting(
+        3.0,
+        "The number of passes over the training rows. Has no effect if max_steps is positive.",
+        gt=0,
+        may_change=True,
+    )
+    max_steps: int = setting(
+        -1,
+        "The number of steps to train. With -1, num_train_epochs sets the length of the run.",
+        ge=-1,
+        may_change=True,
+    )
+    seed: int = setting(42, "The seed for sampling and for initialising new weights.", ge=0, lt=2**32)
 
 
 class MemorySettings(Section):
-    """Speed and memory (none changes the update beyond rounding)"""
+    """Speed and memory (these settings change the update only by rounding)"""
 
     share_prompt: bool = setting(
-        True, "Compute each image and prompt once a group. false is transformers' plain forward pass.", free=True
+        True,
+        "Compute each prompt and its images once per group instead of once per reply. If false, transformers' "
+        "ordinary forward pass is used.",
+        may_change=True,
     )
-    gradient_checkpointing: bool = setting(False, "Recompute activations in the backward pass.", free=True)
-    pack_max_length: int | None = setting(None, "Most tokens in one forward pass.", ge=2, free=True)
-    vision_cache_mb: int = setting(2048, "Host memory for the features of frozen vision.", ge=0, free=True)
-    sampling_batch_size: int = setting(128, "Completions decoded together, in whole groups.", ge=1, free=True)
+    gradient_checkpointing: bool = setting(
+        False,
+        "Recompute activations in the backward pass, which saves memory and takes more time.",
+        may_change=True,
+    )
+    pack_max_length: int | None = setting(
+        None, "Maximum number of tokens in one forward pass of the learner.", ge=2, may_change=True
+    )
+    vision_cache_mb: int = setting(
+        2048,
+        "Host memory in MB for caching image features while the vision modules are frozen.",
+        ge=0,
+        may_change=True,
+    )
+    sampling_batch_size: int = setting(
+        128,
+        "The number of replies that the built-in sampler decodes together. A group is never split between "
+        "batches.",
+        ge=1,
+        may_change=True,
+    )
     replay_decoding: bool = setting(
-        True, "The built-in sampler records its step and replays it: on CUDA, as a graph.", free=True
+        True,
+        "The built-in sampler records one decode step and replays it for later tokens. On CUDA, the recording is "
+        "a CUDA graph.",
+        may_change=True,
     )
-    logprob_chunk_size: int = setting(512, "Tokens whose logits exist at one time.", ge=1, free=True)
+    logprob_chunk_size: int = setting(
+        512,
+        "The number of tokens whose logits are in memory at the same time. A lower value uses less memory.",
+        ge=1,
+        may_change=True,
+    )
 
 
 class ValidationSettings(Section):
     """Validation on the held-out rows"""
 
-    eval_strategy: Strategy = setting("steps", "When to validate, besides first and last.", free=True)
-    eval_steps: int | None = setting(None, "Steps between validations.", ge=1, free=True)
-    eval_on_start: bool = setting(True, "Validate before the first step.", free=True)
-    val_only: bool = setting(False, "Validate the model, or the checkpoint to resume, and stop.", free=True)
-    val_num_generations: int = setting(1, "Replies a row. Above 1, pass@k is reported.", ge=1, free=True)
-    val_temperature: float = setting(0.0, "0 is greedy.", ge=0, free=True)
-    val_top_p: float = setting(1.0, "As top_p.", gt=0, le=1, free=True)
-    val_top_k: int = setting(-1, "As top_k.", ge=-1, free=True)
-    val_max_rows: int | None = setting(None, "Validate on this many rows, evenly spread.", ge=1, free=True)
-    val_generations_to_log: int = setting(0, "Replies to print at each validation.", ge=0, free=True)
+    eval_strategy: Strategy = setting(
+        "steps",
+        "When to validate during training. Validation after the last step always runs, and eval_on_start "
+        "controls validation before the first step.",
+        may_change=True,
+    )
+    eval_steps: int | None = setting(
+        None,
+        "The number of steps between validations, if eval_strategy is steps. Default: validate only at the start "
+        "and the end.",
+        ge=1,
+        may_change=True,
+    )
+    eval_on_start: bool = setting(True, "Validate before the first step.", may_change=True)
+    val_only: bool = setting(
+        False,
+        "Validate and exit, without training. If there is a checkpoint to resume from, that checkpoint is "
+        "validated instead of the starting model.",
+        may_change=True,
+    )
+    val_num_generations: int = setting(
+        1,
+        "The number of replies sampled per held-out row. If it is above 1, pass@k is reported.",
+        ge=1,
+        may_change=True,
+    )
+    val_temperature: float = setting(
+        0.0, "The sampling temperature for validation. 0 means greedy decoding.", ge=0, may_change=True
+    )
+    val_top_p: float = setting(
+        1.0,
+        "For validation, sample only from the most likely tokens whose probabilities add up to this value.",
+        gt=0,
+        le=1,
+        may_change=True,
+    )
+    val_top_k: int = setting(
+        -1,
+        "For validation, sample only from this number of most likely tokens. 0 and -1 turn this filter off.",
+        ge=-1,
+        may_change=True,
+    )
+    val_max_rows: int | None = setting(
+        None,
+        "Validate on at most this many held-out rows, taken at even intervals. Default: all held-out rows.",
+        ge=1,
+        may_change=True,
+    )
+    val_generations_to_log: int = setting(
+        0, "The number of replies to print at each validation.", ge=0, may_change=True
+    )
     keep_best_checkpoint: bool = setting(
-        False, "Save at the best held-out reward, and never prune that.", free=True
+        False,
+        "Save a checkpoint whenever the held-out reward is the best so far, and never prune the best checkpoint.",
+        may_change=True,
     )
 
 
 class OutputSettings(Section):
     """Output"""
 
-    output_dir: str | None = setting(None, "The run folder. Required.", free=True, min_length=1)
-    run_name: str | None = setting(None, "A label for the display and the trackers.", free=True)
+    output_dir: str | None = setting(
+        None,
+        "The run folder, which holds the checkpoints, the metrics and the final model. Required.",
+        may_change=True,
+        min_length=1,
+    )
+    run_name: str | None = setting(
+        None, "The name of the run in the console and in the trackers.", may_change=True
+    )
     resume_from_checkpoint: Annotated[bool | str | None, BeforeValidator(boolean_word)] = setting(
-        None, "true, false or a checkpoint folder. Default: an unfinished run resumes.", free=True
+        None,
+        "Whether to resume (true or false), or the checkpoint folder to resume from. Default: resume if "
+        "output_dir holds an unfinished run.",
+        may_change=True,
     )
     resume_with_changes: bool = setting(
-        False, "Resume with the optimizer's state although rows or settings have changed.", free=True
+        False,
+        "Resume with the saved optimizer state, even if the rows have changed, or settings that normally may not "
+        "change on resume.",
+        may_change=True,
     )
-    overwrite_output_dir: bool = setting(False, "Delete the run in output_dir and start again.", free=True)
-    save_strategy: Strategy = setting("steps", "When to write checkpoints.", free=True)
-    save_steps: int = setting(500, "Steps between checkpoints. The last step is saved too.", ge=1, free=True)
+    overwrite_output_dir: bool = setting(False, "Delete the run in output_dir and start again.", may_change=True)
+    save_strategy: Strategy = setting(
+        "steps", "When to write checkpoints. `no` also turns off save_minutes.", may_change=True
+    )
+    save_steps: int = setting(
+        500,
+        "The number of steps between checkpoints, if save_strategy is steps. The last step is also saved.",
+        ge=1,
+        may_change=True,
+    )
     save_minutes: float = setting(
         30.0,
-        "Minutes after which a further checkpoint is due. Only the newest is kept. 0 is never.",
+        "Write an extra checkpoint when this many minutes have passed without a checkpoint. The next checkpoint "
+        "replaces the extra one. 0 turns this off.",
         ge=0,
-        free=True,
+        may_change=True,
     )
-    save_total_limit: int | None = setting(None, "Newest checkpoints to keep. Default: all.", ge=1, free=True)
-    save_only_model: bool = setting(False, "Leave the optimizer out. Such a run cannot resume.", free=True)
-    save_rollouts_steps: int = setting(1, "Rollouts between files in rollouts/. 0 saves none.", ge=0, free=True)
+    save_total_limit: int | None = setting(
+        None, "Keep only this many of the newest checkpoints. Default: keep all.", ge=1, may_change=True
+    )
+    save_only_model: bool = setting(
+        False, "Leave the optimizer state out of checkpoints. The run then cannot be resumed.", may_change=True
+    )
+    save_rollouts_steps: int = setting(
+        1, "Save every Nth rollout in the run's rollouts/ folder. 0 turns this off.", ge=0, may_change=True
+    )
     save_rollouts_gb: float = setting(
-        20.0, "Disk budget of rollouts/. Fewer steps are saved to keep to it. 0 is no limit.", ge=0, free=True
+        20.0,
+        "Size limit in GB for the run's rollouts/ folder. To stay within the limit, the run saves the rollouts "
+        "of fewer steps. 0 means no limit.",
+        ge=0,
+        may_change=True,
     )
     hf_interval: int = setting(
-        -1, "Steps between Hugging Face exports to hf-step-N. -1 is none.", ge=-1, free=True
+        -1,
+        "The number of steps between exports of the model in Hugging Face format, to the folder hf-step-N. -1 "
+        "turns these exports off.",
+        ge=-1,
+        may_change=True,
     )
-    hf_max_keep: int | None = setting(None, "Newest exports to keep. Default: all.", ge=1, free=True)
+    hf_max_keep: int | None = setting(
+        None, "Keep only this many of the newest hf-step-N exports. Default: keep all.", ge=1, may_change=True
+    )
     debug_rollout: bool = setting(False, "Sample, score and save rollouts, without training.")
-    debug_train: bool = setting(False, "Train on saved rollouts, without sampling.")
-    debug_rollout_dir: str | None = setting(None, "Their folder. Default for saving: rollouts/.", free=True)
-    report_to: Trackers = setting([], "Trackers, besides the console and metrics.jsonl.", free=True)
-    project_name: str = setting("vlm-grpo", "The project in those trackers.", free=True)
-    logging_steps: int = setting(1, "Steps between printed lines. metrics.jsonl has every step.", ge=1, free=True)
-    log_completions: bool = setting(False, "Print one group's replies with each line.", free=True)
+    debug_train: bool = setting(False, "Train on the rollouts saved in debug_rollout_dir, without sampling.")
+    debug_rollout_dir: str | None = setting(
+        None,
+        "The folder that debug_rollout writes rollouts to, and that debug_train reads them from. Default for "
+        "debug_rollout: rollouts/ in the run folder.",
+        may_change=True,
+    )
+    report_to: Trackers = setting(
+        [], "The trackers to send metrics to, in addition to the console and metrics.jsonl.", may_change=True
+    )
+    project_name: str = setting("vlm-grpo", "The project name in the trackers of report_to.", may_change=True)
+    logging_steps: int = setting(
+        1,
+        "The number of steps between progress lines on the console. metrics.jsonl always has every step.",
+        ge=1,
+        may_change=True,
+    )
+    log_completions: bool = setting(
+        False, "Print the replies of one group after each progress line.", may_change=True
+    )
 
 
 SECTIONS: tuple[type[Section], ...] = (
@@ -344,11 +683,14 @@ class Settings(
     LoraSettings,
     ModelSettings,
 ):
-    """The settings of a run, flat, under VLM-R1's names. Pydantic orders fields from the last base up."""
+    """All settings of a run in one flat class, with VLM-R1's names.
+
+    Pydantic orders fields from the last base class to the first, so the sections are listed in reverse.
+    """
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_boolean_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+    def _reject_boolean_for_number(cls, value: Any, info: ValidationInfo) -> Any:
         annotation = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and {int, float} & {annotation, *typing.get_args(annotation)}:
             raise ValueError("expected a number")
@@ -377,6 +719,22 @@ class Settings(
             return max(1, self.prompts_per_step // self.prompts_per_update)
         return self.optimizer_steps or 1
 
+    @property
+    def has_unbounded_filters(self) -> bool:
+        """vLLM reports log-probs after its filters. Only top_p changes them by a bounded amount."""
+        return (self.top_k or 0) > 0 or bool(self.min_p) or self.repetition_penalty != 1
+
+    @property
+    def rewards_apply_to_episodes(self) -> bool:
+        return self.add_reward_funcs or self.changed("reward_funcs")
+
+    def with_values(self, **values: Any) -> Self:
+        """Return a copy with these values, which are validated in the same way as user input."""
+        copy = self.model_copy()
+        for name, value in values.items():
+            self.__pydantic_validator__.validate_assignment(copy, name, value)
+        return copy
+
     def changed(self, name: str) -> bool:
         """Whether a setting differs from its default."""
         return getattr(self, name) != Settings.model_fields[name].default
@@ -384,4 +742,4 @@ class Settings(
 
 def may_change_on_resume(name: str) -> bool:
     extra = Settings.model_fields[name].json_schema_extra
-    return isinstance(extra, dict) and bool(extra["free"])
+    return isinstance(extra, dict) and bool(extra["may_change_on_resume"])

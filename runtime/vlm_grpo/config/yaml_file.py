@@ -1,4 +1,4 @@
-"""A YAML file of settings."""
+"""Reads a YAML file of settings."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from vlm_grpo.files import read_text
-from vlm_grpo.findings import InputError
+from vlm_grpo.core.files import read_text
+from vlm_grpo.core.findings import InputError
 
 MAX_VALUES = 100_000
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -50,7 +50,7 @@ def read_config(path: Path, what: str = "config file", form: str = "Write `name:
 
 
 def parse_yaml_value(text: str, name: str) -> Any:
-    """The right side of `a.b=VALUE`."""
+    """Parse the VALUE of an override `a.b=VALUE`."""
     try:
         root = yaml.compose(text, yaml.SafeLoader)
         if root:
@@ -62,13 +62,13 @@ def parse_yaml_value(text: str, name: str) -> Any:
 
 
 def _names_as_written(root: yaml.MappingNode, values: dict[str, Any]) -> dict[str, str]:
-    """YAML takes the run name 1.10 for the number 1.1, 0105 for 69, and 12:30 for 750."""
+    """Keep names as text. YAML would read the run name 1.10 as the number 1.1, 0105 as 69, and 12:30 as 750."""
     written = {_name(key.value): value.value for key, value in root.value}
     return {name: written[name] for name in _NAMES if name in written and isinstance(values[name], (int, float))}
 
 
 def _lines(mapping: yaml.MappingNode, prefix: str, path: Path) -> dict[str, int]:
-    """The line of every key, nested ones under dotted names, and of a list's items as `name[0]`."""
+    """The line number of every key. Nested keys get dotted names, and list items get names such as `name[0]`."""
     lines: dict[str, int] = {}
     for key, value in mapping.value:
         name, line = prefix + _name(key.value), key.start_mark.line + 1
@@ -86,7 +86,11 @@ def _lines(mapping: yaml.MappingNode, prefix: str, path: Path) -> dict[str, int]
 def _problem(error: Exception, text: str) -> str:
     if ":\xa0" in text:
         return "a no-break space follows a colon"
-    return "it has a Markdown fence" if text.startswith("```") else str(getattr(error, "problem", None) or error)
+    return (
+        "the text starts with a Markdown fence"
+        if text.startswith("```")
+        else str(getattr(error, "problem", None) or error)
+    )
 
 
 def _name(key: object) -> str:
@@ -94,7 +98,7 @@ def _name(key: object) -> str:
 
 
 def _check_size(root: yaml.Node, path: Path) -> None:
-    """Aliases let a small file stand for an endless one."""
+    """With YAML aliases, a small file can expand to an unlimited number of values."""
     pending: list[Any] = [root]
     for _ in range(MAX_VALUES):
         if not pending:
@@ -104,4 +108,4 @@ def _check_size(root: yaml.Node, path: Path) -> None:
             pending.extend(node.value)
         elif isinstance(node, tuple):
             pending.extend(node)
-    raise InputError("bad-config", f"The file holds over {MAX_VALUES} values.", "Remove its aliases.", str(path))
+    raise InputError("bad-config", f"The file holds over {MAX_VALUES} values.", "Remove the aliases.", str(path))

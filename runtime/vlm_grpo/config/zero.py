@@ -1,4 +1,4 @@
-"""A DeepSpeed preset or JSON file, checked against the settings. No torch."""
+"""A DeepSpeed preset or JSON file, checked against the settings. This module does not import torch."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.files import read_text
-from vlm_grpo.findings import Finding, InputError, did_you_mean, excerpt, raise_errors
+from vlm_grpo.core.files import read_text
+from vlm_grpo.core.findings import Finding, InputError, did_you_mean, excerpt, raise_errors
 
 _ON_HOST = {"device": "cpu", "pin_memory": True}
 PRESETS: dict[str, dict[str, Any]] = {
@@ -25,12 +25,12 @@ _PASSED_ON = (
 )
 _BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _CHECKED = ("zero_optimization", "bf16", "bfloat16", "fp16", "optimizer", "scheduler", "gradient_clipping")
-_ALWAYS_SO = ("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer")
+_IGNORED = ("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer")
 
 
 @dataclass(frozen=True)
 class Zero:
-    """What is left of the file once the settings have had their say. Values that were "auto" are absent."""
+    """The parts of the DeepSpeed config that the settings do not replace. "auto" values are left out."""
 
     options: dict[str, Any]  # DeepSpeed's zero_optimization
     others: dict[str, Any]
@@ -59,12 +59,12 @@ def read_zero(settings: Settings, report: Callable[[Finding], None]) -> Zero:
         if path.stem not in PRESETS:
             fix = f"{did_you_mean(name, PRESETS)}Name a JSON file, or one of {', '.join(PRESETS)}."
             raise InputError("file-missing", "There is no such DeepSpeed config.", fix, name)
-        message = f"{name} is not here, so the preset {path.stem} is used."
-        report(Finding("note", "example-replaced", message, "Run from the file's project to use it."))
+        message = f"{name} does not exist, so the preset {path.stem} is used."
+        report(Finding("note", "example-replaced", message, "To use the file, run from its project's folder."))
         return Zero(PRESETS[path.stem], {})
     file = None if is_inline else name
     values = _parsed(name if is_inline else read_text(path, "DeepSpeed config"), file)
-    findings = [Finding(f.level, f.code, f.message, f.fix, file) for f in _judge(values, settings)]
+    findings = [Finding(f.level, f.code, f.message, f.fix, file) for f in _check_values(values, settings)]
     raise_errors(findings)
     for finding in findings:
         report(finding)
@@ -77,7 +77,7 @@ def _parsed(text: str, file: str | None) -> dict[str, Any]:
         values = json.loads(text, object_pairs_hook=lambda pairs: {k: v for k, v in pairs if v != "auto"})
     except (ValueError, RecursionError) as error:
         line = getattr(error, "lineno", None)
-        fix = "JSON has no comments and no trailing commas."
+        fix = "Fix the syntax. JSON allows no comments and no trailing commas."
         raise InputError("bad-config", f"The DeepSpeed config is not JSON: {error}.", fix, file, line) from error
     options = values.get("zero_optimization") if isinstance(values, dict) else None
     if not isinstance(options, dict) or options.get("stage") not in (0, 1, 2, 3):
@@ -95,9 +95,9 @@ def _precision(values: dict[str, Any]) -> bool | None:
     return values.get("bf16", values.get("bfloat16", {})).get("enabled")
 
 
-def _judge(values: dict[str, Any], settings: Settings) -> Iterator[Finding]:
+def _check_values(values: dict[str, Any], settings: Settings) -> Iterator[Finding]:
     options, optimizer = values["zero_optimization"], values.get("optimizer", {})
-    known = (*_PASSED_ON, *_BATCH, *_CHECKED, *_ALWAYS_SO)
+    known = (*_PASSED_ON, *_BATCH, *_CHECKED, *_IGNORED)
     refused = [key for key in values if key not in known]
     refused += [
         key for key, on in options.items() if on and key.startswith(("zero_quantized", "mics_h", "zenflow"))
@@ -107,7 +107,7 @@ def _judge(values: dict[str, Any], settings: Settings) -> Iterator[Finding]:
     if str(optimizer.get("type", "adamw")).lower() not in ("adam", "adamw"):
         refused.append(str(optimizer["type"]))
     for key in refused:
-        message = f"DeepSpeed's {excerpt(key)} cannot be honoured."
+        message = f"DeepSpeed's {excerpt(key)} is not supported."
         yield Finding(
             "error", "setting-unsupported", message, f"{did_you_mean(key, set(known) - {key})}Remove it."
         )
@@ -122,14 +122,17 @@ def _judge(values: dict[str, Any], settings: Settings) -> Iterator[Finding]:
     )
     for key, theirs, name, ours in pairs:
         if None not in (theirs, ours) and theirs != ours:
-            message = f"DeepSpeed's {key} is {excerpt(theirs)}, and the settings say {ours}."
-            yield Finding("error", "settings-conflict", message, f'Write "auto" there, and use --{name}.')
+            message = f"DeepSpeed's {key} is {excerpt(theirs)}, but the settings have {ours}."
+            fix = f'Set it to "auto" in the DeepSpeed config, and use --{name}.'
+            yield Finding("error", "settings-conflict", message, fix)
     if "scheduler" in values:
         message = f"DeepSpeed's scheduler has no effect: the schedule is {settings.lr_scheduler_type}."
         yield Finding("warning", "setting-no-effect", message, "Remove it, and use --lr_scheduler_type.")
     if fixed := [key for key in _BATCH if key in values]:
-        message = f"These have no effect, because the settings give the batch: {', '.join(fixed)}."
-        yield Finding("note", "setting-no-effect", message, 'Write "auto" there.')
+        message = (
+            f"These DeepSpeed keys have no effect, because the settings set the batch size: {', '.join(fixed)}."
+        )
+        yield Finding("note", "setting-no-effect", message, 'Set them to "auto" in the DeepSpeed config.')
     if options["stage"] < 2:
-        message = f"ZeRO stage {options['stage']} runs as stage 2, which gives the same update in less memory."
+        message = f"ZeRO stage {options['stage']} runs as stage 2, which gives the same update with less memory."
         yield Finding("note", "setting-no-effect", message, "None needed.")

@@ -1,1 +1,1 @@
-"""Readers that turn users' files into examples. No torch."""
+"""Readers that turn users' files into examples. Imports no torch."""

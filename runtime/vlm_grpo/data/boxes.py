@@ -1,4 +1,4 @@
-"""Boxes: their frames, the one conversion between frames, and reading them from text."""
+"""Bounding boxes: coordinate frames, conversion between frames, and parsing boxes from text."""
 
 import json
 import math
@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom
-# pixels: of the upright original. resized: pixels of the model's input. norm1000, unit: 0-1000 and 0-1.
+# pixels: pixels of the original image, after EXIF rotation. resized: pixels of the model's input.
+# norm1000: coordinates from 0 to 1000. unit: coordinates from 0 to 1.
 Frame = Literal["pixels", "resized", "norm1000", "unit"]
 Syntax = Literal["json", "corners", "list", "box_tokens"]
 
-# GLM writes these around its final answer, whether that is a box or not.
+# GLM writes these markers around its final answer, even if the answer is not a box.
 ANSWER_MARKERS = ("<|begin_of_box|>", "<|end_of_box|>")
 
 _NUMBER = r"\s{0,20}(-?[0-9]{1,9}(?:\.[0-9]{1,20})?(?:[eE]-[0-9]{1,2})?)\s{0,20}"
@@ -24,7 +25,7 @@ _MAX_COORDINATE = 1e9
 
 @dataclass(frozen=True)
 class View:
-    """An image as its label and the model see it. Boxes refer to a row's first image."""
+    """An image's sizes, and the coordinate frames of its label and replies. Boxes refer to a row's first image."""
 
     size: tuple[int, int] = (1000, 1000)
     resized: tuple[int, int] | None = None
@@ -74,13 +75,16 @@ def with_square_brackets(text: str) -> str:
 
 
 def fenced_blocks(text: str) -> list[str]:
-    """The contents of the ```json fences, or without any, of the bare ones."""
+    """The contents of the ```json code blocks. If there are none, the contents of all fenced code blocks."""
     blocks = text.split("```")[1:-1:2]
     return [block[4:] for block in blocks if block[:4].lower() == "json"] or blocks
 
 
 def detections_in(text: str, fence: int = -1) -> list[Detection] | None:
-    """A JSON list of {bbox_2d, label}. `None` and `[]` are the empty list; anything else is no answer."""
+    """Parse a JSON list of {bbox_2d, label}.
+
+    The texts `None` and `[]` mean that there are no detections. Returns None if the text cannot be parsed.
+    """
     body = (fenced_blocks(text) or [text])[fence].strip()
     if body.rstrip(".").lower() == "none":
         return []

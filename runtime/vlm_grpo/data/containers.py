@@ -1,28 +1,76 @@
-"""From a name in the settings to the files behind it, whatever their kind."""
+"""Opens the files or data sets that a data path in the settings refers to, in any supported format."""
 
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol
 
+from vlm_grpo.core.findings import Finding, InputError, Level, excerpt
 from vlm_grpo.data.example import Origin
 from vlm_grpo.data.generated import GeneratedRows
 from vlm_grpo.data.json_values import as_json_lines
 from vlm_grpo.data.jsonl import JsonLines, open_as_utf8
-from vlm_grpo.data.splits import SplitPart, parse_split
 from vlm_grpo.data.tables import DatasetRows, ParquetRows, is_saved_dataset
-from vlm_grpo.findings import Finding, InputError, Level, excerpt
+
+# Splits and slices: the text after the @ of a data path, in the syntax of the `datasets` library. This module has
+# its own parser, because JSONL rows are read without that library.
+
+_BOUND = r"(-?\d[\d_]{0,17}%?)?"
+_PART = re.compile(rf"([^\[\]]+)(?:\[{_BOUND}:{_BOUND}\](?:\((closest|pct1_dropremainder)\))?)?")
+_SPLIT_SYNTAX_FIX = "Write it as train, train[:90%], train[100:200] or train[:10%]+test, in quotes for the shell."
+
+
+@dataclass(frozen=True)
+class SplitPart:
+    split: str | None = None  # None selects the default split for training rows or for held-out rows
+    start: int | None = None
+    stop: int | None = None
+    in_percent: bool = False
+    equal_percents: bool = False  # each 1% has the same number of rows, and the remainder is dropped
+
+    @property
+    def is_slice(self) -> bool:
+        return self.start is not None or self.stop is not None
+
+    def rows(self, count: int) -> range:
+        """The indices that this part selects from a split of `count` rows."""
+
+        def row(bound: int | None) -> int | None:
+            if bound is None or not self.in_percent:
+                return bound
+            return bound * (count // 100) if self.equal_percents else round(bound * count / 100)
+
+        return range(count)[row(self.start) : row(self.stop)]
+
+
+def parse_split(text: str | None, name: str) -> list[SplitPart]:
+    return [_part(part.strip(), name) for part in text.split("+")] if text else [SplitPart()]
+
+
+def _part(text: str, name: str) -> SplitPart:
+    def split_error(problem: str) -> InputError:
+        return InputError("bad-value", f"The split {excerpt(text)} {problem}.", _SPLIT_SYNTAX_FIX, name)
+
+    if not (match := _PART.fullmatch(text)):
+        raise split_error("cannot be parsed")
+    start, stop = (int(re.sub("[_%]", "", bound)) if bound else None for bound in (match[2], match[3]))
+    in_percent = "%" in f"{match[2]}{match[3]}"  # one % sign applies to both bounds, as in train[10:20%]
+    if in_percent and max(abs(start or 0), abs(stop or 0)) > 100:
+        raise split_error("goes past 100%")
+    return SplitPart(match[1], start, stop, in_percent, match[4] == "pct1_dropremainder")
+
 
 _DATA_SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json")
-_NOT_ROWS = ("dataset_info.json", "dataset_infos.json")
+_METADATA_FILES = ("dataset_info.json", "dataset_infos.json")
 _SPLIT = re.compile(r"(?<![a-z])(train|val|valid|validation|test|dev|eval)(?![a-z])")
 _HELD_OUT_SPLITS = ["validation", "val", "valid", "dev", "eval", "test"]
 _HEAD_BYTES = 2**16
 
 
 class Container(Protocol):
-    """Records by position, read from disk when asked for."""
+    """Random access to records, which are read from disk on demand."""
 
     name: str
 
@@ -33,7 +81,7 @@ class Container(Protocol):
 
 
 class SelectedRows:
-    """Some of a container's records. Each keeps its own origin."""
+    """A subset of a container's records. Each record keeps its original file and line."""
 
     def __init__(self, container: Container, indices: Sequence[int]) -> None:
         self.name, self._container, self._indices = container.name, container, indices
@@ -52,29 +100,36 @@ class SelectedRows:
 
 
 def split_name(name: str) -> tuple[Path, str | None]:
-    """`path@split`. A path that exists is taken whole, even with an @ in it."""
-    whole = Path(name).expanduser()
+    """Separate `path@split` into its parts.
+
+    If the complete name is an existing path, any @ is part of the path.
+    """
+    full_path = Path(name).expanduser()
     source, _, split = name.rpartition("@")
-    if whole.exists() or not source or "/" in split or split.endswith(_DATA_SUFFIXES):
-        return whole, None
+    if full_path.exists() or not source or "/" in split or split.endswith(_DATA_SUFFIXES):
+        return full_path, None
     return Path(source).expanduser(), split
 
 
 def open_containers(
     name: str, findings: list[Finding], held_out: bool = False, is_trained_on: bool = False
 ) -> list[Container]:
-    """`is_trained_on`: the training rows come from the same data set, so its split `train` is not held out."""
+    """Open the containers of one data path.
+
+    `is_trained_on` means that the training rows come from the same data set. In that case its `train` split is not
+    one of the default held-out splits.
+    """
     path, text = split_name(name)
     if GeneratedRows.is_named(name):
         return [GeneratedRows(name, held_out)]
     containers = []
     for part in parse_split(text, name):
-        whole: list[Container]
+        unsliced: list[Container]
         if is_saved_dataset(path) or is_hub_name(path):
-            whole = [_open_dataset(path, part.split, held_out, is_trained_on, findings)]
+            unsliced = [_open_dataset(path, part.split, held_out, is_trained_on, findings)]
         else:
-            whole = _open_files(path, part.split, held_out, findings)
-        containers += _sliced(whole, part, name) if part.is_slice else whole
+            unsliced = _open_files(path, part.split, held_out, findings)
+        containers += _sliced(unsliced, part, name) if part.is_slice else unsliced
     return containers
 
 
@@ -82,7 +137,7 @@ def _open_files(path: Path, split: str | None, held_out: bool, findings: list[Fi
     if path.is_dir():
         return [open_file(file) for file in _files_of_split(path, split, held_out, findings)]
     if split not in (None, "train") and path.exists():
-        fix = f"Remove @{split}. For a part of the file, write a slice such as @train[:90%]."
+        fix = f"Remove @{split}. To use part of the file, write a slice such as @train[:90%]."
         raise InputError("bad-value", f"A single file has no split {excerpt(split)}.", fix, str(path))
     return [open_file(path)]
 
@@ -93,36 +148,38 @@ def _open_dataset(
     held_out_splits = _HELD_OUT_SPLITS if is_trained_on else [*_HELD_OUT_SPLITS, "train"]
     rows = DatasetRows(str(path), split or (held_out_splits if held_out else "train"))
     if held_out and not split and rows.has_splits:
-        message, fix = f"The held-out rows are the split {rows.split!r}.", "NAME@SPLIT names another."
-        is_doubtful = rows.split == "train" and not is_trained_on  # otherwise the overlap gets the warning
+        message = f"The held-out rows come from the split {rows.split!r}."
+        fix = "To use another split, write NAME@SPLIT."
+        # If the data set is also trained on, the overlap check gives the warning instead.
+        is_doubtful = rows.split == "train" and not is_trained_on
         level: Level = "warning" if is_doubtful else "note"
         findings.append(Finding(level, "settings-inferred", message, fix, str(path)))
     elif split not in (None, "train") and not rows.has_splits:
         message = f"@{split} has no effect: the folder holds one data set without splits, and all of it is read."
-        fix = "Remove it. For a part of the rows, write a slice such as @train[:90%]."
+        fix = "Remove the split name. To use part of the rows, write a slice such as @train[:90%]."
         findings.append(Finding("warning", "setting-no-effect", message, fix, str(path)))
     return rows
 
 
 def _sliced(containers: list[Container], part: SplitPart, name: str) -> list[Container]:
-    """A slice counts through the split's files in order."""
+    """Apply a slice to the rows of all the split's files, concatenated in order."""
     count = sum(map(len, containers))
     wanted, first = part.rows(count), 0
     selected: list[Container] = []
     for container in containers:
-        own = range(max(0, wanted.start - first), min(len(container), wanted.stop - first))
+        indices = range(max(0, wanted.start - first), min(len(container), wanted.stop - first))
         first += len(container)
-        if own:
-            selected.append(SelectedRows(container, own))
+        if indices:
+            selected.append(SelectedRows(container, indices))
         else:
             container.close()
     if not selected:
-        raise InputError("no-rows", f"The slice takes none of the {count:,} rows.", "Widen it.", name)
+        raise InputError("no-rows", f"The slice selects none of the {count:,} rows.", "Widen the slice.", name)
     return selected
 
 
 def open_file(path: Path) -> Container:
-    """By its first bytes, since files are often misnamed."""
+    """Detect the format from the file's first bytes, because file extensions are often wrong."""
     stream = open_as_utf8(path)
     head = stream.read(_HEAD_BYTES)
     stream.seek(0)
@@ -169,11 +226,14 @@ def is_hub_name(path: Path) -> bool:
 
 
 def _files_of_split(folder: Path, split: str | None, held_out: bool, findings: list[Finding]) -> list[Path]:
-    """The files named for the split, at most one folder down; by default, else those named for no split."""
+    """The files whose paths contain the split's name, in the folder and its direct subfolders.
+
+    If no path matches and `split` is None or "train", returns the files whose paths contain no split name.
+    """
     found = [
         path
         for path in sorted([*folder.glob("*"), *folder.glob("*/*")])
-        if path.suffix.lower() in _DATA_SUFFIXES and path.name not in _NOT_ROWS
+        if path.suffix.lower() in _DATA_SUFFIXES and path.name not in _METADATA_FILES
         if not any(part.startswith(".") for part in path.relative_to(folder).parts)
     ]
     names = {path: str(path.relative_to(folder)) for path in found}
@@ -187,14 +247,18 @@ def _files_of_split(folder: Path, split: str | None, held_out: bool, findings: l
         chosen = [path for path in found if not _SPLIT.search(names[path].lower())]
     if not chosen:
         message = f"The folder has no JSONL, JSON or Parquet file for the split {wanted[0]!r}."
-        fix = f"Name a file or a @split. It has: {', '.join(list(names.values())[:8]) or 'none'}."
+        present = ", ".join(list(names.values())[:8]) or "none"
+        fix = f"Pass a file, or add @SPLIT to the path. The folder's data files: {present}."
         raise InputError("no-rows", message, fix, str(folder))
-    # A .json beside other files of rows is a stray one, such as statistics, unless it is an array.
+    # If there are other data files, skip each .json file that is not an array. Such a file usually holds something
+    # other than rows, such as statistics.
     chosen = [path for path in chosen if path.suffix.lower() != ".json" or _is_array(path)] or chosen
     if left_out := [name for path, name in names.items() if path not in chosen]:
-        message = f"Read {len(chosen)} of the folder's files, and not: {', '.join(left_out[:8])}."
+        message = f"Read {len(chosen)} of the folder's files, and left out: {', '.join(left_out[:8])}."
         findings.append(
-            Finding("note", "files-left-out", message, "Name any that belong by their paths.", str(folder))
+            Finding(
+                "note", "files-left-out", message, "To read a file that was left out, pass its path.", str(folder)
+            )
         )
     return chosen
 

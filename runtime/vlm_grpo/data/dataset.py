@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vlm_grpo.config.components import DataConfig
+from vlm_grpo.config.episode_settings import BUILT_IN
 from vlm_grpo.config.recipes import TEMPLATES
-from vlm_grpo.config.schema import Settings
+from vlm_grpo.core.findings import Finding, InputError
 from vlm_grpo.data.containers import Container, SelectedRows, open_containers, open_file, split_name
 from vlm_grpo.data.dataset_list import is_dataset_list, read_dataset_list
 from vlm_grpo.data.example import Example, Origin
@@ -21,8 +23,6 @@ from vlm_grpo.data.generated import GeneratedRows
 from vlm_grpo.data.meta import is_meta, read_meta
 from vlm_grpo.data.rows import RowOptions, read_row
 from vlm_grpo.data.templates import FormatPrompt, Templates
-from vlm_grpo.envs.catalog import BUILT_IN
-from vlm_grpo.findings import Finding, InputError
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class Source:
 @dataclass(frozen=True)
 class Dataset:
     sources: tuple[Source, ...]
-    rows: NDArray[np.int64]  # [rows, 2]: which source, and which of its records
+    rows: NDArray[np.int64]  # [rows, 2]: the index of the source, and the index of the record in that source
     findings: tuple[Finding, ...] = ()  # from opening the files
-    digests: NDArray[np.uint64] | None = None  # of each row's content, once the rows are scanned
+    digests: NDArray[np.uint64] | None = None  # a hash of each row's content; None until the rows are scanned
 
     @classmethod
     def of(cls, sources: Sequence[Source], findings: Sequence[Finding] = ()) -> Dataset:
@@ -67,18 +67,18 @@ class Dataset:
         return replace(self, rows=self.rows[indices], digests=digests)
 
     def held_out_share(self, ratio: float, seed: int) -> NDArray[np.bool_]:
-        """True for a random share of the rows."""
+        """A mask that is True for a random fraction `ratio` of the rows, and for at least one row."""
         held_out = np.zeros(len(self), bool)
         held_out[np.random.RandomState(seed).permutation(len(self))[: max(1, round(ratio * len(self)))]] = True
         return held_out
 
     def split(self, ratio: float, seed: int) -> tuple[Dataset, Dataset]:
-        """The rows that stay, and a random share that is held out."""
+        """The remaining rows, and the randomly chosen held-out rows."""
         held_out = self.held_out_share(ratio, seed)
         return self.select(~held_out), self.select(held_out)
 
     def keys(self) -> NDArray[np.uint64]:
-        """A number for each scanned row, by its content. Copies of a row are numbered apart."""
+        """A key for each scanned row, derived from its content. Identical rows get different keys."""
         assert self.digests is not None
         order = np.argsort(self.digests, kind="stable")
         ranked = self.digests[order]
@@ -87,13 +87,16 @@ class Dataset:
         return keys
 
     def resampled(self, seed: int) -> Dataset:
-        """Each source's rows times its sample_ratio: whole copies, then a remainder drawn without replacement."""
+        """Repeat each source's rows sample_ratio times.
+
+        The integer part of the ratio makes complete copies. The fractional part is sampled without replacement.
+        """
         chosen = [np.empty(0, np.int64)]
         for number, source in enumerate(self.sources):
-            own = np.flatnonzero(self.rows[:, 0] == number)
+            rows = np.flatnonzero(self.rows[:, 0] == number)
             copies = int(source.sample_ratio)
-            remainder = math.floor(round(len(own) * source.sample_ratio, 6)) - copies * len(own)
-            chosen += [np.tile(own, copies), np.random.RandomState([seed, number]).permutation(own)[:remainder]]
+            remainder = math.floor(round(len(rows) * source.sample_ratio, 6)) - copies * len(rows)
+            chosen += [np.tile(rows, copies), np.random.RandomState([seed, number]).permutation(rows)[:remainder]]
         return self.select(np.concatenate(chosen))
 
     def without_task_template(self) -> Dataset:
@@ -108,12 +111,12 @@ class Dataset:
             source.container.close()
 
 
-def open_training_rows(settings: Settings) -> Dataset:
-    return _open(settings, settings.data_file_paths, settings.image_folders, settings.reward_method)
+def open_training_rows(config: DataConfig) -> Dataset:
+    return _open(config, config.data_file_paths, config.image_folders, config.reward_method)
 
 
-def open_held_out_rows(settings: Settings) -> Dataset:
-    files, methods = settings.val_file_paths, settings.reward_method
+def open_held_out_rows(config: DataConfig) -> Dataset:
+    files, methods = config.val_file_paths, config.reward_method
     if len(set(methods)) == 1:
         methods = methods[:1] * len(files)
     elif files and methods and len(methods) != len(files):
@@ -121,20 +124,20 @@ def open_held_out_rows(settings: Settings) -> Dataset:
             "list-lengths-differ",
             f"The training files have different reward methods, which cannot be paired with {len(files)} "
             "held-out files.",
-            "Give one held-out file for each training file, in the same order.",
+            "Pass one held-out file for each training file, in the same order.",
         )
-    return _open(settings, files, settings.val_image_folders, methods, held_out=True)
+    return _open(config, files, config.val_image_folders, methods, held_out=True)
 
 
 def _open(
-    settings: Settings, names: list[str], folders: list[str], methods: list[str], held_out: bool = False
+    config: DataConfig, names: list[str], folders: list[str], methods: list[str], held_out: bool = False
 ) -> Dataset:
-    shared = _shared_options(settings)
-    trained = {os.path.realpath(split_name(name)[0]) for name in settings.data_file_paths}
+    shared = _shared_options(config)
+    trained = {os.path.realpath(split_name(name)[0]) for name in config.data_file_paths}
     sources: list[Source] = []
     findings: list[Finding] = []
     for number, name in enumerate(names):
-        if GeneratedRows.is_named(name) and not settings.env_of_all_rows:
+        if GeneratedRows.is_named(name) and not config.env_of_all_rows:
             raise InputError("setting-missing", "Generated rows have no prompt of their own.", "Add --env.", name)
         path, split = split_name(name)
         folder = Path(folders[number]).expanduser() if folders else None
@@ -142,8 +145,8 @@ def _open(
         options = replace(shared, media_root=str(root), method=methods[number] if methods else None)
         if is_dataset_list(path):
             if split:
-                raise _has_no_splits(name)
-            sources += _listed_sources(path, options, folder, settings.order_seed, findings)
+                raise _no_splits_error(name)
+            sources += _listed_sources(path, options, folder, config.order_seed, findings)
             continue
         for container in open_containers(name, findings, held_out, os.path.realpath(path) in trained):
             if not is_meta(container):
@@ -151,56 +154,59 @@ def _open(
                 continue
             container.close()
             if isinstance(container, SelectedRows):
-                raise _has_no_splits(name)
+                raise _no_splits_error(name)
             for entry in read_meta(Path(container.name), findings):
                 if entry.media_root and folder:
                     message = "The image folder has no effect on data sets that have a media_root."
                     findings.append(Finding("note", "setting-no-effect", message, "None needed.", container.name))
                 root = entry.media_root or folder or entry.annotation.parent
-                own = replace(options, media_root=str(root), system_message=entry.system_message)
+                source_options = replace(options, media_root=str(root), system_message=entry.system_message)
                 sources += [
-                    Source(one, own, entry.sample_ratio)
+                    Source(one, source_options, entry.sample_ratio)
                     for one in open_containers(str(entry.annotation), findings, held_out)
                 ]
     for source in sources:
         if not len(source.container):
             raise InputError(
-                "no-rows", "The file has no rows.", "Check that it was written in full.", source.container.name
+                "no-rows",
+                "The file has no rows.",
+                "Check that the file was written completely.",
+                source.container.name,
             )
         if 0 < source.sample_ratio * len(source.container) < 1 and not held_out:
             message = f"With sample_ratio {source.sample_ratio}, none of this file's rows is used."
-            findings.append(Finding("warning", "no-rows", message, "Raise the ratio.", source.container.name))
+            findings.append(Finding("warning", "no-rows", message, "Raise sample_ratio.", source.container.name))
     return Dataset.of(sources, findings)
 
 
 def _listed_sources(
     path: Path, options: RowOptions, folder: Path | None, seed: int, findings: list[Finding]
 ) -> Iterator[Source]:
-    templates = replace(options.templates, all_rows_are_vlm_r1s=True)
+    templates = replace(options.templates, treat_all_as_vlm_r1=True)
     for number, listed in enumerate(read_dataset_list(path, findings)):
         container = open_file(listed.path)
-        own = replace(options, media_root=str(folder or listed.path.parent), templates=templates)
-        yield Source(SelectedRows(container, listed.rows(len(container), (seed, number))), own)
+        source_options = replace(options, media_root=str(folder or listed.path.parent), templates=templates)
+        yield Source(SelectedRows(container, listed.rows(len(container), (seed, number))), source_options)
 
 
-def _has_no_splits(name: str) -> InputError:
-    fix = "Remove the @ and what follows it. The file's sample_ratio or sampling_strategy takes a share of rows."
+def _no_splits_error(name: str) -> InputError:
+    fix = "Remove the @ suffix. To use part of the rows, set sample_ratio or sampling_strategy in the file."
     return InputError("bad-value", "A file that lists data sets has no splits or slices.", fix, name)
 
 
-def _shared_options(settings: Settings) -> RowOptions:
+def _shared_options(config: DataConfig) -> RowOptions:
     format_prompt = None
-    if name := settings.format_prompt:
+    if name := config.format_prompt:
         format_prompt = FormatPrompt(TEMPLATES.get(name) or Path(name).expanduser())
-    usual = RowOptions()
+    defaults = RowOptions()
     return RowOptions(
-        method_by_source=settings.reward_by_source,
-        templates=Templates(settings.question_template, settings.task_type, format_prompt),
-        prompt_keys=(settings.prompt_key,) if settings.prompt_key else usual.prompt_keys,
-        answer_keys=(settings.answer_key,) if settings.answer_key else usual.answer_keys,
-        answer_key_is_named=bool(settings.answer_key),
-        image_keys=(settings.image_key,) if settings.image_key else usual.image_keys,
-        video_keys=(settings.video_key,) if settings.video_key else usual.video_keys,
-        env=settings.env_of_all_rows,
-        env_classes=frozenset() if settings.env else frozenset({*BUILT_IN, *settings.env_classes}),
+        method_by_source=config.reward_by_source,
+        templates=Templates(config.question_template, config.task_type, format_prompt),
+        prompt_keys=(config.prompt_key,) if config.prompt_key else defaults.prompt_keys,
+        answer_keys=(config.answer_key,) if config.answer_key else defaults.answer_keys,
+        answer_key_is_named=bool(config.answer_key),
+        image_keys=(config.image_key,) if config.image_key else defaults.image_keys,
+        video_keys=(config.video_key,) if config.video_key else defaults.video_keys,
+        env=config.env_of_all_rows,
+        env_classes=frozenset() if config.env else frozenset({*BUILT_IN, *config.env_classes}),
     )

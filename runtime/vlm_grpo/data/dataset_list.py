@@ -1,4 +1,7 @@
-"""The YAML file that VLM-R1's grpo_rec.py takes as --dataset_name: files of rows, and how many to take of each."""
+"""The YAML file that VLM-R1's grpo_rec.py takes as --dataset_name.
+
+The file lists data files, and how many rows to take from each.
+"""
 
 import math
 import re
@@ -10,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from vlm_grpo.config.yaml_file import YAML_SUFFIXES, read_config
-from vlm_grpo.data.meta import located
-from vlm_grpo.findings import Finding, InputError, did_you_mean, excerpt
+from vlm_grpo.core.findings import Finding, InputError, did_you_mean, excerpt
+from vlm_grpo.data.meta import resolve_listed_path
 
 _KEYS = ("json_path", "sampling_strategy")
 _STRATEGY = re.compile(r"all|(first|end|random):\s*([1-9]\d{0,17})(%?)")
-_FORM = "Write `datasets:`, and under it a line `- json_path: FILE` for each file of rows."
+_FORMAT_FIX = "Write `datasets:`, and under it a line `- json_path: FILE` for each file of rows."
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,10 @@ def is_dataset_list(path: Path) -> bool:
 
 
 def read_dataset_list(path: Path, findings: list[Finding]) -> list[ListedFile]:
-    file = read_config(path, "list of data sets", _FORM)
+    file = read_config(path, "list of data sets", _FORMAT_FIX)
     entries = file.values.get("datasets")
     if not isinstance(entries, list) or not entries:
-        fix = f"{_FORM} If this YAML file holds rows, convert it to JSONL, a JSON array or Parquet."
+        fix = f"{_FORMAT_FIX} If this YAML file holds rows, convert it to JSONL, a JSON array or Parquet."
         raise InputError("bad-meta", "The file lists no `datasets`.", fix, file.path, file.lines.get("datasets"))
     unknown = [(key, ["datasets"], file.lines.get(key)) for key in file.values if key != "datasets"]
     listed = []
@@ -49,7 +52,7 @@ def read_dataset_list(path: Path, findings: list[Finding]) -> list[ListedFile]:
         listed.append(_listed_file(entry, path, line))
         unknown += [(str(key), list(_KEYS), line) for key in entry if key not in _KEYS]
     for key, known, line in unknown:
-        fix = f"{did_you_mean(key, known)}The keys here are: {', '.join(known)}."
+        fix = f"{did_you_mean(key, known)}The valid keys are: {', '.join(known)}."
         message = f"The key {excerpt(key)} has no effect."
         findings.append(Finding("warning", "setting-no-effect", message, fix, file.path, line))
     return listed
@@ -58,9 +61,13 @@ def read_dataset_list(path: Path, findings: list[Finding]) -> list[ListedFile]:
 def _listed_file(entry: Any, path: Path, line: int | None) -> ListedFile:
     name = entry.get("json_path") if isinstance(entry, dict) else None
     if not isinstance(name, str) or not name:
-        raise InputError("bad-meta", f"This entry has no json_path: {excerpt(entry)}.", _FORM, str(path), line)
+        raise InputError(
+            "bad-meta", f"This entry has no json_path: {excerpt(entry)}.", _FORMAT_FIX, str(path), line
+        )
     strategy = entry.get("sampling_strategy") or "all"
     if not (match := _STRATEGY.fullmatch(str(strategy))):
-        fix = "Write all, or first, end or random with a number or a percentage, as in first:1000 or random:10%."
+        fix = (
+            "Write all, first:N, end:N or random:N. N is a number or a percentage, as in first:1000 or random:10%."
+        )
         raise InputError("bad-meta", f"sampling_strategy cannot be {excerpt(strategy)}.", fix, str(path), line)
-    return ListedFile(located(name, path), match[1] or "all", int(match[2] or 0), bool(match[3]))
+    return ListedFile(resolve_listed_path(name, path), match[1] or "all", int(match[2] or 0), bool(match[3]))

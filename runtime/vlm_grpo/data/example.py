@@ -1,4 +1,4 @@
-"""The one form of a row, whichever file it came from."""
+"""Example: the common representation of a row, for every file format."""
 
 import hashlib
 import itertools
@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from vlm_grpo.findings import Finding, InputError
+from vlm_grpo.core.findings import Finding, InputError
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ class Media:
 
 @dataclass(frozen=True, slots=True)
 class Inspected:
-    """What decoding an image or a video shows."""
+    """The properties of an image or a video that are found by decoding it."""
 
-    size: tuple[int, int]  # upright width and height
+    size: tuple[int, int]  # width and height; for an image, after EXIF rotation
     digest: bytes  # equal for equal content, whatever the file's name
     checksum: bytes  # SHA-256 of the file
 
@@ -72,7 +72,7 @@ class Message:
 
     @property
     def has_video_after_text(self) -> bool:
-        """On the same line."""
+        """Whether a video follows text on the same line."""
         return any(
             isinstance(text, str) and text[-1:] not in "\n" and isinstance(part, Media) and part.kind == "video"
             for text, part in itertools.pairwise(self.parts)
@@ -89,18 +89,18 @@ class Example:
     columns: dict[str, Any] = field(default_factory=dict)
     tools: list[Any] | None = None  # for the chat template
     warnings: tuple[Finding, ...] = ()
-    env: str | None = None  # the environment of its episodes; None for one turn
-    raw_answer: Any = None  # as the row has it
-    keys_read: frozenset[str] = frozenset()  # the fields that gave its question, answer and media
+    env: str | None = None  # the environment that runs the row's episodes; None for a single-turn row
+    raw_answer: Any = None  # the answer exactly as written in the row
+    keys_read: frozenset[str] = frozenset()  # the row's fields that held the question, answer and media
 
     @property
     def ground_truth(self) -> Any:
-        """What an EasyR1 reward file gets."""
+        """The ground truth that is passed to an EasyR1 reward file."""
         return self.answer if self.raw_answer is None else self.raw_answer
 
     @property
     def saved_ground_truth(self) -> Any:
-        """For a file that has `answer` too, so None when the two are equal."""
+        """`ground_truth` for a saved record that also stores `answer`. None if the two are equal."""
         return None if self.ground_truth == self.answer else json.loads(json.dumps(self.ground_truth, default=str))
 
     @property

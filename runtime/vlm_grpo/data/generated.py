@@ -3,11 +3,11 @@
 import re
 from typing import Any
 
+from vlm_grpo.core.findings import InputError
 from vlm_grpo.data.example import Origin
-from vlm_grpo.findings import InputError
 
 STUB_PROMPT = "The environment gives the prompt."
-_MOST_ROWS = 1_000_000
+_MAX_ROWS = 1_000_000
 
 
 def generated_name(count: int) -> str:
@@ -15,14 +15,14 @@ def generated_name(count: int) -> str:
 
 
 class GeneratedRows:
-    """Held-out rows keep their seeds. Training rows have none, so every step sees new states."""
+    """Held-out rows have fixed seeds. Training rows have no seed, so every step gets new environment states."""
 
     def __init__(self, name: str, held_out: bool) -> None:
         self.name, self._held_out = name, held_out
         self._count = int(name.partition("@")[2][:20])
-        if self._count > _MOST_ROWS:
+        if self._count > _MAX_ROWS:
             fix = "Every epoch has new states, so raise --num_train_epochs instead."
-            raise InputError("bad-value", f"At most {_MOST_ROWS:,} rows can be generated.", fix, name)
+            raise InputError("bad-value", f"At most {_MAX_ROWS:,} rows can be generated.", fix, name)
 
     @staticmethod
     def is_named(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Decoding images as a viewer would show them: upright, in RGB, on white."""
+"""Decoding images as a viewer would show them: with EXIF rotation, in RGB, and on a white background."""
 
 import hashlib
 import io
@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from vlm_grpo.core.findings import InputError, describe
 from vlm_grpo.data.example import Inspected, Media, Origin
-from vlm_grpo.findings import InputError, describe
 
 # Below Pillow's own warning limit.
 MAX_PIXELS = 80_000_000
@@ -25,14 +25,14 @@ def verify_image(media: Media, origin: Origin) -> tuple[int, int]:
 
 
 def inspect_image(media: Media, origin: Origin) -> Inspected:
-    """Decodes the whole file."""
+    """Decodes the complete file, so that a truncated file is detected."""
     with _opened(media, origin) as image:
         width, height = image.size
-        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        is_rotated = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         image.draft(None, (1, 1))  # a JPEG is still read to its end, at an eighth of the size
         image.load()
         shown = image if image.mode == "RGB" and not image.getexif() else to_rgb(image)
-        size = (height, width) if turned else (width, height)
+        size = (height, width) if is_rotated else (width, height)
         return Inspected(size, hashlib.sha256(shown.tobytes()).digest() + b"%dx%d" % size, media.checksum())
 
 
@@ -44,7 +44,7 @@ def _opened(media: Media, origin: Origin) -> Iterator[Image.Image]:
                 raise _too_large(media, origin)
             yield image
     except FileNotFoundError as error:
-        fix = "Correct the path in the row, or the image folder that it is joined to."
+        fix = "Correct the path in the row, or the image folder that the path is relative to."
         raise origin.error("image-missing", f"There is no image at {media.label}.", fix) from error
     except Image.DecompressionBombError as error:
         raise _too_large(media, origin) from error
@@ -61,7 +61,7 @@ def _too_large(media: Media, origin: Origin) -> InputError:
 def to_rgb(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
-        # Pillow would clip these at 255, which turns a 16-bit scan white and a 0-1 float image black.
+        # Pillow would clip these modes at 255, which turns a 16-bit scan white and a 0-1 float image black.
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
         top = float(values.max())
         white = (

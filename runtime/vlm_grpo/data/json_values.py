@@ -1,4 +1,4 @@
-"""A JSON array, or objects that span lines, read a piece at a time."""
+"""Incremental reading of a JSON array, or of JSON objects that span several lines."""
 
 import io
 import json
@@ -8,16 +8,16 @@ from array import array
 from collections.abc import Iterator
 from typing import IO
 
+from vlm_grpo.core.findings import InputError
 from vlm_grpo.data.example import Origin
 from vlm_grpo.data.jsonl import MAX_ROW_BYTES, json_problem, row_too_large, too_deep
-from vlm_grpo.findings import InputError
 
 _CHUNK = 2**20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
 def as_json_lines(stream: IO[bytes], name: str) -> tuple[IO[bytes], "array[int]"]:
-    """A temporary file with one value a line, and the line of the original on which each began."""
+    """Return a temporary file with one value per line, and each value's first line number in the original file."""
     copy, lines = tempfile.TemporaryFile(), array("q")  # noqa: SIM115 - the caller closes it
     try:
         with io.TextIOWrapper(stream, "utf-8-sig") as text:
@@ -76,7 +76,9 @@ class _Reader:
                         "bad-json", f"This is not valid JSON: {json_problem(error)}.", fix, self._name, line
                     ) from error
             except ValueError as error:
-                raise self._origin().error("bad-json", "A number has too many digits.", "Quote it.") from error
+                raise self._origin().error(
+                    "bad-json", "A number has too many digits.", "Put the number in quotes."
+                ) from error
 
     def _read_more(self) -> bool:
         rest = self._buffer[self._position :]

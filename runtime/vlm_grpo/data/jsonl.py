@@ -1,4 +1,4 @@
-"""Random access to the lines of a JSONL file, at 16 bytes of memory a row."""
+"""Random access to the lines of a JSONL file, at 16 bytes of memory per row."""
 
 import codecs
 import io
@@ -9,9 +9,9 @@ from array import array
 from pathlib import Path
 from typing import IO, Any
 
+from vlm_grpo.core.files import text_encoding, unreadable
+from vlm_grpo.core.findings import InputError, excerpt
 from vlm_grpo.data.example import Origin
-from vlm_grpo.files import text_encoding, unreadable
-from vlm_grpo.findings import InputError, excerpt
 
 MAX_ROW_BYTES = 64 * 2**20
 MAX_NESTING = 64
@@ -56,7 +56,7 @@ class JsonLines:
 
 
 def open_as_utf8(path: Path) -> IO[bytes]:
-    """The file itself, or a temporary copy when it is a pipe, in UTF-16 or UTF-32, or has old Mac line ends."""
+    """Open the file, or a temporary UTF-8 copy if it is a pipe, is UTF-16 or UTF-32, or has CR line ends."""
     try:
         stream = path.open("rb", buffering=2**16)
     except OSError as error:
@@ -82,7 +82,7 @@ def open_as_utf8(path: Path) -> IO[bytes]:
 
 def parse_json(raw: bytes, origin: Origin) -> Any:
     try:
-        # Joined files carry a byte-order mark at each joint.
+        # Concatenated files can have a byte-order mark at the start of any line.
         text = raw.decode("utf-8-sig")
         value = json.loads(text)
         if "\\ud" in text or "\\uD" in text:
@@ -90,14 +90,16 @@ def parse_json(raw: bytes, origin: Origin) -> Any:
     except UnicodeDecodeError as error:
         raise origin.error("bad-encoding", "The line is not UTF-8 text.", "Save the file as UTF-8.") from error
     except UnicodeEncodeError as error:
-        message = "The line holds half of a surrogate pair, as left by cutting an emoji in two."
+        message = "The line holds half of a surrogate pair, for example from an emoji that was cut in two."
         raise origin.error("bad-encoding", message, "Remove the lone \\ud... escape.") from error
     except json.JSONDecodeError as error:
         message = f"The line is not valid JSON at column {error.pos + 1}: {json_problem(error)}."
-        fix = "Write one complete object a line, in double quotes, with backslashes doubled."
+        fix = "Write one complete object per line, in double quotes, with backslashes doubled."
         raise origin.error("bad-json", message, fix) from error
     except ValueError as error:
-        raise origin.error("bad-json", "The line holds a number with too many digits.", "Quote it.") from error
+        raise origin.error(
+            "bad-json", "The line holds a number with too many digits.", "Put the number in quotes."
+        ) from error
     except RecursionError as error:
         raise too_deep(origin) from error
     if text.count("[") + text.count("{") > MAX_NESTING and nesting(value) > MAX_NESTING:
@@ -132,4 +134,4 @@ def too_deep(origin: Origin) -> InputError:
 
 def row_too_large(origin: Origin) -> InputError:
     message = f"The row is over the limit of {MAX_ROW_BYTES >> 20} MiB."
-    return origin.error("row-too-large", message, "Write one row a line, and keep large images in files.")
+    return origin.error("row-too-large", message, "Write one row per line, and keep large images in files.")

@@ -1,4 +1,4 @@
-"""XTuner's meta JSON: data sets by name, each with its files, media folder and share."""
+"""XTuner's meta JSON file, which lists named data sets with their files, media folder and sample ratio."""
 
 import json
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from vlm_grpo.core.files import read_text
+from vlm_grpo.core.findings import Finding, InputError, did_you_mean, excerpt
 from vlm_grpo.data.containers import Container
-from vlm_grpo.files import read_text
-from vlm_grpo.findings import Finding, InputError, did_you_mean, excerpt
 
 _ROW_KEYS = ("conversations", "prompt", "problem")
 
@@ -54,7 +54,11 @@ def read_meta(path: Path, findings: list[Finding]) -> list[MetaEntry]:
         result: dict[str, Any] = {}
         for name, value in pairs:
             if name in result:
-                raise error(name, f"{excerpt(name)} stands twice, so one would be lost.", "Rename or remove one.")
+                raise error(
+                    name,
+                    f"{excerpt(name)} appears twice, so one entry would be lost.",
+                    "Rename or remove one of the two entries.",
+                )
             result[name] = value
         return result
 
@@ -63,7 +67,7 @@ def read_meta(path: Path, findings: list[Finding]) -> list[MetaEntry]:
     except ValueError as cause:
         raise error("", f"This is not valid JSON: {cause}.", "Write one object and nothing after it.") from cause
     if not isinstance(datasets, dict):
-        raise error("", "A meta file is one object, not a list.", 'Write {"name": {"annotation": FILE}}.')
+        raise error("", "A meta file must be one object, not a list.", 'Write {"name": {"annotation": FILE}}.')
     entries = []
     for name, fields in datasets.items():
         try:
@@ -78,14 +82,17 @@ def read_meta(path: Path, findings: list[Finding]) -> list[MetaEntry]:
             findings.append(
                 Finding("warning", "setting-no-effect", f"{name}.{key} has no effect.", fix, str(path))
             )
-        root = located(entry.media_root, path) if entry.media_root else None
+        root = resolve_listed_path(entry.media_root, path) if entry.media_root else None
         ratio = 1.0 if entry.sample_ratio is None else entry.sample_ratio
         for file in [entry.annotation] if isinstance(entry.annotation, str) else entry.annotation:
-            entries.append(MetaEntry(located(file, path), root, ratio, entry.system_message))
+            entries.append(MetaEntry(resolve_listed_path(file, path), root, ratio, entry.system_message))
     return entries
 
 
-def located(name: str, meta: Path) -> Path:
-    """From the working directory, as in XTuner and VLM-R1, or else from the file that lists it."""
+def resolve_listed_path(name: str, meta: Path) -> Path:
+    """Resolve a path against the working directory, as XTuner and VLM-R1 do.
+
+    If the path exists only relative to the folder of `meta`, the file that lists it, that location is used.
+    """
     path = Path(name.replace("\\", "/")).expanduser()
     return path if path.exists() or not (meta.parent / path).exists() else meta.parent / path

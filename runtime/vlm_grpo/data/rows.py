@@ -1,9 +1,10 @@
-"""From a record in any of the four row forms to an Example."""
+"""Converts a record in any of the four row formats to an Example."""
 
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from vlm_grpo.core.findings import Finding, excerpt
 from vlm_grpo.data.example import Example, Media, Message, Origin, Part
 from vlm_grpo.data.generated import STUB_PROMPT
 from vlm_grpo.data.jsonl import parse_json
@@ -18,7 +19,6 @@ from vlm_grpo.data.row_parts import (
     without_markers,
 )
 from vlm_grpo.data.templates import Templates
-from vlm_grpo.findings import Finding, excerpt
 
 _VLM_R1_SHAPE = 'Write "conversations": [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": ANSWER}].'
 _CHAT_SHAPE = 'Write messages as {"role": "user", "content": TEXT or [{"type": "text", "text": TEXT}, ...]}.'
@@ -29,7 +29,7 @@ _METHOD_BY_SOURCE_NAME = {"gsm8k": "gsm8k", "geo3k": "geo3k", "geometry3k": "geo
 
 @dataclass(frozen=True)
 class RowOptions:
-    """What the settings say about the rows of one file. Of several keys, a row's first is used."""
+    """The settings for the rows of one file. For each tuple of keys, the first key that a row has is used."""
 
     media_root: str = ""
     method: str | None = None
@@ -38,16 +38,18 @@ class RowOptions:
     system_message: str | None = None
     prompt_keys: tuple[str, ...] = ("prompt", "problem")
     answer_keys: tuple[str, ...] = ("answer", "solution")
-    answer_key_is_named: bool = False  # then it comes before any other place of an answer
+    answer_key_is_named: bool = False  # if True, --answer_key takes priority over every other answer field
     image_keys: tuple[str, ...] = ("images", "image")
     video_keys: tuple[str, ...] = ("videos", "video")
-    env: str | None = None  # of every row
-    env_classes: frozenset[str] = frozenset()  # with any other env_class, a row is one turn
+    env: str | None = None  # the environment of every row
+    env_classes: frozenset[str] = frozenset()  # a row with any other env_class is single-turn
 
 
 def read_row(record: Any, origin: Origin, options: RowOptions) -> Example:
     if not isinstance(record, dict):
-        raise origin.error("bad-row", f"The row is not an object: {excerpt(record)}.", "Write one {...} a row.")
+        raise origin.error(
+            "bad-row", f"The row is not an object: {excerpt(record)}.", "Write each row as one {...} object."
+        )
     if len(record) > 1 and all(isinstance(column, dict) and "0" in column for column in record.values()):
         raise origin.error(
             "bad-row", "The file holds columns, not rows.", 'Save it with to_json(orient="records").'
@@ -57,7 +59,7 @@ def read_row(record: Any, origin: Origin, options: RowOptions) -> Example:
 
 @dataclass
 class _Row:
-    fields: dict[str, Any]  # what is not taken out of these reaches the rewards
+    fields: dict[str, Any]  # the fields that are not popped are passed to the rewards
     origin: Origin
     options: RowOptions
     warnings: list[Finding] = field(default_factory=list)
@@ -93,7 +95,7 @@ class _Row:
         question = messages[last].text
         if not question.strip() and not any(isinstance(part, Media) for m in messages for part in m.parts):
             raise origin.error(
-                "bad-row", "The question is empty, and the row has no image.", "Give it one or the other."
+                "bad-row", "The question is empty, and the row has no image.", "Add a question or an image."
             )
         messages[last] = Message(
             "user", tuple(apply_templates(messages[last].parts, options.templates, is_vlm_r1, origin))
@@ -113,7 +115,7 @@ class _Row:
             tools,
             tuple(self.warnings),
             self._env,
-            # The text of a VLM-R1 turn is a reply, tags and all, and not a label.
+            # The text of a VLM-R1 answer turn is a complete reply with tags, so it is not a raw label.
             None if is_vlm_r1 and isinstance(answer, str) and not named else answer,
             frozenset(self.keys_read),
         )
@@ -160,7 +162,9 @@ class _Row:
             self.warnings.append(self.origin.warning("media-count", message, "Add `image`, or set --image_key."))
         if len(turns) > 2:
             message = "Only the first question and answer of the conversation are used."
-            self.warnings.append(self.origin.warning("turns-ignored", message, "Give each question its own row."))
+            self.warnings.append(
+                self.origin.warning("turns-ignored", message, "Put each question in its own row.")
+            )
         return [*messages, Message("user", tuple(joined([*media, without_markers(question)])))], turns[1]["value"]
 
     def _chat(self, turns: list[Any], listed_media: list[Media]) -> list[Message]:
@@ -171,7 +175,7 @@ class _Row:
                 "bad-row", "The prompt does not end with a turn for the model to answer.", _CHAT_SHAPE
             )
         marked = [index for index in users if has_markers(messages[index].text)]
-        owner = (marked or users)[0]  # of the media that a column lists
+        owner = (marked or users)[0]  # the message that gets the media from the row's image and video fields
         for index in sorted({*marked, owner}):
             parts = messages[index].parts
             media = [part for part in parts if isinstance(part, Media)] + (listed_media if index == owner else [])
@@ -201,15 +205,15 @@ class _Row:
         return media_item(source, medium, self.options.media_root, self.origin) if source else f"<{medium}>"
 
     def _ground_truth(self) -> Any:
-        # The field stays a column too, since TRL's rewards ask for it by name.
+        # The field also stays in the columns, because TRL's rewards take it as a named argument.
         if self.options.answer_key_is_named and (named := self._first(self.options.answer_keys)):
             return self.fields[named]
-        for key in ("reward_model", "reward_spec"):  # XTuner's and SkyRL's
+        for key in ("reward_model", "reward_spec"):  # the fields of XTuner and SkyRL
             holder = self.fields.get(key)
             if isinstance(holder, dict) and holder.get("ground_truth") is not None:
                 return holder["ground_truth"]
-        if usual := self._first(self.options.answer_keys):
-            return self.fields[usual]
+        if answer_key := self._first(self.options.answer_keys):
+            return self.fields[answer_key]
         if self._env:
             return ""
         places = f"`{self.options.answer_keys[0]}`, `reward_model.ground_truth` or `reward_spec.ground_truth`"

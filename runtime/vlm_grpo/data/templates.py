@@ -1,6 +1,6 @@
 """Question templates: VLM-R1's, and EasyR1's Jinja files.
 
-The wording of VLM-R1's is part of the data format, since checkpoints were trained on it.
+The wording of VLM-R1's templates is part of the data format, because checkpoints were trained on that wording.
 """
 
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from pathlib import Path
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from vlm_grpo.files import read_text
-from vlm_grpo.findings import InputError, describe
+from vlm_grpo.core.files import read_text
+from vlm_grpo.core.findings import InputError, describe
 
 QUESTION = "{Question}"
 
@@ -31,7 +31,7 @@ TASK_TEMPLATES = {
 
 
 class FormatPrompt:
-    """A Jinja file with the one variable `content`."""
+    """A Jinja file whose only variable is `content`."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -50,7 +50,9 @@ class FormatPrompt:
             raise self._error(describe(error)) from error
 
     def _error(self, problem: str, line: int | None = None) -> InputError:
-        fix = "Write Jinja with the one variable `content`, as in `{{ content | trim }} Answer briefly.`"
+        fix = (
+            "Write a Jinja template whose only variable is `content`, as in `{{ content | trim }} Answer briefly.`"
+        )
         return InputError("bad-template", f"The template cannot be used: {problem}.", fix, str(self._path), line)
 
 
@@ -59,10 +61,10 @@ class Templates:
     question_template: str | None = None
     task_type: str | None = None
     format_prompt: FormatPrompt | None = None
-    all_rows_are_vlm_r1s: bool = False  # grpo_rec.py's rows have the fields of EasyR1's
+    treat_all_as_vlm_r1: bool = False  # for the rows of VLM-R1's grpo_rec.py, which have EasyR1's field names
 
     def around(self, is_vlm_r1_row: bool) -> tuple[str, ...]:
-        """The texts before, between and after the places of the question. Only VLM-R1's rows have a default."""
-        default = DEFAULT_TEMPLATE if is_vlm_r1_row or self.all_rows_are_vlm_r1s else QUESTION
+        """The template, split at each {Question}. Only VLM-R1 rows have a default template."""
+        default = DEFAULT_TEMPLATE if is_vlm_r1_row or self.treat_all_as_vlm_r1 else QUESTION
         # Not str.format: templates often show JSON, whose braces are text.
         return tuple((self.question_template or TASK_TEMPLATES.get(self.task_type or "", default)).split(QUESTION))

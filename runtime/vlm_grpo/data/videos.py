@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vlm_grpo.core.findings import describe
 from vlm_grpo.data.example import Inspected, Media, Origin
 from vlm_grpo.data.images import MAX_PIXELS
-from vlm_grpo.findings import describe
 
-# Larger frames are shrunk while decoding, which bounds memory; the processors keep less than this anyway.
+# Larger frames are scaled down during decoding, to limit memory use. The processors keep fewer pixels anyway.
 FRAME_PIXELS = 1280 * 720
 _MIN_FRAMES = 4
 # A playlist could otherwise make FFmpeg fetch a URL.
@@ -30,7 +30,7 @@ class Video:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """What transformers' processors and vLLM take beside frames that are already chosen."""
+        """The metadata that transformers' processors and vLLM need for frames that are already sampled."""
         timing = {"total_num_frames": self.total_frames, "fps": self.fps, "duration": self.total_frames / self.fps}
         return timing | {"frames_indices": self.indices}
 
@@ -38,11 +38,11 @@ class Video:
 def load_video(media: Media, origin: Origin, fps: float, max_frames: int, max_pixels: int | None) -> Video:
     from av.video.reformatter import VideoReformatter
 
-    reformatter = VideoReformatter()  # the one that PyAV shares has threads, and hangs in a forked process
+    reformatter = VideoReformatter()  # PyAV's shared reformatter has threads, and hangs in a forked process
     with _opened(media, origin) as (container, stream):
         total = sum(1 for packet in container.demux(stream) if packet.size and not packet.is_discard)
         rate = float(stream.average_rate or stream.guessed_rate or 24)
-    # The towers take frames in pairs.
+    # The vision towers take frames in pairs.
     count = max(2, min(max(int(total / rate * fps), _MIN_FRAMES), max_frames, total) // 2 * 2)
     wanted = np.linspace(0, total - 1, count).round().astype(int).tolist()
     with _opened(media, origin) as (container, stream):
@@ -83,7 +83,7 @@ def _opened(media: Media, origin: Origin) -> Iterator[tuple[Any, Any]]:
                 raise ValueError(f"its frames are over {MAX_PIXELS:,} pixels")
             yield container, stream
     except FileNotFoundError as error:
-        fix = "Correct the path in the row, or the image folder that it is joined to."
+        fix = "Correct the path in the row, or the image folder that the path is relative to."
         raise origin.error("video-missing", f"There is no video at {media.label}.", fix) from error
     except (av.FFmpegError, OSError, ValueError, IndexError) as error:
         message = f"The video {media.label} cannot be decoded ({describe(error, 200)})."

@@ -1,4 +1,4 @@
-"""EasyR1's core API under its own names, over the code that the trainer uses."""
+"""EasyR1's core API, with EasyR1's names, implemented on the code that the trainer uses."""
 
 from vlm_grpo.easyr1.core_algos import (
     ADV_ESTIMATOR_MAP,

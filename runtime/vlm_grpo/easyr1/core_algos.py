@@ -1,4 +1,4 @@
-"""`verl.trainer.core_algos`. Tensors are [batch, response length]."""
+"""Replaces EasyR1's `verl.trainer.core_algos`. Tensors have the shape [batch, response length]."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from vlm_grpo.algorithms.losses import LossOptions, policy_loss
 Estimate = Callable[..., tuple[Tensor, Tensor]]
 
 
-class AdvantageEstimator(str, Enum):  # noqa: UP042 - a StrEnum prints otherwise than EasyR1's
+class AdvantageEstimator(str, Enum):  # noqa: UP042 - a StrEnum would print differently from EasyR1's enum
     GAE = "gae"
     GRPO = "grpo"
     GRPO_PASSK = "grpo_passk"
@@ -87,7 +87,7 @@ def compute_remax_outcome_advantage(
 
 
 def compute_kl(log_probs: Tensor, ref_log_probs: Tensor, kl_penalty: str) -> Tensor:
-    """`full` takes log-probs over the vocabulary, on the last axis."""
+    """With `kl_penalty="full"`, pass the log-probs of the complete vocabulary, on the last axis."""
     log_probs, ref_log_probs = log_probs.float(), ref_log_probs.float()
     if kl_penalty == "full":
         return (log_probs.exp() * (log_probs - ref_log_probs)).sum(-1)
@@ -107,11 +107,11 @@ class KLController:
         self.kl_coef = init_kl_coef
 
     def update(self, current_kl: float, n_steps: int) -> None:
-        """Called after each batch, with its mean KL and its number of responses."""
+        """Called after each batch. `current_kl` is the batch's mean KL, and `n_steps` is its number of replies."""
 
 
 class FixedKLController(KLController):
-    """Its coefficient stays as it is."""
+    """Keeps the KL coefficient constant."""
 
 
 class AdaptiveKLController(KLController):

@@ -1,4 +1,4 @@
-"""`verl.utils.logger`."""
+"""Replaces EasyR1's `verl.utils.logger`."""
 
 import json
 import weakref
@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlm_grpo.findings import printable
-from vlm_grpo.tracking.console import Console
-from vlm_grpo.tracking.trackers import TRACKERS, Trackers
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import printable
+from vlm_grpo.training.tracking.trackers import TRACKERS, Trackers
 
 
 class Tracker:
-    """`file` appends to its logs, so a resumed run keeps them."""
+    """The `file` logger appends to its files, so a resumed run keeps the earlier entries."""
 
     def __init__(self, loggers: str | Sequence[str] = "console", config: Mapping[str, Any] | None = None) -> None:
         self._names = [loggers] if isinstance(loggers, str) else list(loggers)
@@ -25,8 +25,8 @@ class Tracker:
             self._folder.mkdir(parents=True, exist_ok=True)
         if "file" in self._names:
             (self._folder / "experiment_config.json").write_text(json.dumps(config, indent=1, default=str))
-        outside = [name for name in self._names if name in TRACKERS]
-        self._trackers = Trackers(outside, self._folder, project, name, config or {}, Console().report)
+        external = [name for name in self._names if name in TRACKERS]
+        self._trackers = Trackers(external, self._folder, project, name, config or {}, Console().report)
         self.finish = weakref.finalize(self, self._trackers.close)
 
     def log(self, data: Mapping[str, Any], step: int) -> None:
@@ -35,7 +35,7 @@ class Tracker:
         self._write("experiment_log.jsonl", json.dumps({"step": step, **_nested(numbers)}))
 
     def log_generation(self, samples: Sequence[tuple[str, str, str, float]], step: int) -> None:
-        """To the console and the file only."""
+        """Only the `console` and `file` loggers receive the samples."""
         for sample in samples:
             fields = dict(zip(("prompt", "output", "ground_truth", "score"), sample, strict=True))
             self._write("generations.log", json.dumps({"step": step, **fields}, ensure_ascii=False, default=float))
@@ -52,7 +52,7 @@ def _nested(flat: Mapping[str, float]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for name, value in sorted(flat.items()):
         node, parts = tree, name.split("/")
-        # Under a name that is a number itself, the rest of the path stays flat.
+        # If a prefix of the name is itself a metric, the rest of the name is not nested.
         while len(parts) > 1 and isinstance(node.setdefault(parts[0], {}), dict):
             node = node[parts.pop(0)]
         node["/".join(parts)] = value

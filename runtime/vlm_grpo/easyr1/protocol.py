@@ -1,4 +1,7 @@
-"""`verl.protocol`: a batch of tensors and object arrays. It raises the exception types that EasyR1's does."""
+"""Replaces EasyR1's `verl.protocol`: a batch of tensors and object arrays.
+
+Errors have the same exception types as in EasyR1.
+"""
 
 from __future__ import annotations
 
@@ -133,16 +136,19 @@ class DataProto:
         return self
 
     def union(self, other: DataProto) -> DataProto:
-        has_rows = [one.batch is not None or one.non_tensor_batch for one in (self, other)]
+        has_rows = [data.batch is not None or data.non_tensor_batch for data in (self, other)]
         if all(has_rows) and len(self) != len(other):
             raise ValueError(f"The batches have {len(self)} and {len(other)} rows.")
-        mine, theirs = ({} if one.batch is None else dict(one.batch.items()) for one in (self, other))
+        mine, theirs = ({} if data.batch is None else dict(data.batch.items()) for data in (self, other))
         for first, second in ((mine, theirs), (self.non_tensor_batch, other.non_tensor_batch)):
             for key in first.keys() & second.keys():
                 if not _same(first[key], second[key]):
                     raise ValueError(f"{key} is in both batches, with different data.")
         for key in self.meta_info.keys() & other.meta_info.keys():
-            _require(_same(self.meta_info[key], other.meta_info[key]), f"{key} differs between the two meta_info.")
+            _require(
+                _same(self.meta_info[key], other.meta_info[key]),
+                f"{key} is in the meta_info of both batches, with different values.",
+            )
         if other.batch is not None:
             self.batch = TensorDict(mine | theirs, batch_size=other.batch.batch_size)
         self.non_tensor_batch = self.non_tensor_batch | other.non_tensor_batch
@@ -175,9 +181,9 @@ class DataProto:
 
     @staticmethod
     def concat(data: Sequence[DataProto]) -> DataProto:
-        batch = None if data[0].batch is None else torch.cat([one.batch for one in data])
+        batch = None if data[0].batch is None else torch.cat([part.batch for part in data])
         arrays = {
-            key: np.concatenate([one.non_tensor_batch[key] for one in data]) for key in data[0].non_tensor_batch
+            key: np.concatenate([part.non_tensor_batch[key] for part in data]) for key in data[0].non_tensor_batch
         }
         return DataProto(batch, arrays, data[0].meta_info)
 
@@ -202,13 +208,13 @@ class DataProto:
         stored = storage.load(filepath)
         return DataProto(DataProto.from_dict(stored["tensors"]).batch, stored["arrays"], stored["meta_info"])
 
-    def _rows(self, of_tensors: Any, of_arrays: Any) -> DataProto:
-        arrays = {key: array[of_arrays] for key, array in self.non_tensor_batch.items()}
-        return DataProto(None if self.batch is None else self.batch[of_tensors], arrays, self.meta_info)
+    def _rows(self, tensor_index: Any, array_index: Any) -> DataProto:
+        arrays = {key: array[array_index] for key, array in self.non_tensor_batch.items()}
+        return DataProto(None if self.batch is None else self.batch[tensor_index], arrays, self.meta_info)
 
 
 def pad_dataproto_to_divisor(data: DataProto, size_divisor: int) -> tuple[DataProto, int]:
-    """Pads by cycling through the leading rows."""
+    """Pads by repeating rows from the start of the batch."""
     pad_size = -len(data) % size_divisor
     return (data.index_select(np.arange(len(data) + pad_size) % len(data)) if pad_size else data), pad_size
 
@@ -223,7 +229,7 @@ def _require(condition: bool, message: str) -> None:
 
 
 def _object_array(value: Any) -> NDArray[Any]:
-    """One element a row, even when the rows are lists of equal length."""
+    """An array with one element per row, even if the rows are lists of equal length."""
     return (
         value.astype(object, copy=False)
         if isinstance(value, np.ndarray)

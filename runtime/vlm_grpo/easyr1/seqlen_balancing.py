@@ -1,4 +1,4 @@
-"""`verl.utils.seqlen_balancing`: batches of about equal token counts."""
+"""Replaces EasyR1's `verl.utils.seqlen_balancing`: batches with about equal token counts."""
 
 import heapq
 import math
@@ -9,15 +9,21 @@ from torch import Tensor
 
 from vlm_grpo.easyr1.protocol import DataProto
 
-Parts = list[tuple[int, list[int]]]  # each part's total and rows, largest first
+Parts = list[tuple[int, list[int]]]  # each part's token count and rows, largest part first
 
 
 def get_seqlen_balanced_partitions(
     seqlen_list: Sequence[int], k_partitions: int, equal_size: bool
 ) -> list[list[int]]:
-    """Karmarkar-Karp: join the two most uneven partitions, heaviest part to lightest, until one is left."""
+    """The Karmarkar-Karp algorithm.
+
+    It merges the two most uneven partitionings until only one is left. A merge pairs the largest part of one with
+    the smallest part of the other.
+    """
     if len(seqlen_list) < k_partitions or (equal_size and len(seqlen_list) % k_partitions):
-        raise AssertionError(f"{len(seqlen_list)} rows do not make {k_partitions} such partitions.")
+        raise AssertionError(
+            f"{len(seqlen_list)} rows cannot be split into {k_partitions} partitions with equal_size={equal_size}."
+        )
     order = sorted(range(len(seqlen_list)), key=seqlen_list.__getitem__)
     stride = k_partitions if equal_size else 1
     heap: list[tuple[int, int, Parts]] = []
@@ -36,7 +42,7 @@ def get_seqlen_balanced_partitions(
 
 
 def prepare_dynamic_batch(data: DataProto, max_token_len: int) -> tuple[list[DataProto], list[list[int]]]:
-    """Micro-batches within the budget, the most costly first, and the rows of each."""
+    """Returns micro-batches of at most `max_token_len` tokens, most expensive first, and the rows of each."""
     mask = data.batch["attention_mask"]
     if max_token_len < mask.shape[-1]:
         raise AssertionError(f"max_token_len {max_token_len} is less than the padded width {mask.shape[-1]}.")

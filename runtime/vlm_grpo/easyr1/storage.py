@@ -1,4 +1,4 @@
-"""Files of tensors, arrays and plain values that load without running any code."""
+"""Saves tensors, arrays and plain values in files that can be loaded without running any code."""
 
 import pickle
 from typing import Any
@@ -18,7 +18,8 @@ def load(path: str) -> Any:
         return _decoded(torch.load(path, map_location="cpu", weights_only=True))
     except (pickle.UnpicklingError, RuntimeError) as error:
         raise ValueError(
-            f"{path} was not written by this save_to_disk. EasyR1's own files are pickles, which are not loaded."
+            f"{path} was not written by vlm-grpo's save_to_disk. "
+            "Files that EasyR1 wrote are pickles, which are not loaded because they can run code."
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""Environments for episodes of several turns. No torch."""
+"""Environments for multi-turn episodes. Imports no torch."""
 
 from vlm_grpo.envs.base import Chat, Environment, Step, user_message
 

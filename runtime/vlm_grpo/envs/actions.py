@@ -1,4 +1,4 @@
-"""What the maze and the Gymnasium wrapper share: one action a turn, a frame in return, and the format reward."""
+"""Code that the maze and the Gymnasium wrapper share: one action and one frame per turn, and the format reward."""
 
 import ast
 import re
@@ -9,12 +9,12 @@ from vlm_grpo.envs.base import Chat, Environment, Step, user_message
 from vlm_grpo.rewards.extraction import after_reasoning
 
 _TAGS = ("observation", "justification", "action")
-_TAGS_WANTED = (
+_TAGS_INSTRUCTION = (
     "In every reply, say what you see in <observation></observation>, why you act in "
     "<justification></justification>, and then give the action in <action></action>."
 )
 _PAIR_START = re.compile(r"""\(\s*(['"]?)([A-Za-z_]\w{0,40})\1\s*,""")
-_LONGEST_PAIR, _PAIRS_TRIED = 500, 20
+_MAX_PAIR_LENGTH, _MAX_PAIRS_TRIED = 500, 20
 
 
 def last_tagged(text: str, tag: str) -> str | None:
@@ -24,16 +24,19 @@ def last_tagged(text: str, tag: str) -> str | None:
 
 
 def action_word(text: str) -> str:
-    """In the last action tag, and in lower case."""
+    """The content of the last action tag, in lower case."""
     return (last_tagged(text.lower(), "action") or "").strip("'\"`.* ")
 
 
 def action_pair(text: str) -> tuple[str, Any] | None:
-    """The last `('name', value)`, in the action tag if there is one: earlier ones are often only considered."""
+    """The last `('name', value)` pair. If the text has an action tag, only that tag is searched.
+
+    Earlier pairs are often just options that the model considered.
+    """
     text = last_tagged(text, "action") or after_reasoning(text)
     pairs, end = [], 0
-    for start in list(_PAIR_START.finditer(text))[-_PAIRS_TRIED:]:
-        if start.start() >= end and (rest := _until_closed(text[start.end() : start.end() + _LONGEST_PAIR])):
+    for start in list(_PAIR_START.finditer(text))[-_MAX_PAIRS_TRIED:]:
+        if start.start() >= end and (rest := _until_closed(text[start.end() : start.end() + _MAX_PAIR_LENGTH])):
             end = start.end() + len(rest)
             pairs.append((start[2], rest.strip()))
     for name, written in reversed(pairs):
@@ -59,7 +62,10 @@ def _until_closed(text: str) -> str:
 
 
 class FrameGame(Environment):
-    """The reward is (1 - format_weight) x the task's, plus format_weight x the share of turns with all tags."""
+    """An environment that shows a frame and reads one action per turn.
+
+    The reward is (1 - format_weight) * task reward + format_weight * fraction of turns that have all tags.
+    """
 
     task = ""
     how_to_act = ""
@@ -76,15 +82,15 @@ class FrameGame(Environment):
         raise NotImplementedError
 
     def read_action(self, reply: str) -> Any:
-        """None when the reply has none."""
+        """The action in the reply, or None if the reply has no valid action."""
         raise NotImplementedError
 
     def act(self, action: Any) -> tuple[str, float, bool]:
-        """What to tell the model, the reward, and whether the episode is over."""
+        """Apply the action. Returns the feedback for the model, the reward, and whether the episode is over."""
         raise NotImplementedError
 
     def init(self, prompt: Chat) -> tuple[Chat, dict[str, Any]]:
-        lines = [self.task, self.how_to_act, _TAGS_WANTED if self._format_weight else ""]
+        lines = [self.task, self.how_to_act, _TAGS_INSTRUCTION if self._format_weight else ""]
         text = "\n".join([*filter(None, lines), f"You have {self.extras['max_turns']} turns."])
         system = [message for message in prompt if message["role"] == "system"]
         return [*system, user_message(self.frame(), text)], {}
@@ -94,8 +100,8 @@ class FrameGame(Environment):
         self._turns += 1
         self._parsed += chosen is not None
         self._well_formed += all(last_tagged(action, tag) for tag in _TAGS)
-        unread = (f"Your reply has no valid action. {self.how_to_act}", 0.0, False)
-        feedback, reward, done = unread if chosen is None else self.act(chosen)
+        no_action = (f"Your reply has no valid action. {self.how_to_act}", 0.0, False)
+        feedback, reward, done = no_action if chosen is None else self.act(chosen)
         reward = (1 - self._format_weight) * reward + (self.finish() if done else 0.0)
         observations = [] if done else [user_message(self.frame(), feedback)]
         return {"observations": observations, "reward": reward, "done": done}

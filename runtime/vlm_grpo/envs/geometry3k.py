@@ -17,12 +17,12 @@ INSTRUCTIONS = (
     f"To learn whether an answer is right, end your reply with {_CALL} and wait for the result. "
     "Give your final answer as: Answer: \\boxed{YOUR ANSWER}\n\n"
 )
-_LONGEST_ANSWER = 512
-_GRADING_SECONDS = 5.0  # of CPU time, so that a busy machine grades the same
+_MAX_ANSWER_LENGTH = 512
+_GRADING_SECONDS = 5.0  # CPU time, so that grades do not depend on the machine's load
 
 
 class _TooSlow(BaseException):
-    """Passes the grader's own `except Exception`."""
+    """A BaseException, so that the grader's `except Exception` does not catch it."""
 
 
 class Geometry3k(Environment):
@@ -37,7 +37,7 @@ class Geometry3k(Environment):
         maths.warm_up()
 
     def init(self, prompt: Chat) -> tuple[Chat, dict[str, Any]]:
-        """A row that does not mention the tool, such as one of the Hub's, gets the instructions."""
+        """Add the instructions if the row does not mention the tool, as in the data set on the Hub."""
         parts = [part for message in prompt for part in _parts(message)]
         if any(TOOL in part.get("text", "") for part in parts):
             return prompt, {}
@@ -65,7 +65,7 @@ class Geometry3k(Environment):
         return {"success": any(self._verdicts), "first_attempt_accuracy": first, "parsed": self._parsed}
 
     def _attempt(self, answer: str) -> bool:
-        self._verdicts.append(_is_right(answer[:_LONGEST_ANSWER], str(self.extras["ground_truth"])))
+        self._verdicts.append(_is_right(answer[:_MAX_ANSWER_LENGTH], str(self.extras["ground_truth"])))
         return self._verdicts[-1]
 
     def _ending(self, right: bool) -> Step:
@@ -103,7 +103,7 @@ def _answer_of(call: dict[str, Any]) -> str | None:
 
 
 def _is_right(answer: str, truth: str) -> bool:
-    """An answer that SymPy cannot finish, such as a tower of powers, is wrong."""
+    """An answer that SymPy cannot evaluate in time, such as a tower of powers, counts as wrong."""
 
     def give_up(_number: int, _frame: Any) -> None:
         raise _TooSlow

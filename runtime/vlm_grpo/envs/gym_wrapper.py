@@ -1,4 +1,7 @@
-"""Any Gymnasium environment that renders frames. VisGym's bring their own prompts, and take actions as text."""
+"""Wraps any Gymnasium environment that renders frames.
+
+VisGym environments provide their own prompts, and take actions as text.
+"""
 
 from typing import Any
 
@@ -53,8 +56,8 @@ class Gymnasium(FrameGame):
     def act(self, action: Any) -> tuple[str, float, bool]:
         _, reward, terminated, truncated, info = self._game.step(action)
         self._return += float(reward)
-        bars = (self.env_config["success_return"], self._game.spec.reward_threshold, 1.0)
-        self.success = bool(info.get("is_success", self._return >= next(b for b in bars if b is not None)))
+        thresholds = (self.env_config["success_return"], self._game.spec.reward_threshold, 1.0)
+        self.success = bool(info.get("is_success", self._return >= next(t for t in thresholds if t is not None)))
         return str(info.get("env_feedback") or f"Reward: {reward:g}."), float(reward), terminated or truncated
 
     def close(self) -> None:
@@ -62,15 +65,15 @@ class Gymnasium(FrameGame):
             self._game.close()
 
     def _id(self) -> str:
-        of_row = self.extras.get("visgym_env_id")
-        if of_row and ":" in of_row:
+        row_id = self.extras.get("visgym_env_id")
+        if row_id and ":" in row_id:
             raise ValueError("a row may not name a module to import; put MODULE:ID in env_config's id")
-        if not (name := of_row or self.env_config["id"] or self.default_id):
+        if not (name := row_id or self.env_config["id"] or self.default_id):
             raise ValueError("""no environment is named; pass --env_config '{"id": "FrozenLake-v1"}'""")
         return name
 
     def _row_kwargs(self) -> dict[str, Any]:
-        # Parquet gives every row the keys of all, with nulls.
+        # Parquet stores the keys of all rows in every row, and fills the missing values with nulls.
         return {key: one for key, one in (self.extras.get("visgym_kwargs") or {}).items() if one is not None}
 
     def _describe_actions(self) -> str:
@@ -101,7 +104,7 @@ class Gymnasium(FrameGame):
 
 
 class VisGym(Gymnasium):
-    """The name, and the default, that SkyRL's rows use."""
+    """The environment name and the default id that SkyRL's rows use."""
 
     default_id = "maze_2d/easy"
 
@@ -112,4 +115,5 @@ def _make(name: str, kwargs: dict[str, Any]) -> Any:
     except TypeError as error:
         if "render_mode" not in str(error):
             raise
-        return gymnasium.make(name, **kwargs)  # VisGym's take no such argument, and render frames anyway
+        # VisGym environments have no render_mode argument, and always render frames.
+        return gymnasium.make(name, **kwargs)

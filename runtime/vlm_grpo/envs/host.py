@@ -1,4 +1,4 @@
-"""The process in which one episode at a time runs. Whatever its environment does wrong ends here."""
+"""The host process, which runs one episode at a time and isolates the failures of its environment."""
 
 import importlib
 import inspect
@@ -13,17 +13,17 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from vlm_grpo.envs.catalog import BUILT_IN, file_and_class
+from vlm_grpo.config.episode_settings import BUILT_IN, file_and_class
+from vlm_grpo.core.findings import Failure, describe, did_you_mean, excerpt
+from vlm_grpo.core.user_code import import_file, user_code
+from vlm_grpo.core.workers import seed_libraries
 from vlm_grpo.envs.messages import from_chat, to_chat
-from vlm_grpo.findings import Failure, describe, did_you_mean, excerpt
-from vlm_grpo.rewards.seeding import seed_libraries
-from vlm_grpo.user_code import import_file, user_code
 
-INTERRUPT = signal.SIGUSR1  # not SIGALRM, which environments use for limits of their own
+INTERRUPT = signal.SIGUSR1  # not SIGALRM, which environments may use for their own timeouts
 
 
 class OutOfTime(BaseException):
-    """Passes an environment's `except Exception`."""
+    """A BaseException, so that an environment's `except Exception` does not catch it."""
 
 
 @cache
@@ -36,7 +36,7 @@ def environment_class(source: str) -> Any:
     module = import_file(path, "environment file", "env-broken")
     classes = [key for key, one in vars(module).items() if inspect.isclass(one) and hasattr(one, "step")]
     if name not in classes:
-        fix = f"{did_you_mean(name, classes)}It has: {', '.join(classes) or 'none'}."
+        fix = f"{did_you_mean(name, classes)}Its classes with a step method: {', '.join(classes) or 'none'}."
         raise Failure("env-unknown", f"The file has no class {name} with a step method.", fix, str(path))
     found = getattr(module, name)
     with user_code(path, f"{name}.prepare", "env-broken"):
@@ -50,12 +50,15 @@ class Host:
         self._source = ""
 
     def serve(self, connection: Connection) -> None:
-        """Until the other end is closed, or an environment fails, which may have left anything behind."""
+        """Handle calls until the connection is closed or an environment fails.
+
+        The process is not reused after a failure, because the environment may have left it in a bad state.
+        """
         signal.signal(INTERRUPT, _interrupt)
         try:
             while True:
                 call = json.loads(connection.recv_bytes())
-                result = self._answer(call.pop("method"), call)
+                result = self._dispatch(call.pop("method"), call)
                 connection.send_bytes(json.dumps(result).encode())
                 if "fault" in result:
                     return
@@ -73,7 +76,7 @@ class Host:
         has_metadata = isinstance(returned, tuple) and len(returned) == 2
         messages = from_chat(returned[0] if has_metadata else returned)
         if not messages or messages[-1].role == "assistant":
-            raise ValueError("the first messages do not end with one for the model to answer")
+            raise ValueError("the first messages do not end with a message for the model to answer")
         return {"messages": None if messages == given else to_chat(messages)}
 
     def step(self, action: str) -> dict[str, Any]:
@@ -90,16 +93,16 @@ class Host:
         self._close()
         return {"reward": reward, "metrics": {str(k): float(v) for k, v in metrics.items() if _is_number(v)}}
 
-    def _answer(self, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _dispatch(self, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
             return getattr(self, method)(**arguments)
-        except BaseException as error:  # noqa: BLE001 - it goes to the trainer
+        except BaseException as error:  # noqa: BLE001 - the error is sent to the trainer
             hung = isinstance(error, OutOfTime)
             name = "finish, get_metrics or close" if method == "end" else method
             problem = f"{name} did not return in time" if hung else f"{name} failed with {describe(error, 300)}"
-            return {"fault": {"problem": problem, "hung": hung, **self._place(error)}}
+            return {"fault": {"problem": problem, "hung": hung, **self._error_location(error)}}
 
-    def _place(self, error: BaseException) -> dict[str, Any]:
+    def _error_location(self, error: BaseException) -> dict[str, Any]:
         if not (named := file_and_class(self._source)):
             return {}
         frames = traceback.extract_tb(error.__traceback__)
@@ -126,5 +129,5 @@ def _is_number(value: Any) -> bool:
 
 def _reward(value: Any) -> float:
     if not _is_number(value):
-        raise ValueError(f"the reward {excerpt(value)} is no finite number")
+        raise ValueError(f"the reward {excerpt(value)} is not a finite number")
     return float(value)

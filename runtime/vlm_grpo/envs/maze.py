@@ -1,4 +1,4 @@
-"""A maze that the model sees from above and walks through, one cell a turn."""
+"""A maze that the model sees from above and walks through, one cell per turn."""
 
 import random
 from typing import Any
@@ -10,14 +10,14 @@ from vlm_grpo.envs.base import configured
 
 Cell = tuple[int, int]  # x to the right, y down
 
-# In the order of the numbers that tuple actions give them.
+# A tuple action refers to a move by its index in this dict.
 MOVES = {"right": (1, 0), "up": (0, -1), "left": (-1, 0), "down": (0, 1)}
 _HOW_TO_ACT = {
     "keyword": "End your reply with <action>WORD</action>, where WORD is left, right, up, down or stop.",
     "tuple": "End your reply with ('move', D), where D is 0 for right, 1 for up, 2 for left or 3 for down, "
     "or with ('stop', 'stop').",
 }
-_LARGEST, _LARGEST_CELL = 51, 100
+_MAX_SIZE, _MAX_CELL_PIXELS = 51, 100
 
 
 class Maze(FrameGame):
@@ -25,15 +25,15 @@ class Maze(FrameGame):
         config = configured(env_config, size=9, cell_pixels=25, actions="keyword", format_weight=0.0)
         super().__init__(config, extras)
         self._size, self._pixels = size, pixels = config["size"], config["cell_pixels"]
-        if type(size) is not int or size not in range(5, _LARGEST + 1, 2):
-            raise ValueError(f"size counts the outer walls, and must be odd and from 5 to {_LARGEST}")
-        if type(pixels) is not int or not 4 <= pixels <= _LARGEST_CELL:
-            raise ValueError(f"cell_pixels must be from 4 to {_LARGEST_CELL}")
+        if type(size) is not int or size not in range(5, _MAX_SIZE + 1, 2):
+            raise ValueError(f"size counts the outer walls, and must be odd and from 5 to {_MAX_SIZE}")
+        if type(pixels) is not int or not 4 <= pixels <= _MAX_CELL_PIXELS:
+            raise ValueError(f"cell_pixels must be from 4 to {_MAX_CELL_PIXELS}")
         if config["actions"] not in list(_HOW_TO_ACT):
             raise ValueError("actions must be keyword or tuple")
-        chance = random.Random(extras["seed"])
-        self.floor = carve(size, chance)
-        self.position = (chance.choice((1, size - 2)), chance.choice((1, size - 2)))
+        rng = random.Random(extras["seed"])
+        self.floor = carve(size, rng)
+        self.position = (rng.choice((1, size - 2)), rng.choice((1, size - 2)))
         self.goal = (size - 1 - self.position[0], size - 1 - self.position[1])
         self.how_to_act = _HOW_TO_ACT[config["actions"]]
         self.task = (
@@ -72,8 +72,11 @@ class Maze(FrameGame):
         return x + inset, y + inset, x + far, y + far
 
 
-def carve(size: int, chance: random.Random) -> set[Cell]:
-    """The floor of a maze without loops, each equally likely (Wilson's algorithm). Rooms lie at odd places."""
+def carve(size: int, rng: random.Random) -> set[Cell]:
+    """The floor cells of a uniformly random maze without loops (Wilson's algorithm).
+
+    Rooms are the cells with odd coordinates.
+    """
     rooms = [(x, y) for x in range(1, size, 2) for y in range(1, size, 2)]
     floor = {rooms[0]}
     for start in rooms:
@@ -81,7 +84,7 @@ def carve(size: int, chance: random.Random) -> set[Cell]:
         exits, room = {}, start
         while room not in floor:
             ways = [move for move in MOVES.values() if all(0 < v < size for v in _moved(room, move, 2))]
-            exits[room] = chance.choice(ways)
+            exits[room] = rng.choice(ways)
             room = _moved(room, exits[room], 2)
         room = start
         while room not in floor:

@@ -1,4 +1,4 @@
-"""Messages to and from the chat form that environments use, in which images travel as data URIs."""
+"""Converts messages to and from the chat format that environments use. Images are encoded as data URIs."""
 
 import base64
 import io
@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from vlm_grpo.core.findings import InputError, excerpt
 from vlm_grpo.data.example import Media, Message, Origin, Part
 from vlm_grpo.data.row_parts import joined, media_item
 from vlm_grpo.envs.base import Chat
-from vlm_grpo.findings import InputError, excerpt
 
 _SIGNATURES = {b"\xff\xd8": "jpeg", b"GIF8": "gif", b"RIFF": "webp", b"BM": "bmp"}
 
@@ -26,7 +26,7 @@ def data_uri(media: Media) -> str:
 
 
 def to_chat(messages: Sequence[Message]) -> Chat:
-    """As in SkyRL's rows: content that is only text is a string."""
+    """Text-only content becomes a plain string, as in SkyRL's rows."""
     return [
         {
             "role": message.role,
@@ -39,7 +39,7 @@ def to_chat(messages: Sequence[Message]) -> Chat:
 
 
 def from_chat(chat: Any) -> tuple[Message, ...]:
-    """Raises ValueError for anything that is no list of messages."""
+    """Raises ValueError for anything that is not a list of messages."""
     if not isinstance(chat, (list, tuple)):
         raise ValueError(f"expected a list of messages, and got {excerpt(chat)}")
     return tuple(map(_message, chat))
@@ -70,7 +70,7 @@ def _content(part: Part) -> dict[str, Any]:
 def _message(message: Any) -> Message:
     content = message.get("content") if isinstance(message, dict) else None
     if not isinstance(content, (str, list)) or not isinstance(message.get("role"), str):
-        raise ValueError(f"a message needs a `role` and its `content`, unlike {excerpt(message)}")
+        raise ValueError(f"a message needs a `role` and `content`, but got {excerpt(message)}")
     return Message(message["role"], tuple(joined(map(_part, [content] if isinstance(content, str) else content))))
 
 

@@ -1,4 +1,4 @@
-"""The trainer's end of the environments: many episodes, a turn at a time."""
+"""The trainer's interface to the environments. It advances many episodes together, one turn at a time."""
 
 import importlib.util
 import itertools
@@ -8,22 +8,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from vlm_grpo.config.schema import Settings
+from vlm_grpo.config.components import EnvironmentConfig
+from vlm_grpo.config.episode_settings import BUILT_IN, DEFAULT_MAX_TURNS, file_and_class
+from vlm_grpo.core.findings import Finding, InputError, MissingDependency, RunError, raise_errors
+from vlm_grpo.core.interrupts import StopRequest
+from vlm_grpo.core.workers import WorkerDied, WorkerProcess
 from vlm_grpo.data.example import Example, Message
 from vlm_grpo.data.generated import STUB_PROMPT
-from vlm_grpo.envs.catalog import BUILT_IN, MOST_DEFAULT_TURNS, file_and_class
 from vlm_grpo.envs.messages import from_chat, to_chat
 from vlm_grpo.envs.supervisor import GRACE_SECONDS
-from vlm_grpo.findings import Finding, InputError, MissingDependency, RunError, raise_errors
-from vlm_grpo.interrupts import StopRequest
-from vlm_grpo.rewards.process import RewardProcess, WorkerDied
 
 _LOAD_SECONDS = 300.0
 _SLACK_SECONDS = 120.0  # for the supervisor's own work
-_WARNINGS = 5
-_HOPELESS_BATCHES = 5
+_MAX_WARNINGS = 5
+_MAX_FAILED_BATCHES = 5
 Ending = Literal["done", "out_of_turns", "out_of_tokens", "failed", "timed_out"]
-UNEQUAL_STARTS = "init gave other messages than for the rest of its group"
+UNEQUAL_STARTS = "init returned different first messages for episodes of the same group"
 
 
 @dataclass(frozen=True)
@@ -34,67 +34,74 @@ class Fault:
     line: int | None = None
 
     def finding(self, example: Example) -> Finding:
-        fix = "Mend it, or raise --env_timeout." if self.hung else "Try it with scripts/try_environment.sh."
+        fix = (
+            "Fix the environment, or raise --env_timeout."
+            if self.hung
+            else "Test the environment with scripts/try_environment.sh."
+        )
         if self.problem == UNEQUAL_STARTS:
-            fix = 'Draw every random choice of init from extras["seed"].'
+            fix = 'Seed every random choice in init with extras["seed"].'
         origin = example.origin
-        message = f"An episode of {origin} was lost: {self.problem.rstrip('.')}."
+        message = f"An episode of {origin} failed: {self.problem.rstrip('.')}."
         file, line = (self.file, self.line) if self.file else (origin.file, origin.line)
         return Finding("warning", "episode-failed", message, fix, file, line)
 
 
 @dataclass
 class Session:
-    """One episode's environment, and what it has said so far."""
+    """The trainer's record of one episode: what its environment has returned so far."""
 
     number: int
     max_turns: int
     is_open: bool = True
     done: bool = False
-    observation: tuple[Message, ...] = ()  # the latest
-    rewards: list[float] = field(default_factory=list)  # one a turn
+    observation: tuple[Message, ...] = ()  # the latest observation
+    rewards: list[float] = field(default_factory=list)  # one per turn
     metrics: dict[str, float] = field(default_factory=dict)
     fault: Fault | None = None
 
     @property
     def ending(self) -> Ending | None:
-        """None while it could go on."""
+        """How the episode ended, or None if it can continue."""
         if self.fault:
             return "timed_out" if self.fault.hung else "failed"
         return "done" if self.done else "out_of_turns" if len(self.rewards) >= self.max_turns else None
 
     @property
-    def goes_on(self) -> bool:
+    def can_continue(self) -> bool:
         return self.ending is None
 
 
 class Environments:
     """No process starts before the first episode."""
 
-    def __init__(self, settings: Settings, stop: StopRequest) -> None:
-        self._settings, self._stop = settings, stop
-        self._process: RewardProcess | None = None
+    def __init__(self, config: EnvironmentConfig, stop: StopRequest) -> None:
+        self._config, self._stop = config, stop
+        self._process: WorkerProcess | None = None
         self._loaded: set[str] = set()
         self._numbers = itertools.count()
         self._warned: set[tuple[object, ...]] = set()
-        self._hopeless = 0
+        self._failed_batches = 0
         self.report: Callable[[Finding], None] = lambda finding: print(finding, file=sys.stderr)
 
     @property
-    def processes(self) -> list[RewardProcess]:
+    def processes(self) -> list[WorkerProcess]:
         return [self._process] if self._process else []
 
     def source_of(self, name: str | None) -> str:
-        return self._settings.env_classes.get(str(name), str(name))
+        return self._config.env_classes.get(str(name), str(name))
 
     def open(self, starts: Sequence[tuple[Example, int, int]]) -> list[tuple[Example, list[Session]]]:
-        """For each row, count and seed: the row with its environment's first messages, and that many sessions."""
+        """Start `count` episodes for each (row, count, seed).
+
+        Returns each row, with its environment's first messages as the prompt, together with the row's sessions.
+        """
         groups, calls = [], []
         for example, count, seed in starts:
             source = self.source_of(example.env)
             self._load(source)
-            usual = BUILT_IN[source].max_turns if source in BUILT_IN else MOST_DEFAULT_TURNS
-            turns = self._settings.max_turns or usual
+            default_turns = BUILT_IN[source].max_turns if source in BUILT_IN else DEFAULT_MAX_TURNS
+            turns = self._config.max_turns or default_turns
             groups.append([Session(next(self._numbers), turns) for _ in range(count)])
             calls.append((groups[-1], self._init_call(example, source, turns, seed)))
         results = self._call(calls)
@@ -117,18 +124,21 @@ class Environments:
                 session.metrics = result["metrics"]
 
     def review(self, batch: Sequence[tuple[Example, Session]]) -> None:
-        """Warn of the first few kinds of fault, and stop a run in which nothing else happens."""
+        """Warn about the first few kinds of fault.
+
+        Stop the run if all episodes fail in several consecutive batches.
+        """
         faults = [(session.fault, example) for example, session in batch if session.fault]
         for fault, example in faults:
             kind = (fault.file, fault.line, fault.line or fault.problem)
-            if kind not in self._warned and len(self._warned) < _WARNINGS:
+            if kind not in self._warned and len(self._warned) < _MAX_WARNINGS:
                 self._warned.add(kind)
                 self.report(fault.finding(example))
         if batch:
-            self._hopeless = self._hopeless + 1 if len(faults) == len(batch) else 0
-        if self._hopeless >= _HOPELESS_BATCHES:
+            self._failed_batches = self._failed_batches + 1 if len(faults) == len(batch) else 0
+        if self._failed_batches >= _MAX_FAILED_BATCHES:
             last = faults[0][0].finding(faults[0][1])
-            message = f"Every episode of {self._hopeless} batches in a row has failed. {last.message}"
+            message = f"Every episode of {self._failed_batches} batches in a row has failed. {last.message}"
             raise RunError("env-broken", message, last.fix, last.file, last.line)
 
     def close(self) -> None:
@@ -137,14 +147,15 @@ class Environments:
         self._process, self._loaded = None, set()
 
     def _init_call(self, example: Example, source: str, turns: int, seed: int) -> dict[str, Any]:
-        config, own = self._settings.env_config, example.columns.get("seed")
-        names = {*BUILT_IN, *self._settings.env_classes}
-        if example.env in names and all(key in names and isinstance(one, dict) for key, one in config.items()):
-            config = config.get(str(example.env), {})
-        if isinstance(own, (int, float)) and math.isfinite(own):  # pandas makes floats of a column with gaps
-            seed = int(own)
+        options, row_seed = self._config.env_config, example.columns.get("seed")
+        names = {*BUILT_IN, *self._config.env_classes}
+        if example.env in names and all(key in names and isinstance(one, dict) for key, one in options.items()):
+            options = options.get(str(example.env), {})
+        # pandas converts an integer column with missing values to floats.
+        if isinstance(row_seed, (int, float)) and math.isfinite(row_seed):
+            seed = int(row_seed)
         extras = {"ground_truth": example.answer, **example.columns, "max_turns": turns, "seed": seed}
-        call = {"source": source, "config": config, "extras": extras, "prompt": to_chat(example.messages)}
+        call = {"source": source, "config": options, "extras": extras, "prompt": to_chat(example.messages)}
         return {"method": "init", "seed": seed % 2**32, **call}
 
     def _load(self, source: str) -> None:
@@ -153,21 +164,24 @@ class Environments:
         if source in ("gymnasium", "visgym") and not importlib.util.find_spec("gymnasium"):
             fix = "Run `pip install gymnasium`, or install VisGym, which replaces that package."
             raise MissingDependency("dependency-missing", "The package gymnasium is not installed.", fix)
-        self._process = self._process or RewardProcess(self._stop, "vlm_grpo.envs.supervisor")
+        self._process = self._process or WorkerProcess(self._stop, "vlm_grpo.envs.supervisor")
         try:
-            self._process.ask(max(_LOAD_SECONDS, self._settings.env_timeout), load=source)
+            self._process.ask(max(_LOAD_SECONDS, self._config.env_timeout), load=source)
         except RunError as error:
             raise_errors(error.findings)
         except (TimeoutError, WorkerDied) as error:
             self.close()
-            what = "did not end" if isinstance(error, TimeoutError) else f"ended its process with {error}"
+            what = "timed out" if isinstance(error, TimeoutError) else f"ended its process with {error}"
             file = str(named[0]) if (named := file_and_class(source)) else None
-            fix = "Do no more than import at the top of the file."
+            fix = "At the top level of the file, keep only imports and definitions."
             raise InputError("env-broken", f"Loading the environment {what}.", fix, file) from error
         self._loaded.add(source)
 
     def _call(self, calls: Sequence[tuple[list[Session], dict[str, Any]]]) -> dict[int, dict[str, Any]]:
-        """Results by session. A session without one has its fault instead, and is closed."""
+        """The results by session number.
+
+        A session that fails has no result: its `fault` is set, and it is closed.
+        """
         sessions = [session for receivers, _ in calls for session in receivers]
         results = {}
         for session, result in zip(sessions, self._ask(calls, len(sessions)) if calls else (), strict=True):
@@ -178,14 +192,14 @@ class Environments:
         return results
 
     def _ask(self, calls: Sequence[tuple[list[Session], dict[str, Any]]], count: int) -> list[dict[str, Any]]:
-        limit = self._settings.env_timeout
+        limit = self._config.env_timeout
         if self._process:
             try:
                 self._process.send(limit, calls=[([s.number for s in group], call) for group, call in calls])
                 return [self._process.receive(limit + _SLACK_SECONDS) for _ in range(count)]
             except (TimeoutError, WorkerDied):
                 self.close()
-        return [{"fault": {"problem": "the process that runs the environments was lost"}}] * count
+        return [{"fault": {"problem": "the process that runs the environments died or hung"}}] * count
 
 
 def _opened(example: Example, sessions: Sequence[Session], results: dict[int, dict[str, Any]]) -> Example:
@@ -195,5 +209,5 @@ def _opened(example: Example, sessions: Sequence[Session], results: dict[int, di
         if messages != first:
             session.fault = Fault(UNEQUAL_STARTS)
         elif first is None and example.question == STUB_PROMPT:
-            session.fault = Fault("neither init nor the row gives a prompt (is --data_file_paths missing?)")
+            session.fault = Fault("neither init nor the row provides a prompt (is --data_file_paths missing?)")
     return example if first is None else replace(example, messages=from_chat(first))

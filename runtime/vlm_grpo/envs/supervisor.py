@@ -1,6 +1,6 @@
-"""The process that gives each episode a process of its own, so that one can be killed and the others live on.
+"""The supervisor process. It runs each episode in a separate host process, which can be killed on its own.
 
-It imports each environment once and forks from there, and it keeps the hosts of finished episodes for the next.
+The supervisor imports each environment once and then forks the hosts. It reuses the hosts of finished episodes.
 """
 
 import contextlib
@@ -19,9 +19,9 @@ from typing import IO, Any
 
 from PIL import Image
 
+from vlm_grpo.core.findings import Failure
+from vlm_grpo.core.workers import seed_libraries
 from vlm_grpo.envs.host import INTERRUPT, Host, environment_class
-from vlm_grpo.findings import Failure
-from vlm_grpo.rewards.seeding import seed_libraries
 
 GRACE_SECONDS = 5.0  # for an interrupted call to return, and again for `close`
 
@@ -48,15 +48,15 @@ class Supervisor:
                     for result in self._call(request["calls"], request["limit"]):
                         self._respond({"result": result})
         except (EOFError, BrokenPipeError):
-            pass  # the trainer has gone
+            pass  # the trainer has exited
         finally:
-            _dismiss([*self._busy.values(), *self._idle])
+            _stop_hosts([*self._busy.values(), *self._idle])
 
     def _respond(self, response: dict[str, Any]) -> None:
         print(json.dumps(response), file=self._responses, flush=True)
 
     def _call(self, calls: Sequence[tuple[list[int], dict[str, Any]]], limit: float) -> list[dict[str, Any]]:
-        """Each call goes to all of its episodes. They run at the same time."""
+        """Send each call to all of its episodes. The episodes run in parallel."""
         results: dict[int, dict[str, Any]] = {}
         methods = {episode: call["method"] for episodes, call in calls for episode in episodes}
         for episodes, call in calls:
@@ -73,9 +73,10 @@ class Supervisor:
         for episode in self._collect(late, GRACE_SECONDS, results):
             results[episode] = _fault(f"{methods[episode]} did not return in time, and was killed", hung=True)
         for episode in late:
-            if "fault" not in results[episode]:  # it caught the interruption, or met it on the way out
+            # The call caught the interruption, or was already returning when the interruption arrived.
+            if "fault" not in results[episode]:
                 results[episode] = _fault(f"{methods[episode]} did not return in time", hung=True)
-        _dismiss([self._busy.pop(e) for e in methods if "fault" in results[e] and e in self._busy])
+        _stop_hosts([self._busy.pop(e) for e in methods if "fault" in results[e] and e in self._busy])
         self._idle += [self._busy.pop(e) for e, method in methods.items() if method == "end" and e in self._busy]
         return [results[episode] for episode in methods]
 
@@ -104,20 +105,21 @@ class Supervisor:
 
     def _fork(self) -> _Child:
         ours, theirs = Pipe()
-        gc.freeze()  # or each child's collector would copy every page
+        gc.freeze()  # otherwise each child's garbage collector would cause every page to be copied
         if pid := os.fork():
             theirs.close()
             return _Child(pid, ours)
         try:
-            os.setpgid(0, 0)  # what the environment starts is killed with it
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # or what it starts could not be terminated
+            os.setpgid(0, 0)  # so that the environment's subprocesses are killed with the host
+            # Otherwise the environment's subprocesses would inherit SIG_IGN and could not be terminated.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             others = [child.connection for child in (*self._busy.values(), *self._idle)]
             inherited: list[Any] = [ours, self._requests, self._responses, *others]
             for end in inherited:
                 end.close()
             Host().serve(theirs)
         except (EOFError, ConnectionError):
-            pass  # dismissed
+            pass  # the supervisor closed the connection
         except Exception:  # noqa: BLE001 - `close` failed, and the trainer no longer listens
             traceback.print_exc()
         finally:
@@ -125,7 +127,7 @@ class Supervisor:
 
 
 def _load(source: str, limit: float) -> dict[str, Any]:
-    signal.alarm(int(limit) + 10)  # ends a hung import even when the trainer was killed and cannot
+    signal.alarm(int(limit) + 10)  # ends a hung import even if the trainer was killed and cannot stop this process
     try:
         environment_class(source)
     except Failure as failure:
@@ -135,8 +137,8 @@ def _load(source: str, limit: float) -> dict[str, Any]:
     return {"result": None}
 
 
-def _dismiss(children: Sequence[_Child]) -> None:
-    """Each gets time to close its environment."""
+def _stop_hosts(children: Sequence[_Child]) -> None:
+    """Stop the hosts. Each host gets time to close its environment before it is killed."""
     for child in children:
         child.connection.close()
     deadline = time.monotonic() + GRACE_SECONDS
@@ -155,14 +157,14 @@ def _fault(problem: str, hung: bool = False) -> dict[str, Any]:
 
 
 def main() -> None:
-    # The trainer decides when to stop; a signal sent to the whole job must not fail its last step.
+    # The trainer decides when to stop. A signal sent to all processes of the job must not make the last step fail.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # an episode takes one
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # each episode needs one file descriptor
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16) if hard > 0 else 10_000), hard))
-    # Both import modules, which each host would otherwise do for itself.
+    # Both calls import modules. Otherwise each host would import those modules separately.
     Image.preinit()
     seed_libraries(0)
     Supervisor(os.fdopen(int(sys.argv[1])), os.fdopen(int(sys.argv[2]), "w")).serve()
-    os._exit(0)  # without waiting for threads that an environment's file has started
+    os._exit(0)  # do not wait for threads that an environment's file has started

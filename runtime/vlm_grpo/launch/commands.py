@@ -9,13 +9,13 @@ from typing import Any
 
 from packaging.version import Version
 
-from vlm_grpo.config.flags import parse_flags
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.config.yaml_file import ConfigFile
-from vlm_grpo.findings import InputError
+from vlm_grpo.core.findings import InputError
+from vlm_grpo.core.network import bracketed
 from vlm_grpo.launch.hosts import Host
 from vlm_grpo.launch.job import SHUTDOWN_SECONDS, through_torchrun
-from vlm_grpo.launch.network import bracketed
+from vlm_grpo.resolver.flags import parse_flags
 
 _PROGRAM = ("-m", "vlm_grpo.train")
 _WARNING_SECONDS = 600
@@ -30,14 +30,14 @@ def torchrun_command(settings: Settings, node_rank: int, master: Host, port: int
         "master_addr": bracketed(master.address),
         "master_port": port,
     }
-    if Version(version("torch")) >= Version("2.14"):  # or torchrun kills a rank that saves for more than 30 s
+    if Version(version("torch")) >= Version("2.14"):  # by default, torchrun kills a saving rank after 30 s
         options["shutdown_timeout"] = SHUTDOWN_SECONDS
-    placing = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-    return _joined(["torchrun", *placing, *_PROGRAM, *map(through_torchrun, words)])
+    placement = [word for name, value in options.items() for word in (f"--{name}", str(value))]
+    return _joined(["torchrun", *placement, *_PROGRAM, *map(through_torchrun, words)])
 
 
 def sbatch_file(settings: Settings, hosts: Sequence[Host], port: int | None, words: Sequence[str]) -> str:
-    """Each rank is a task of srun, so Slurm's signal reaches it with no torchrun between to cut its save short."""
+    """Each rank is an srun task. Slurm signals the rank directly, so no torchrun can kill it while it saves."""
     device = "npu" if settings.accelerator == "npu" else "gpu"
     options = {
         "job-name": re.sub(r"[^\w.-]+", "-", settings.run_name or "vlm-grpo", flags=re.ASCII),
@@ -59,9 +59,9 @@ def sbatch_file(settings: Settings, hosts: Sequence[Host], port: int | None, wor
 
 
 def as_flags(file: ConfigFile) -> list[str]:
-    """A flat file's values, so that no node needs the file."""
+    """The values of a flat config file as flags, so that no node needs the file."""
     if isinstance(file.values.get("env"), dict):
-        message = "The `env` mapping may hold keys, so it is not printed."
+        message = "The `env` mapping may contain secret keys, so it cannot be printed as flags."
         fix = "Pass the file after the `--`, as --config FILE, with a path that every node can read."
         raise InputError("bad-config", message, fix, file.path, file.lines["env"])
     return [word for name, value in file.values.items() if value is not None for word in _flag(name, value)]
@@ -73,11 +73,11 @@ def _flag(name: str, value: Any) -> Iterator[str]:
         if words and isinstance(parse_flags([f"--{name}", "a"])[name], list):
             yield from (f"--{name}", *words)
             return
-        if not words and name in Settings.model_fields:  # which is the default of every list that may be empty
+        if not words and name in Settings.model_fields:  # every list setting that may be empty is empty by default
             return
         value = ":".join(words)
     word = _word(value)
-    # Alone, some values would be read as a flag or as one of EasyR1's overrides.
+    # As a separate word, some values would be read as a flag or as one of EasyR1's overrides.
     yield from [f"--{name}={word}"] if word.startswith("-") or "=" in word else [f"--{name}", word]
 
 
@@ -90,7 +90,7 @@ def _joined(words: Sequence[str]) -> str:
 
 
 def _quoted(word: str) -> str:
-    """One line of printable text for any word. Bash, zsh and ksh read $'...'."""
+    """Quote any word as one line of printable text. Bash, zsh and ksh understand $'...'."""
     if word.isprintable():
         return shlex.quote(word)
     escapes = {"\n": r"\n", "\t": r"\t", "'": r"\'", "\\": r"\\"}

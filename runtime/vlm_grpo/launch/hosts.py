@@ -1,4 +1,4 @@
-"""A host map: YAML that gives each node's name and address, in rank order."""
+"""A host map: a YAML file that lists each node's name and address, in rank order."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,11 +6,13 @@ from pathlib import Path
 
 import yaml
 
-from vlm_grpo.files import read_text
-from vlm_grpo.findings import Finding, InputError, excerpt, raise_errors
-from vlm_grpo.launch.network import ip_of, is_address, is_only_local
+from vlm_grpo.core.files import read_text
+from vlm_grpo.core.findings import Finding, InputError, excerpt, raise_errors
+from vlm_grpo.core.network import ip_of, is_address, is_only_local
 
-_FORM = "Write one `name: address` line a node, or `name: {address: 10.0.0.1, devices: 8}`; the master is first."
+_FORM = (
+    "Write one `name: address` line per node, or `name: {address: 10.0.0.1, devices: 8}`. List the master first."
+)
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Host:
 
 def read_hosts(path: Path) -> list[Host]:
     try:
-        # Composed and not loaded: YAML would keep only the last of two equal names, and read `no` as false.
+        # Not yaml.load, which would keep only the last of two equal names, and would read `no` as false.
         root = yaml.compose(read_text(path, "host map"), yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
@@ -60,7 +62,7 @@ def _problems(hosts: list[Host]) -> Iterator[tuple[Host, tuple[str, str]]]:
         elif (first := names.setdefault(host.name, host)) is not host:
             yield host, (f"The name {host.name} is also on line {first.line}.", "List each node once.")
         if not is_address(host.address):
-            fix = "Give an IP address or a host name alone. The port goes in --master_port."
+            fix = "Write only an IP address or a host name. Set the port with --master_port."
             yield host, (f"{excerpt(host.address)} is not an address.", fix)
         elif (first := addresses.setdefault(ip_of(host.address) or host.address.lower(), host)) is not host:
             yield host, (f"The address {host.address} is also on line {first.line}.", "List each node once.")
@@ -74,4 +76,4 @@ def _problems(hosts: list[Host]) -> Iterator[tuple[Host, tuple[str, str]]]:
             message = (
                 f"The device counts are unequal: {host.devices} here, {counted.devices} on line {counted.line}."
             )
-            yield host, (message, "Every node runs the same number of ranks. Give each the lowest count.")
+            yield host, (message, "Every node runs the same number of ranks. Set all counts to the lowest one.")

@@ -1,15 +1,15 @@
-"""What ranks are asked to do, and what a launcher hears back. No torch."""
+"""The job that a launcher sends to its ranks, and the states that they report. Does not import torch."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vlm_grpo.config.easyr1_syntax import split_overrides
-from vlm_grpo.config.resolve import Resolved
-from vlm_grpo.findings import Finding
+from vlm_grpo.core.findings import Finding
+from vlm_grpo.resolver.easyr1_syntax import split_overrides
+from vlm_grpo.resolver.resolve import Resolved
 
-# Flags that lay other settings beneath them. Resolved settings hold their effect already.
+# Flags that load other settings. The resolved settings already include their effect.
 _LAYERS = ("config", "recipe", "algorithm")
 
 SHUTDOWN_SECONDS = 86_400  # how long torchrun lets the ranks save after a signal
@@ -17,13 +17,13 @@ SHUTDOWN_SECONDS = 86_400  # how long torchrun lets the ranks save after a signa
 
 @dataclass(frozen=True)
 class Job:
-    """Ranks get the settings as resolved, so they need no config file, and keep the batch on any number."""
+    """Ranks get the resolved settings, so they need no config file and the rank count cannot change the batch."""
 
     command: str
-    flags: list[str]  # the command may have some that are not settings
+    flags: list[str]  # a command may have flags that are not settings
     settings: dict[str, Any]
-    shown: list[Finding]  # what the launcher has reported, and the ranks need not
-    environment: dict[str, str] = field(repr=False)  # may hold keys, so it is never written
+    shown: list[Finding]  # already reported by the launcher, so the ranks do not repeat them
+    environment: dict[str, str] = field(repr=False)  # may contain secret keys, so it is never written to a file
 
     @classmethod
     def of(cls, command: str, arguments: Sequence[str], resolved: Resolved, shown: Sequence[Finding]) -> "Job":
@@ -35,15 +35,15 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Slot:
     """A node's place in a job."""
 
     ranks: int
-    threads: int  # of each rank
+    threads: int  # per rank
     node_rank: int = 0
     nodes: int = 1
     master_addr: str = "127.0.0.1"
-    master_port: int = 0  # any free one
+    master_port: int = 0  # 0 picks a free port
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,13 @@ class RankState:
 
     @property
     def has_failed(self) -> bool:
-        """Whether its command returned a failure. A stop by a signal is none."""
+        """Whether the rank's command returned a failure. Being stopped by a signal does not count as a failure."""
         return self.result is not None and 0 < self.result["status"] < 128
 
 
 @dataclass(frozen=True)
 class NodeState:
-    ranks: list[RankState]  # those that have started
+    ranks: list[RankState]  # only the ranks that have started
     has_ended: bool
     failure: Finding | None = None  # of the node itself
 
@@ -76,7 +76,7 @@ class NodeState:
 
 
 def through_torchrun(word: str) -> str:
-    """torchrun takes each argument for a template, in which `$$` is `$` and `$local_rank` is a number."""
+    """Escape an argument for torchrun, which replaces `$$` with `$` and `$local_rank` with a number."""
     return word.replace("$", "$$") if re.search(r"\$(\$|\{?local_rank)", word) else word
 
 

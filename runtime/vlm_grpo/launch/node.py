@@ -1,4 +1,4 @@
-"""The ranks of one machine, as their launcher sees them. No torch."""
+"""The ranks of one machine, as their launcher sees them. Does not import torch."""
 
 import fcntl
 import json
@@ -15,9 +15,9 @@ from typing import IO, Any
 
 import yaml
 
-from vlm_grpo.children import python_command
-from vlm_grpo.findings import Finding
-from vlm_grpo.launch.job import SHUTDOWN_SECONDS, Job, NodeState, RankState, Seat
+from vlm_grpo.core.findings import Finding
+from vlm_grpo.core.processes import python_command
+from vlm_grpo.launch.job import SHUTDOWN_SECONDS, Job, NodeState, RankState, Slot
 
 JOB_FILE, SETTINGS_FILE, AGENT_FILE = "job.json", "settings.yaml", "agent.json"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -28,22 +28,22 @@ def report_file(folder: Path, rank: int) -> Path:
 
 
 def kill_ranks(folder: Path) -> None:
-    """Each rank leads a process group, in which its reward workers and samplers may outlive it."""
+    """Kill each rank's process group, because its reward workers and samplers may outlive the rank."""
     for path in folder.glob("rank-*.jsonl"):
-        first, is_whole, _ = path.read_bytes().partition(b"\n")
-        if is_whole:
-            with suppress(ProcessLookupError, PermissionError):  # macOS says the second of a dead group
+        first, is_complete, _ = path.read_bytes().partition(b"\n")
+        if is_complete:
+            with suppress(ProcessLookupError, PermissionError):  # macOS raises the latter for a dead group
                 os.killpg(json.loads(first)["pid"], signal.SIGKILL)
 
 
 class Node:
-    """Starts torchrun. All that the ranks print goes to `output`, so that stdout is left to the result."""
+    """Starts torchrun. Everything that the ranks print goes to `output`, so stdout holds only the result."""
 
-    def __init__(self, job: Job, seat: Seat, output: IO[bytes] | int = 2) -> None:
-        self._ranks = range(seat.node_rank * seat.ranks, (seat.node_rank + 1) * seat.ranks)
+    def __init__(self, job: Job, slot: Slot, output: IO[bytes] | int = 2) -> None:
+        self._ranks = range(slot.node_rank * slot.ranks, (slot.node_rank + 1) * slot.ranks)
         self._folder = folder = Path(tempfile.mkdtemp(prefix="vlm-grpo-ranks-"))
         shown = [finding.to_json() for finding in job.shown]
-        described = {"command": job.command, "flags": job.flags, "shown": shown, "seat": asdict(seat)}
+        described = {"command": job.command, "flags": job.flags, "shown": shown, "slot": asdict(slot)}
         (folder / JOB_FILE).write_text(json.dumps(described))
         (folder / SETTINGS_FILE).write_text(yaml.safe_dump(job.settings))
         self._agent = subprocess.Popen(
@@ -51,8 +51,8 @@ class Node:
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=_defaults(job, seat) | os.environ | job.environment,
-            start_new_session=True,  # Ctrl-C is the launcher's to pass on
+            env=_defaults(job, slot) | os.environ | job.environment,
+            start_new_session=True,  # only the launcher gets Ctrl-C, and it then stops the ranks
         )
 
     def state(self) -> NodeState:
@@ -67,7 +67,7 @@ class Node:
                 findings = [Finding(**entry["finding"]) for entry in entries if "finding" in entry]
                 result = next((entry["result"] for entry in entries if "result" in entry), None)
                 ranks.append(RankState(rank, is_alive, findings, result, exit_code))
-        # On several nodes torchrun outlives its ranks, to wait for the others'.
+        # On several nodes torchrun outlives its ranks, because it waits for the other nodes.
         is_done = not is_running or sum(rank.result is not None for rank in ranks) == len(self._ranks)
         failure = None
         if not is_running and (problem := ending.get("error") or self._agent.returncode):
@@ -77,7 +77,10 @@ class Node:
         return NodeState(ranks, is_done and not any(rank.is_alive for rank in ranks), failure)
 
     def stop(self) -> None:
-        """Each rank takes this for SIGTERM, now or when it starts. torchrun would give it 30 s to save."""
+        """Close the ranks' stdin. Each rank treats that as SIGTERM, even if it starts later.
+
+        A signal to torchrun would leave the ranks only 30 s to save.
+        """
         assert self._agent.stdin
         self._agent.stdin.close()
 
@@ -92,7 +95,7 @@ class Node:
         shutil.rmtree(self._folder)
 
     def _report_of(self, rank: int) -> tuple[bool, list[dict[str, Any]]]:
-        """Whether the rank lives, and the whole lines that it has written."""
+        """Whether the rank is alive, and the complete lines that it has written."""
         path = report_file(self._folder, rank)
         if not path.exists():
             return False, []
@@ -105,9 +108,9 @@ class Node:
             return is_alive, [json.loads(line) for line in report.read().split(b"\n")[:-1]]
 
 
-def _defaults(job: Job, seat: Seat) -> dict[str, str]:
-    variables = {"OMP_NUM_THREADS": str(seat.threads), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SHUTDOWN_SECONDS)}
-    # Weights may travel to a vLLM server on another machine.
-    if seat.nodes == 1 and job.settings.get("rollout") != "vllm_server":
+def _defaults(job: Job, slot: Slot) -> dict[str, str]:
+    variables = {"OMP_NUM_THREADS": str(slot.threads), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SHUTDOWN_SECONDS)}
+    # A single node uses only loopback, unless it may send weights to a vLLM server on another machine.
+    if slot.nodes == 1 and job.settings.get("rollout") != "vllm_server":
         variables |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
     return variables

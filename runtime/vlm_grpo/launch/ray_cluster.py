@@ -12,14 +12,15 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.cores import usable_cores
-from vlm_grpo.findings import InputError, MissingDependency, describe, excerpt
-from vlm_grpo.interrupts import StopRequest
+from vlm_grpo.core.findings import InputError, MissingDependency, describe, excerpt
+from vlm_grpo.core.interrupts import StopRequest
+from vlm_grpo.core.processes import usable_cores
 
 _CONNECT_SECONDS = 10
 _RESOURCES = {"cpu": "CPU", "cuda": "GPU", "xpu": "GPU", "npu": "NPU"}
-# For the processes of a cluster that we start. The first keeps them on loopback. Even with usage reporting off,
-# Ray asks the clouds' metadata addresses where it runs; a proxy with no host makes those requests fail unsent.
+# For the processes of a cluster that we start. The first variable keeps them on loopback.
+# Even with usage reporting off, Ray queries cloud metadata addresses to find out where it runs.
+# A proxy URL without a host makes those requests fail before they are sent.
 LOCAL_VARIABLES = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "http_proxy": "http://", "no_proxy": ""}
 
 
@@ -69,13 +70,13 @@ def is_local(settings: Settings) -> bool:
 
 @contextmanager
 def connected(settings: Settings) -> Iterator[Any]:
-    """Yields the `ray` module. Ray reads its switches when it is imported."""
+    """Yields the `ray` module. It is imported late, because Ray reads its environment variables on import."""
     if not importlib.util.find_spec("ray"):
         fix = "python -m pip install ray"
         raise MissingDependency("dependency-missing", "--launcher ray needs the package ray.", fix)
     address = address_of(settings)
     if address not in ("auto", "local"):
-        _require_answer(address)
+        _require_reachable(address)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     local = {"include_dashboard": False, "object_store_memory": 100 * 2**20}  # nothing large goes through Ray
     with _variables(LOCAL_VARIABLES if is_local(settings) else {}):
@@ -97,7 +98,7 @@ def offered_resources(ray: Any) -> list[dict[str, float]]:
 
 @contextmanager
 def reserved(ray: Any, demand: Demand, seconds: float, stop: StopRequest) -> Iterator[Any]:
-    """A placement group with a bundle on each of as many nodes, or None if those are not free in time."""
+    """Yields a placement group with one bundle per node, or None if the resources are not free in time."""
     group = ray.util.placement_group([demand.bundle] * demand.nodes, strategy="STRICT_SPREAD")
     deadline = time.monotonic() + seconds
     try:
@@ -108,8 +109,8 @@ def reserved(ray: Any, demand: Demand, seconds: float, stop: StopRequest) -> Ite
         ray.util.remove_placement_group(group)
 
 
-def _require_answer(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
+def _require_reachable(address: str) -> None:
+    """Fail early if nothing listens at the address. Ray itself would keep retrying for minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         if not (parts.hostname and parts.port) or parts.scheme not in ("", "ray"):
@@ -120,7 +121,7 @@ def _require_answer(address: str) -> None:
 
 
 def _unreachable(address: str, problem: str) -> InputError:
-    fix = "Give --ray_address the HOST:PORT that `ray start --head` printed, or `local` for one node."
+    fix = "Set --ray_address to the HOST:PORT that `ray start --head` printed, or to `local` for one node."
     return InputError("ray-unreachable", f"Cannot use Ray at {excerpt(address)}: {problem.rstrip('.')}.", fix)
 
 

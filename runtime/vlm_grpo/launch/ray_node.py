@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vlm_grpo import __version__
-from vlm_grpo.launch.job import Job, NodeState, Seat
-from vlm_grpo.launch.network import family_of
+from vlm_grpo.core.network import family_of
+from vlm_grpo.launch.job import Job, NodeState, Slot
 from vlm_grpo.launch.node import Node
 from vlm_grpo.launch.shipping import Shipment
 
@@ -20,7 +20,7 @@ class Survey:
     address: str
     free_port: int
     sees_run_folder: bool
-    lacks: list[str]  # paths of shipments
+    lacks: list[str]  # paths of the shipments that this node does not have
 
 
 class RayNode:
@@ -42,13 +42,13 @@ class RayNode:
         lacks = [shipment.path for shipment in shipments if not shipment.is_here()]
         return Survey(__version__, address, port, marker is None or Path(marker).exists(), lacks)
 
-    def start(self, job: Job, seat: Seat, shipments: list[Shipment]) -> None:
+    def start(self, job: Job, slot: Slot, shipments: list[Shipment]) -> None:
         for shipment in shipments:
             shipment.unpack()
-        self._node = Node(job, seat, self._output)
+        self._node = Node(job, slot, self._output)
 
     def state(self) -> tuple[NodeState, str]:
-        """With what the ranks have printed since the last call."""
+        """The node's state, and what the ranks have printed since the last call."""
         assert self._node
         state, descriptor = self._node.state(), self._output.fileno()
         printed = os.pread(descriptor, os.fstat(descriptor).st_size - self._relayed, self._relayed)

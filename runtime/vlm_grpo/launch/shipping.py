@@ -1,4 +1,4 @@
-"""The small files that settings name, for nodes that do not have them. No torch."""
+"""Copies the small files that settings name to the nodes that do not have them. Does not import torch."""
 
 import ast
 import hashlib
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vlm_grpo.findings import InputError
+from vlm_grpo.core.findings import InputError
 
 MAX_BYTES = 16 * 2**20
 _CODE = ("reward_funcs", "model_adapter", "env", "env_classes")  # FILE.py or FILE.py:name
@@ -19,10 +19,10 @@ _CACHE = "~/.cache/vlm-grpo/shipped"
 
 @dataclass(frozen=True)
 class Shipment:
-    path: str  # as the setting has it
+    path: str  # as written in the setting
     content: bytes
     beside: dict[str, bytes]  # the modules in its folder that it imports
-    # The same for each launch of a run, since a checkpoint resumes only under the settings that it was saved with.
+    # This is the same for each launch of a run, because resuming needs the settings that the checkpoint has.
     destination: str
 
     def is_here(self) -> bool:
@@ -85,7 +85,10 @@ def _shipment(written: str, output_dir: str) -> Shipment:
         if (file := pending.pop()) in files:
             continue
         if (size := size + file.stat().st_size) > MAX_BYTES:
-            message = f"With the modules that it imports, this is over the {MAX_BYTES >> 20} MiB that are shipped."
+            message = (
+                f"This file and the modules that it imports exceed {MAX_BYTES >> 20} MiB, which is the limit for "
+                "copying files to nodes."
+            )
             raise InputError("file-too-large", message, "Install those modules on every node.", written)
         files[file] = file.read_bytes()
         if file.suffix == ".py":
@@ -97,10 +100,10 @@ def _shipment(written: str, output_dir: str) -> Shipment:
 
 
 def _imported(source: bytes, folder: Path) -> Iterator[Path]:
-    """The modules in the folder that the source imports. A package goes whole, but only its Python files."""
+    """The modules in the folder that the source imports. For a package, all of its Python files."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError):  # the rank that loads it names the line
+    except (SyntaxError, ValueError):  # the rank that loads the file reports the error with its line
         return
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]

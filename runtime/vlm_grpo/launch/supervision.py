@@ -1,4 +1,4 @@
-"""Watching a job's nodes until all have ended, and making one outcome of their ranks'. No torch."""
+"""Watches a job's nodes until all have ended, and combines the outcomes of the ranks. Does not import torch."""
 
 import signal
 import time
@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from vlm_grpo.cli.command import Outcome
-from vlm_grpo.findings import Finding
-from vlm_grpo.interrupts import Interrupted, StopRequest
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Finding, Outcome
+from vlm_grpo.core.interrupts import Interrupted, StopRequest
 from vlm_grpo.launch.job import NodeState, RankState
-from vlm_grpo.tracking.console import Console
 
 LOSSES, CRASH = ("rank-lost", "rank-stalled"), "rank-crashed"
 _POLL_SECONDS = 0.2
-# After a failure, the other ranks get this long to end by themselves, and then this long before they are killed.
+# Seconds after a failure at which the remaining ranks are asked to stop, and at which they are killed.
 _STOP_SECONDS, _KILL_SECONDS = 10, 40
 
 
@@ -30,7 +29,7 @@ class Ending:
     errors: list[Finding]
     signal_number: int | None = None
 
-    def delivered(self, console: Console) -> Outcome:
+    def report(self, console: Console) -> Outcome:
         for finding in self.errors:
             console.report(finding)
         if self.signal_number:
@@ -78,19 +77,21 @@ def _ending(states: list[NodeState], signal_number: int | None) -> Ending:
         return _failed(lost_nodes)
     if ranks and not failures and all(rank.result and not rank.result["status"] for rank in ranks):
         return _ending_of(ranks[0])
-    # Ranks get SIGTERM when another has gone, and one that is still loading dies of it.
+    # Ranks get SIGTERM when another rank has died. A rank that is still loading is killed by that signal.
     dead = [rank for rank in ranks if not rank.result and rank.exit_code != -signal.SIGTERM]
     killed = [rank for rank in dead if (rank.exit_code or 0) < 0 and not rank.errors]
     for rank in ranks:
-        is_echo = any(finding.code in LOSSES or (killed and finding.code == CRASH) for finding in rank.errors)
-        if rank.has_failed and not is_echo:
+        is_side_effect = any(
+            finding.code in LOSSES or (killed and finding.code == CRASH) for finding in rank.errors
+        )
+        if rank.has_failed and not is_side_effect:
             return _ending_of(rank)
     if signal_number and not dead:
         return Ending(Outcome(), [], signal_number)
     losses = [finding for rank in ranks for finding in rank.errors if finding.code in LOSSES]
     if causes := losses or [_died(rank) for rank in killed] or failures or [_died(rank) for rank in dead]:
         return _failed(causes[:1])
-    return Ending(Outcome(), [], signal.SIGTERM)  # which someone sent to the ranks themselves
+    return Ending(Outcome(), [], signal.SIGTERM)  # someone sent SIGTERM directly to the ranks
 
 
 def _ending_of(rank: RankState) -> Ending:
@@ -104,6 +105,6 @@ def _failed(errors: list[Finding]) -> Ending:
 def _died(rank: RankState) -> Finding:
     code = rank.exit_code or 0
     how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}" if code else "ended"
-    cause = " That is how the kernel ends a process when memory runs out." if code == -signal.SIGKILL else ""
+    cause = " The kernel sends this signal when memory runs out." if code == -signal.SIGKILL else ""
     fix = "Run the same command again to resume from the last checkpoint."
     return Finding("error", "rank-lost", f"Rank {rank.rank} {how}.{cause}", fix)

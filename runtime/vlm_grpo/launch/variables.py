@@ -4,26 +4,26 @@ import os
 import re
 from collections.abc import Mapping
 
-from vlm_grpo.config.resolve import is_under_torchrun
-from vlm_grpo.findings import InputError
-from vlm_grpo.launch.network import interface_towards
+from vlm_grpo.core.findings import InputError
+from vlm_grpo.core.network import interface_towards
+from vlm_grpo.core.processes import is_under_torchrun
 
-_FIRST_PORT, _PORTS = 20000, 10000  # beneath the range that Linux hands out by itself
+_FIRST_PORT, _PORTS = 20000, 10000  # below Linux's range of ephemeral ports
 
 
 def adopt_scheduler() -> None:
-    """Make a task of srun a rank, and point gloo at the network that leads to the master."""
+    """Turn an srun task into a rank, and make gloo use the network interface that reaches the master."""
     variables = os.environ
     if not is_under_torchrun():
         variables.update(slurm_rank(variables))
     on_several_nodes = is_under_torchrun() and variables.get("LOCAL_WORLD_SIZE") != variables["WORLD_SIZE"]
-    # By itself gloo takes the address of the host's name, which many systems map to loopback.
+    # By default gloo uses the address of the host name, which many systems map to loopback.
     if on_several_nodes and (interface := interface_towards(variables.get("MASTER_ADDR", "localhost"))):
         variables.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 def slurm_rank(variables: Mapping[str, str]) -> dict[str, str]:
-    """torchrun's variables for one of several tasks of srun; nothing for any other process.
+    """torchrun's variables, if this process is one of several srun tasks. Empty for any other process.
 
     sbatch's shell has SLURM_PROCID and SLURM_NTASKS too, but no step. `srun --pty` has a step and one shell.
     """
@@ -41,7 +41,9 @@ def slurm_rank(variables: Mapping[str, str]) -> dict[str, str]:
         raise InputError("bad-cluster", message, "Unset SLURM_STEP_NUM_TASKS to run it alone.") from error
     if len(counts) > 1:
         message = f"srun gave the nodes unequal numbers of tasks: {layout}."
-        raise InputError("bad-cluster", message, "Give srun --nodes and --ntasks-per-node, one task a device.")
+        raise InputError(
+            "bad-cluster", message, "Pass --nodes and --ntasks-per-node to srun, with one task per device."
+        )
     (per_node,) = counts
     rank = {
         "RANK": node * per_node + local,  # SLURM_PROCID would scatter a node's ranks under a cyclic distribution
@@ -55,5 +57,5 @@ def slurm_rank(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def _first_host(hosts: str) -> str:
-    """Of a list such as `gpu[03-04,07],big1`."""
+    """The first host of a list such as `gpu[03-04,07],big1`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hosts).split(",")[0]

@@ -1,1 +1,1 @@
-"""One adapter a model family, and the loaded policy."""
+"""The model families, and the loaded policy."""

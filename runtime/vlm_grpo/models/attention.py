@@ -1,11 +1,14 @@
-"""The attention function of the fast path. Each forward pass brings a plan that says who attends to whom."""
+"""The attention function for shared prompts.
+
+Each forward pass supplies a plan that says which tokens attend to which.
+"""
 
 from typing import Any, Protocol
 
 from torch import Tensor
 from transformers import AttentionInterface
 
-from vlm_grpo.models.adapter import Adapter
+from vlm_grpo.models.families.base import ModelFamily
 from vlm_grpo.models.masks import AttentionPattern
 
 # No mask function is registered under this name, so transformers builds no mask for it.
@@ -19,17 +22,17 @@ class AttentionPlan(Protocol):
         """From [batch, heads, tokens, width] to [batch, tokens, heads, width]."""
 
 
-def use_planned_attention(model: Any, adapter: Adapter) -> None:
-    """Switch the language model over. The vision tower keeps its kernel."""
+def use_planned_attention(model: Any, family: ModelFamily) -> None:
+    """Switch the language model to planned attention. The vision tower keeps its own kernel."""
     AttentionInterface.register(NAME, _planned_attention)
     has_text_config = "text_config" in model.config.sub_configs
     model.set_attn_implementation({"text_config": NAME} if has_text_config else NAME)
     if model.config.get_text_config()._attn_implementation != NAME:
-        raise RuntimeError(f"{type(model).__name__} did not take the shared-prompt attention function.")
+        raise RuntimeError(f"{type(model).__name__} did not accept the shared-prompt attention function.")
     for module in model.modules():
         if hasattr(module, "layer_idx"):
             module.vlm_grpo_image_attention = {
-                sliding: adapter.image_attention(sliding) for sliding in (False, True)
+                sliding: family.image_attention(sliding) for sliding in (False, True)
             }
 
 
@@ -45,10 +48,10 @@ def _planned_attention(
     sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    unplanned = [name for name in ("softcap", "s_aux") if options.get(name) is not None]
-    if unplanned or attention_mask is not None:
+    unsupported = [name for name in ("softcap", "s_aux") if options.get(name) is not None]
+    if unsupported or attention_mask is not None:
         raise RuntimeError(
-            f"Shared-prompt attention cannot apply {unplanned or 'a mask'}; pass --share_prompt false."
+            f"Shared-prompt attention cannot apply {unsupported or 'a mask'}; pass --share_prompt false."
         )
     pattern = AttentionPattern(sliding_window, module.vlm_grpo_image_attention[sliding_window is not None])
     return attention_plan.attend(module.layer_idx, query, key, value, scaling, pattern), None

@@ -1,30 +1,30 @@
 """Rendering messages with a model's own chat template.
 
-Published templates disagree on the form of a message's content, even between the roles of one template. GLM prints
-a system message's content as it is, so it needs a string. SmolVLM loops over the content, so it needs a list of
-parts. Each role's form is found by trying the template.
+Published templates expect a message's content in different forms, and the form can differ between the roles of one
+template. GLM prints a system message's content unchanged, so it needs a string. SmolVLM loops over the content, so
+it needs a list of parts. The renderer finds each role's form by trying the template.
 """
 
 from typing import Any, Literal
 
 from jinja2 import TemplateError
 
-from vlm_grpo.config.schema import Settings
+from vlm_grpo.config.components import EncoderConfig
+from vlm_grpo.core.findings import describe
 from vlm_grpo.data.example import Example
-from vlm_grpo.findings import describe
 
-# "dropped": the template shows this role's text in neither form.
+# "dropped": the template leaves out this role's text in both forms.
 Form = Literal["parts", "string", "dropped"]
 
 _MARK = "zqTEXTqz"
 _PRINTED_PART = "{'type': '"  # how Python prints a part of a message
-_FIX = "Use another role, or give a template that shows it with --chat_template."
+_FIX = "Use another role, or set --chat_template to a template that renders this role."
 
 
 class ChatRenderer:
-    def __init__(self, processor: Any, settings: Settings, takes_media: bool) -> None:
-        self._processor, self._options = processor, dict(settings.chat_template_kwargs)
-        if settings.chat_template:  # SmolVLM2's processor would otherwise use a built-in template for videos
+    def __init__(self, processor: Any, config: EncoderConfig, takes_media: bool) -> None:
+        self._processor, self._options = processor, dict(config.chat_template_kwargs)
+        if config.chat_template:  # SmolVLM2's processor would otherwise use a built-in template for videos
             self._options["chat_template"] = processor.chat_template
         self._candidates: tuple[Form, ...] = ("parts", "string") if takes_media else ("string",)
         self._forms: dict[str, Form] = {}
@@ -43,7 +43,9 @@ class ChatRenderer:
             text = self._apply(chat, open_reply, **({"tools": example.tools} if example.tools else {}))
         except (TemplateError, TypeError) as error:
             problem = f"The model's chat template rejects this row ({describe(error)})."
-            raise example.origin.error("bad-row", problem, "Use the roles and order that it expects.") from error
+            raise example.origin.error(
+                "bad-row", problem, "Use the roles that the template expects, in the order that it expects."
+            ) from error
         quoted = sum(message.text.count(_PRINTED_PART) for message in example.messages)
         if text.count(_PRINTED_PART) > quoted + str(example.tools).count(_PRINTED_PART):
             problem = "The model's chat template prints a message of this row as a Python list."
@@ -65,11 +67,12 @@ class ChatRenderer:
                 continue
             if _MARK in text and f"'{_MARK}'" not in text:
                 return form
-        # A template may reject the trial and still take the real conversation, whose error is then reported.
+        # A template may reject the trial and still accept the real conversation. If it rejects the real
+        # conversation too, that error is reported.
         return self._candidates[0] if rejected else "dropped"
 
     def _trial_chat(self, role: str, form: Form) -> list[dict[str, Any]]:
-        """The shortest conversation in which the role is usual."""
+        """The shortest conversation that has this role in its usual position."""
         usual = {"user": ["user"], "assistant": ["user", "assistant", "user"]}
         opening = [role, "user"] if role in ("system", "developer") else ["user", "assistant", role]
         chat = []

@@ -1,4 +1,4 @@
-"""The policy's distribution over the next token. Sampler, learner and reference all take it from here."""
+"""The policy's distribution over the next token. The sampler, the learner and the reference all use it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +15,11 @@ class TokenDistribution:
     min_length: int = 0
 
     def logprobs(self, logits: Tensor, reply_positions: Tensor) -> Tensor:
-        """fp32 log-probabilities, from logits [tokens, vocabulary] and each token's place in its reply."""
+        """fp32 log-probabilities, from logits [tokens, vocabulary] and each token's position in its reply."""
         scaled = logits.to(torch.float32, copy=True)
         if self.temperature != 1:
             scaled.div_(self.temperature)
-        # Column by column: a list of indices would be copied from the host, which a CUDA graph cannot hold.
+        # Fill one column at a time. A list of indices would be copied from the host, which a CUDA graph forbids.
         for token in self.placeholder_ids:
             scaled[:, token].fill_(-torch.inf)
         for token in self.end_ids if self.min_length else ():
@@ -27,18 +27,18 @@ class TokenDistribution:
         return scaled.log_softmax(dim=-1)
 
     def logprobs_of(self, tokens: Tensor, logits: Tensor, reply_positions: Tensor) -> Tensor:
-        """One token's for each row, with a gradient."""
+        """The log-probability of one given token per row. The result is differentiable."""
         return _ChosenLogprobs.apply(logits, tokens[:, None], reply_positions, self)
 
 
 class _ChosenLogprobs(torch.autograd.Function):
-    """The log-probs turn into the gradient in place. Autograd would make six tensors of their size on the way."""
+    """Overwrites the saved log-probs with the gradient. Plain autograd would allocate six tensors of that size."""
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, tokens: Tensor, places: Tensor, distribution: TokenDistribution
+        ctx: Any, logits: Tensor, tokens: Tensor, reply_positions: Tensor, distribution: TokenDistribution
     ) -> Tensor:
-        logprobs = distribution.logprobs(logits, places)
+        logprobs = distribution.logprobs(logits, reply_positions)
         ctx.save_for_backward(logprobs, tokens)
         ctx.temperature, ctx.dtype = distribution.temperature, logits.dtype
         return logprobs.gather(1, tokens)[:, 0]

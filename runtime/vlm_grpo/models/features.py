@@ -1,21 +1,20 @@
-"""Each distinct image, encoded once for each set of weights."""
+"""Caches vision features, so that each distinct image is encoded once per version of the weights."""
 
 from collections import OrderedDict
-from typing import Any
 
 import torch
 
-from vlm_grpo.models.adapter import Adapter, Features
 from vlm_grpo.models.encoding import EncodedMedia
+from vlm_grpo.models.families.base import Features
+from vlm_grpo.models.runner import ModelRunner
 
 
 class FeatureStore:
     """Keeps the current batch's features on the device, and up to `cache_bytes` of earlier ones on the host."""
 
-    def __init__(self, model: Any, adapter: Adapter, cache_bytes: int) -> None:
-        self._model = model
-        self._adapter = adapter
-        self._cache_bytes = cache_bytes
+    def __init__(self, runner: ModelRunner, cache_bytes: int) -> None:
+        self._runner = runner
+        self.cache_bytes = cache_bytes
         self._current: dict[str, Features] = {}
         self._earlier: OrderedDict[str, Features] = OrderedDict()
         self.cached_bytes = 0
@@ -24,22 +23,22 @@ class FeatureStore:
         if media.key in self._earlier:
             features = self._earlier.pop(media.key)
             self.cached_bytes -= _size(features)
-            self._current[media.key] = tuple(tensor.to(self._model.device) for tensor in features)
+            self._current[media.key] = tuple(tensor.to(self._runner.model.device) for tensor in features)
         if media.key not in self._current:
             with torch.no_grad():
                 self._current[media.key] = self.encode(media)
         return self._current[media.key]
 
     def encode(self, media: EncodedMedia) -> Features:
-        inputs = {name: tensor.to(self._model.device) for name, tensor in media.inputs.items()}
-        return self._adapter.encode_media(self._model, media.kind, inputs)
+        inputs = {name: tensor.to(self._runner.model.device) for name, tensor in media.inputs.items()}
+        return self._runner.encode_media(media.kind, inputs)
 
     def end_batch(self) -> None:
-        for key, features in self._current.items() if self._cache_bytes else ():
+        for key, features in self._current.items() if self.cache_bytes else ():
             self._earlier[key] = tuple(tensor.cpu() for tensor in features)
             self.cached_bytes += _size(features)
         self._current.clear()
-        while self.cached_bytes > self._cache_bytes:
+        while self.cached_bytes > self.cache_bytes:
             self.cached_bytes -= _size(self._earlier.popitem(last=False)[1])
 
     def weights_changed(self) -> None:

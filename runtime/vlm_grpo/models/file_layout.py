@@ -1,4 +1,7 @@
-"""A model's tensors as its published files have them. Saved models, exports and vLLM all take that layout."""
+"""Converts a model's tensors to the layout of its published files.
+
+Saved models, exports and vLLM all use that layout.
+"""
 
 import json
 import re
@@ -17,32 +20,32 @@ from transformers.core_model_loading import (
 )
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from vlm_grpo.models.adapter import Adapter
+from vlm_grpo.models.families.base import ModelFamily
 
 
 def in_file_layout(
-    model: Any, adapter: Adapter, tensors: Mapping[str, Tensor], for_vllm: bool = False
+    model: Any, family: ModelFamily, tensors: Mapping[str, Tensor], for_vllm: bool = False
 ) -> dict[str, Tensor]:
-    """From the names and shapes that the tensors have in memory."""
-    kept = {name: tensor for name, tensor in tensors.items() if name.endswith(adapter.unconverted_in_files)}
+    """Converts tensors from their names and shapes in memory to their names and shapes in the files."""
+    kept = {name: tensor for name, tensor in tensors.items() if name.endswith(family.unconverted_in_files)}
     converted = kept | revert_weight_conversion(
         model, {name: tensors[name] for name in tensors if name not in kept}
     )
     shapes = {tensor.shape for tensor in tensors.values()}
     for name, tensor in converted.items():
-        # transformers swaps these axes as it loads, but not back as it saves. It tells the two layouts apart by
-        # their shapes, so a square matrix must stay as it is in a file. vLLM always swaps.
-        is_due = name.endswith(adapter.transposed_in_files) and tensor.shape in shapes
-        if is_due and (for_vllm or tensor.shape[-1] != tensor.shape[-2]):
+        # transformers swaps these axes when it loads, but does not swap them back when it saves. It detects the
+        # layout from the shape, so a square matrix must be saved without the swap. vLLM always swaps.
+        needs_swap = name.endswith(family.transposed_in_files) and tensor.shape in shapes
+        if needs_swap and (for_vllm or tensor.shape[-1] != tensor.shape[-2]):
             converted[name] = tensor.mT
-    if prefix := adapter.tower_prefix_in_files:
+    if prefix := family.tower_prefix_in_files:
         without_prefix = re.compile(rf"(?<=\bvision_tower\.)(?!{prefix}\.)")
         return {without_prefix.sub(f"{prefix}.", name): tensor for name, tensor in converted.items()}
     return converted
 
 
 class NameReader:
-    """From a tensor's name in a file to the name of the model's weight, as from_pretrained finds it."""
+    """Maps a tensor's name in a file to the name of the model's weight, as from_pretrained does."""
 
     def __init__(self, model: Any) -> None:
         self._state, self._prefix = model.state_dict(), model.base_model_prefix
@@ -51,7 +54,7 @@ class NameReader:
         self._converters = [one for one in self.conversions if isinstance(one, WeightConverter)]
 
     def renamed(self, stored: str) -> str:
-        """One tensor of a stack, such as one expert's, keeps a name of its own."""
+        """A tensor that is stacked with others on loading, such as one expert's weight, keeps its own name."""
         if stored in self._state:
             return stored
         return rename_source_key(stored, self._renamings, [], self._prefix, self._state)[0]
@@ -62,14 +65,14 @@ class NameReader:
 
 
 def safetensors_files(name: str, hub_kwargs: Mapping[str, Any]) -> list[str]:
-    """The weight files of a folder or a Hub model. There are none where the weights are pickled."""
+    """The safetensors files of a folder or a Hub model. The list is empty if the weights are pickled."""
     options = {key: value for key, value in hub_kwargs.items() if key != "trust_remote_code"}
 
     def optional(file: str) -> str | None:
         return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **options)
 
-    if whole := optional(SAFE_WEIGHTS_NAME):
-        return [whole]
+    if single_file := optional(SAFE_WEIGHTS_NAME):
+        return [single_file]
     if not (index := optional(SAFE_WEIGHTS_INDEX_NAME)):
         return []
     parts = json.loads(Path(index).read_text(encoding="utf-8"))["weight_map"].values()
@@ -77,7 +80,7 @@ def safetensors_files(name: str, hub_kwargs: Mapping[str, Any]) -> list[str]:
 
 
 def unused_tensors(model: Any, files: Iterable[str]) -> dict[str, Tensor]:
-    """Those that transformers does not load, such as Qwen3.5's layers for multi-token prediction."""
+    """The tensors that transformers does not load, such as Qwen3.5's layers for multi-token prediction."""
     names = NameReader(model)
     unused: dict[str, Tensor] = {}
     for path in files:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class Fp32Head(nn.Linear):
-    """Its weight stays the model's own, tied or not."""
+    """Uses the model's own weight, whether or not that weight is tied to the embeddings."""
 
     def __init__(self, head: Any) -> None:
         super().__init__(head.in_features, head.out_features, bias=False, device="meta")
@@ -17,7 +17,7 @@ class Fp32Head(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_grad_enabled():
             self._copy, weight = None, self.weight.float()
-        else:  # decoding would otherwise convert it for every token
+        else:  # cache the fp32 weight, or decoding would convert it for every token
             if self._copy is None or self._copy[0] != self.weight._version:
                 self._copy = (self.weight._version, self.weight.float())
             weight = self._copy[1]
@@ -25,7 +25,10 @@ class Fp32Head(nn.Linear):
 
 
 def forget_converted_heads(model: nn.Module) -> None:
-    """For engines, which change a weight's values without changing its version."""
+    """Drops the cached fp32 weights.
+
+    Sharded engines need this, because they change a weight's values without changing its `_version`.
+    """
     for module in model.modules():
         if isinstance(module, Fp32Head):
             module._copy = None

@@ -10,30 +10,31 @@ from torch import Tensor
 from transformers import InternVLForConditionalGeneration
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from vlm_grpo.config.schema import Settings
-from vlm_grpo.findings import InputError
-from vlm_grpo.models import original_internvl
-from vlm_grpo.models.adapter import Adapter
+from vlm_grpo.config.components import PolicyConfig
+from vlm_grpo.core.findings import InputError
 from vlm_grpo.models.attention import use_planned_attention
 from vlm_grpo.models.device import Placement
 from vlm_grpo.models.distribution import TokenDistribution
 from vlm_grpo.models.encoding import Encoder
+from vlm_grpo.models.families import original_internvl
+from vlm_grpo.models.families.base import ModelFamily
 from vlm_grpo.models.features import FeatureStore
 from vlm_grpo.models.file_layout import safetensors_files, unused_tensors
 from vlm_grpo.models.fp32_head import Fp32Head
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.routing import Routing, routers_of
+from vlm_grpo.models.runner import ModelRunner
 from vlm_grpo.models.source import ModelSource, reading_model
+from vlm_grpo.models.varlen import has_windowed_attention, use_windowed_attention
 from vlm_grpo.models.weights_sample import sample_of
-from vlm_grpo.models.windows import has_windowed_attention, use_windowed_attention
 
 
-def load_weights(settings: Settings, source: ModelSource, placement: Placement, as_stored: bool = False) -> Any:
+def load_weights(config: PolicyConfig, source: ModelSource, placement: Placement, as_stored: bool = False) -> Any:
     """The model on the host, in evaluation mode: dropout stays off throughout training."""
-    # Left to itself, transformers fetches compiled kernels from the Hub, and picks those for inference.
+    # By default, transformers fetches compiled kernels from the Hub, and picks their inference versions.
     kwargs = {
         "use_kernels": False,
-        **settings.model_init_kwargs,
+        **config.model_init_kwargs,
         **source.hub_kwargs,
         "dtype": "auto" if as_stored else placement.dtype,
     }
@@ -42,89 +43,101 @@ def load_weights(settings: Settings, source: ModelSource, placement: Placement, 
     with reading_model(source.weights):
         model, loading = _from_pretrained(source, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs)
         if absent := sorted({*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}):
-            message = f"{len(absent)} weights are missing or misshapen and would be random, such as {absent[0]}."
+            message = (
+                f"{len(absent)} weights are missing or have the wrong shape, such as {absent[0]}. "
+                "They would be initialised randomly."
+            )
             raise InputError("weights-missing", message, "Download or export the model again.", source.weights)
         for lora in source.loras:
             from vlm_grpo.models.lora import merge_lora
 
             model = merge_lora(model, lora)
     _record_tying(model)
-    source.adapter.prepare_model(model)
-    if settings.fp32_lm_head:
+    source.family.prepare_model(model)
+    if config.fp32_lm_head:
         model.set_output_embeddings(Fp32Head(model.get_output_embeddings()))
     return model.eval()
 
 
 def load_unused_tensors(model: Any, source: ModelSource) -> dict[str, Tensor]:
-    """What the model's files hold besides its weights. Call it before LoRA renames any layer."""
+    """The tensors in the model's files that transformers does not load.
+
+    Call this before LoRA renames any layer.
+    """
     if source.is_original_internvl:
         return {}
     with reading_model(source.weights):
         return unused_tensors(model, safetensors_files(source.weights, source.hub_kwargs))
 
 
-def load_for_sharding(settings: Settings, source: ModelSource, placement: Placement) -> Any:
-    """In the precision of its files, where that loses nothing: the engine widens it as it cuts it up."""
+def load_for_sharding(config: PolicyConfig, source: ModelSource, placement: Placement) -> Any:
+    """Loads the model in the dtype of its files, if that loses no precision.
+
+    The engine upcasts each weight when it shards the weight.
+    """
     if placement.dtype == torch.float32 and not source.loras:
-        model = load_weights(settings, source, placement, as_stored=True)
+        model = load_weights(config, source, placement, as_stored=True)
         if all(buffer.dtype == torch.float32 for buffer in model.buffers() if buffer.is_floating_point()):
             return model
         del model
-    return load_weights(settings, source, placement)
+    return load_weights(config, source, placement)
 
 
 def fingerprint(model: Any) -> str:
-    """Tells starting models apart, whatever their path and precision, from a sample of every weight."""
+    """Identifies a starting model by a sample of every weight, independently of its path and precision."""
     digest = hashlib.sha256()
     for weight in model.parameters():
         digest.update(sample_of(weight).bfloat16().float().cpu().numpy().tobytes())
     return digest.hexdigest()
 
 
-def make_policy(settings: Settings, model: Any, encoder: Encoder, placement: Placement) -> Policy:
-    adapter = encoder.adapter
-    frozen_parts = settings.frozen_parts
-    _require_parts(model, adapter, frozen_parts)
+def make_policy(config: PolicyConfig, model: Any, encoder: Encoder, placement: Placement) -> Policy:
+    family = encoder.family
+    frozen_parts = config.frozen_parts
+    _require_parts(model, family, frozen_parts)
     lora = None
-    if settings.use_peft:
+    if config.use_peft:
         from vlm_grpo.models.lora import add_lora
 
-        torch.manual_seed(settings.seed)
-        lora = add_lora(model, adapter, settings)
+        torch.manual_seed(config.seed)
+        lora = add_lora(model, family, config.lora)
     else:
         for name, weight in model.named_parameters():
-            weight.requires_grad_(adapter.part_of(name) not in frozen_parts)
+            weight.requires_grad_(family.part_of(name) not in frozen_parts)
     model.to(placement.device).eval()
-    if settings.gradient_checkpointing:
+    if config.gradient_checkpointing:
         _checkpoint_activations(model)
-    shares_prompt = settings.share_prompt and adapter.prompt_sharing_obstacle is None
+    shares_prompt = config.share_prompt and family.prompt_sharing_obstacle is None
     if shares_prompt:
-        use_planned_attention(model, adapter)
+        use_planned_attention(model, family)
         _freeze_dynamic_rope(model)
-    # A kernel that the settings name, and that works, is left alone.
-    has_own_kernel = settings.attn_implementation and settings.attn_implementation == placement.attention
-    if placement.varlen and adapter.has_windows and not has_own_kernel:
+    # If attn_implementation is set and that kernel works, keep it.
+    has_own_kernel = config.attn_implementation and config.attn_implementation == placement.attention
+    if placement.varlen and family.has_windows and not has_own_kernel:
         use_windowed_attention(model, placement.varlen)
     distribution = TokenDistribution(
-        settings.temperature,
-        tuple(sorted(adapter.placeholder_ids())),
+        config.temperature,
+        tuple(sorted(family.placeholder_ids())),
         encoder.end_ids,
-        settings.min_completion_length,
+        config.min_completion_length,
     )
-    features = FeatureStore(model, adapter, settings.vision_cache_mb << 20)
-    shares_media = settings.share_prompt and adapter.shares_media
-    if settings.routing_replay and not routers_of(model):
-        message = f"routing_replay has no router that it knows in this {model.config.model_type} model."
+    runner = ModelRunner(model, family)
+    features = FeatureStore(runner, config.vision_cache_mb << 20)
+    shares_media = config.share_prompt and family.shares_media
+    if config.routing_replay and not routers_of(model):
+        message = f"routing_replay finds no supported MoE router in this {model.config.model_type} model."
         raise InputError(
-            "setting-unsupported", message, "Remove it. It is for Qwen3's, Qwen3-VL's and Qwen3.5's MoEs."
+            "setting-unsupported",
+            message,
+            "Remove --routing_replay. It supports the MoE models of Qwen3, Qwen3-VL and Qwen3.5.",
         )
-    routing = Routing(model) if settings.routing_replay else None
+    routing = Routing(model) if config.routing_replay else None
     return Policy(
-        model, adapter, distribution, features, shares_prompt, shares_media, lora, routing, varlen=placement.varlen
+        runner, distribution, features, shares_prompt, shares_media, lora, routing, varlen=placement.varlen
     )
 
 
-def make_reference(settings: Settings, policy: Policy, start: Any | None) -> Policy:
+def make_reference(policy: Policy, start: Any | None) -> Policy:
     """The policy as it was at the start. `start` is a second copy of those weights, which LoRA does not need."""
     if start is None:
         reference = replace(policy, routing=None, active=policy.lora.disable_adapter)
@@ -134,22 +147,22 @@ def make_reference(settings: Settings, policy: Policy, start: Any | None) -> Pol
             own.data = own.data.to(policy.device) if trained.requires_grad else trained.data
         start.to(policy.device)
         if policy.shares_prompt:
-            use_planned_attention(start, policy.adapter)
+            use_planned_attention(start, policy.family)
         if policy.varlen and has_windowed_attention(policy.model):
             use_windowed_attention(start, policy.varlen)
-        reference = replace(policy, routing=None, model=start)
+        reference = replace(policy, routing=None, runner=ModelRunner(start, policy.family))
     if policy.trains_vision:
-        reference.features = FeatureStore(reference.model, policy.adapter, settings.vision_cache_mb << 20)
+        reference.features = FeatureStore(reference.runner, policy.features.cache_bytes)
     return reference
 
 
 def _from_pretrained(source: ModelSource, **options: Any) -> Any:
     if not source.is_config_repaired:
-        return source.adapter.auto_class.from_pretrained(source.weights, **options)
-    config = source.adapter.config  # it has the overrides already
+        return source.family.auto_class.from_pretrained(source.weights, **options)
+    config = source.family.config  # this config already includes the overrides
     options = {key: value for key, value in options.items() if key == "dtype" or not hasattr(config, key)}
     if not source.is_original_internvl:
-        return source.adapter.auto_class.from_pretrained(source.weights, config=config, **options)
+        return source.family.auto_class.from_pretrained(source.weights, config=config, **options)
     if not (files := safetensors_files(source.weights, source.hub_kwargs)):
         raise OSError("it has no safetensors files; `vlm-grpo checkpoint export` converts other formats")
     tensors = original_internvl.converted_tensors({k: v for file in files for k, v in load_file(file).items()})
@@ -161,28 +174,32 @@ def _from_pretrained(source: ModelSource, **options: Any) -> Any:
 
 
 def _record_tying(model: Any) -> None:
-    """Makes the config say whether the head is the embeddings. Without weight files, vLLM has only the config.
+    """Records in the config whether the head is tied to the embeddings.
 
-    InternVL's config defaults to tied, and its published weights have a head of their own.
+    When vLLM starts without weight files, it has only the config. InternVL's config defaults to tied weights, but
+    its published weights have a separate head.
     """
     head = model.get_output_embeddings()
     is_tied = head is not None and head.weight is model.get_input_embeddings().weight
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
 
 
-def _require_parts(model: Any, adapter: Adapter, frozen_parts: set[str]) -> None:
-    present = {adapter.part_of(name) for name, _ in model.named_parameters()}
+def _require_parts(model: Any, family: ModelFamily, frozen_parts: set[str]) -> None:
+    present = {family.part_of(name) for name, _ in model.named_parameters()}
     if not present - frozen_parts:
         raise InputError("settings-conflict", "Every part of the model is frozen.", "Remove one freeze_* setting.")
-    if adapter.media_kinds and adapter.has_tower and "tower" in frozen_parts - present:
-        message = "The vision tower of this model cannot be told from the rest, so it cannot be frozen."
-        raise InputError("setting-unsupported", message, "Name its modules in a --model_adapter file.")
+    if family.media_kinds and family.has_tower and "tower" in frozen_parts - present:
+        message = "The vision tower of this model cannot be identified, so it cannot be frozen."
+        raise InputError(
+            "setting-unsupported", message, "List the tower's modules in `tower`, in a --model_adapter file."
+        )
 
 
 def _freeze_dynamic_rope(model: Any) -> None:
-    """InternVL3's reads the positions on the host at every pass, which a replayed step cannot.
+    """Replaces dynamic RoPE, which InternVL3 uses, with the default RoPE.
 
-    It only acts beyond max_position_embeddings, where the encoder lets no sequence go.
+    Dynamic RoPE reads the positions on the host in every pass, which a replayed step cannot do. It has an effect
+    only beyond max_position_embeddings, and the encoder allows no sequence that long.
     """
     for module in model.modules():
         if getattr(module, "rope_type", None) == "dynamic":
@@ -195,7 +212,8 @@ def _checkpoint_activations(model: Any) -> None:
     model.disable_input_require_grads()
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):
-            # A layer checkpoints only in training mode. Its children, where dropout lives, stay out of it.
+            # A layer checkpoints only in training mode. Its children, which apply dropout, stay in evaluation
+            # mode.
             module.training = True
             if isinstance(getattr(module, "dropout", None), float):
                 module.dropout = 0.0

@@ -1,8 +1,8 @@
-"""What can be told about a model from its name alone. No torch."""
+"""Checks on a model's name or path that do not load the model. This module must not import torch."""
 
 from pathlib import Path
 
-from vlm_grpo.findings import InputError
+from vlm_grpo.core.findings import InputError
 
 
 def is_adapter_folder(name: str) -> bool:
@@ -11,7 +11,7 @@ def is_adapter_folder(name: str) -> bool:
 
 
 def require_model_folder(name: str, fix: str = "Correct the path.") -> None:
-    """Refuse a name that can only be a path, and is not a folder."""
+    """Raises if the name is not a folder and cannot be a Hub name either."""
     path = Path(name).expanduser()
     could_be_on_hub = len(path.parts) <= 2 and not name.startswith((".", "/", "~"))
     if not path.is_dir() and not could_be_on_hub:

@@ -1,7 +1,8 @@
-"""Several prompts and their completions in one row, each prompt once.
+"""Packs several prompts and their completions into one row, with each prompt only once.
 
-The row is [prompt A, A's completions, prompt B, B's completions, ...]. A completion's positions restart after
-its prompt, and it attends to that prompt and to itself. Its last token predicts nothing, so it is left out.
+The row is [prompt A, A's completions, prompt B, B's completions, ...]. Each completion's positions start at the
+end of its prompt. A completion attends to its prompt and to itself. The last token of a completion predicts
+nothing, so that token is left out.
 """
 
 from collections.abc import Collection, Sequence
@@ -11,8 +12,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from vlm_grpo.models.causal import attend_causally
-from vlm_grpo.models.masks import CAUSAL, AttentionPattern, attend_masked, is_among
+from vlm_grpo.models.masks import CAUSAL, AttentionPattern, attend_causally, attend_masked, is_among
 from vlm_grpo.models.varlen import Kernel, Spans, attend_shared_prompts, shared_prompt_spans, suits_width
 
 
@@ -21,26 +21,26 @@ class Segment:
     prompt_ids: Tensor
     prompt_positions: Tensor
     completions: Sequence[Sequence[int]] = ()
-    # Where completions hold images: each one's positions, counted from the end of the prompt.
+    # If the completions contain images: the positions of each completion, counted from the end of the prompt.
     completion_positions: Sequence[Tensor] = ()
 
     @property
     def tail_lengths(self) -> list[int]:
-        """Of the completions that have tokens in the row."""
+        """The number of tokens that each completion has in the row. Completions with none are omitted."""
         return [len(tokens) - 1 for tokens in self.completions if len(tokens) > 1]
 
 
 @dataclass(frozen=True)
 class _Layout:
     prompt_length: int
-    tail_length: int  # all the completions' tokens in the row
-    # [completions, longest]: each completion's tokens in the tail, padded on the right with its last one.
+    tail_length: int  # the total number of the completions' tokens in the row
+    # [completions, longest]: each completion's indices in the tail, right-padded with its last index.
     padded: Tensor
-    # [tail_length]: the way back from the flattened padded form.
+    # [tail_length]: the indices of the real tokens in the flattened padded form.
     unpadded: Tensor
 
 
-# Of one segment's prompt, and of its padded completions.
+# The masks of one segment's prompt and of its padded completions.
 _Masks = tuple[Tensor | None, Tensor | None]
 
 
@@ -70,7 +70,7 @@ class PackedRow:
         self.is_image = is_among(torch.cat(ids), placeholder_ids)  # on the host
         self.input_ids = torch.cat(ids)[None].to(device)
         self.position_ids = torch.cat(positions, dim=-1).unsqueeze(-2).to(device)
-        # For every completion token, in order, the place in the row whose logits predict it.
+        # For every completion token, in order, the index in the row whose logits predict it.
         self.predictors = torch.tensor(predictors, dtype=torch.long, device=device)
         self.prompt_ends = prompt_ends
         self._segments, self._device, self._kernel = segments, device, kernel
@@ -99,7 +99,8 @@ class PackedRow:
         if is_causal and self._kernel and suits_width(query.shape[-1]) and value.shape[-1] == query.shape[-1]:
             return attend_shared_prompts(self._kernel, *self._sequences, query, key, value, scale)
         masks = [(None, None)] * len(self._layouts) if is_causal else self._masks_of(pattern)
-        # One split has one backward node; a slice for each segment would each fill a tensor of the row's size.
+        # A split has a single backward node. With one slice per segment, the backward pass of each slice would
+        # allocate a tensor as large as the row.
         pieces = list(zip(*(tensor.split(self._sizes, dim=2) for tensor in (query, key, value)), strict=True))
         outputs = []
         for layout, (prompt_mask, tail_mask), prompt, tail in zip(

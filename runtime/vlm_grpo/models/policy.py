@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from vlm_grpo.models.adapter import Adapter, Features
 from vlm_grpo.models.attention import AttentionPlan
 from vlm_grpo.models.distribution import TokenDistribution
-from vlm_grpo.models.encoding import EncodedMedia, Prompt, Stretch
+from vlm_grpo.models.encoding import EncodedMedia, EpisodePart, Prompt
+from vlm_grpo.models.families.base import Features, ModelFamily
 from vlm_grpo.models.features import FeatureStore
-from vlm_grpo.models.joining import joined_inputs
 from vlm_grpo.models.packing import PackedRow, Segment
 from vlm_grpo.models.routing import Routing
+from vlm_grpo.models.runner import ModelRunner
 from vlm_grpo.models.varlen import Kernel
 
 FeatureSource = Callable[[EncodedMedia], Features]
@@ -23,68 +24,78 @@ FeatureSource = Callable[[EncodedMedia], Features]
 
 @dataclass
 class Policy:
-    model: Any
-    adapter: Adapter
+    runner: ModelRunner
     distribution: TokenDistribution
     features: FeatureStore
     shares_prompt: bool
     shares_media: bool
     lora: Any = None  # peft's wrapper; its layers live inside `model`
     routing: Routing | None = None
-    # Entered around every use. A LoRA reference is the policy's own model with the adapter switched off.
+    # A context to enter for every use. A LoRA reference is the policy's own model with the adapter disabled.
     active: Callable[[], AbstractContextManager[Any]] = nullcontext
     varlen: Kernel | None = None
+
+    @property
+    def model(self) -> Any:
+        return self.runner.model
+
+    @property
+    def family(self) -> ModelFamily:
+        return self.runner.family
 
     @property
     def device(self) -> torch.device:
         return self.model.device
 
     @property
-    def head(self) -> nn.Module:
-        return self.adapter.head(self.model)
+    def head(self) -> Callable[[Tensor], Tensor]:
+        return self.runner.head
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
     @property
     def trains_vision(self) -> bool:
-        return any(self.adapter.part_of(name) != "language" for name in self.trainable())
+        return any(self.family.part_of(name) != "language" for name in self.trainable())
 
     def segment(self, prompt: Prompt, completions: Sequence[Sequence[int]] = ()) -> Segment:
-        return Segment(prompt.token_ids, self.adapter.positions(self.model, prompt.inputs), completions)
+        return Segment(prompt.token_ids, self.family.positions(self.model, prompt.inputs), completions)
 
     def pack(self, segments: Sequence[Segment]) -> PackedRow:
         return PackedRow(segments, self.device, self.varlen, self.distribution.placeholder_ids)
 
-    def positions(self, stretches: Sequence[Stretch], axes: Sequence[int]) -> Tensor:
-        """From 0. Each stretch goes on from the largest position before it, as text does after an image."""
-        parts, first = [], 0
-        for stretch in stretches:
-            if isinstance(stretch, Prompt):
-                own = self.adapter.positions(self.model, stretch.inputs)
+    def positions(self, parts: Sequence[EpisodePart], axes: Sequence[int]) -> Tensor:
+        """The positions of consecutive parts of an episode, starting at 0.
+
+        Each part continues from the largest earlier position, as text does after an image.
+        """
+        positions, first = [], 0
+        for part in parts:
+            if isinstance(part, Prompt):
+                own = self.family.positions(self.model, part.inputs)
             else:
-                own = torch.arange(len(stretch))
-            parts.append((first + own).expand(*axes, -1))
+                own = torch.arange(len(part))
+            positions.append((first + own).expand(*axes, -1))
             first += int(own.max()) + 1
-        return torch.cat(parts, dim=-1)
+        return torch.cat(positions, dim=-1)
 
     def run_packed(
         self, row: PackedRow, prompts: Sequence[Prompt], features: FeatureSource, plan: AttentionPlan | None = None
     ) -> Tensor:
-        """The head's input at every place of the row."""
+        """The head's input at every position of the row."""
         inputs = {"input_ids": row.input_ids, "position_ids": row.position_ids, "attention_plan": plan or row}
         inputs |= self._encoder_outputs([media for prompt in prompts for media in prompt.media], features)
-        return self.adapter.head_inputs(self.model, row.input_ids.shape[1], **inputs)[0]
+        return self.runner.head_inputs(row.input_ids.shape[1], **inputs)[0]
 
     def plain_inputs(self, prompt: Prompt, tails: Tensor, features: FeatureSource) -> dict[str, Any]:
-        """transformers' inputs for one row a tail: the whole prompt, then that tail."""
+        """transformers' inputs, with one row per tail: the complete prompt, then that tail."""
         count, added = tails.shape
         inputs: dict[str, Any] = {}
         for name, tensor in prompt.inputs.items():
             if self.shares_media and name.startswith("pixel_"):
                 continue
             if not isinstance(tensor, Tensor):
-                inputs[name] = tensor * count  # a list, with one entry an image or a row
+                inputs[name] = tensor * count  # a list, with one entry per image or per row
                 continue
             tensor = tensor.to(self.device).repeat(count, *[1] * (tensor.ndim - 1))
             if name == "input_ids":
@@ -97,7 +108,7 @@ class Policy:
         return inputs | (self._encoder_outputs(prompt.media * count, features) if self.shares_media else {})
 
     def episode_inputs(
-        self, rows: Sequence[Sequence[Stretch]], features: FeatureSource, pad_left: bool
+        self, rows: Sequence[Sequence[EpisodePart]], features: FeatureSource, pad_left: bool
     ) -> dict[str, Any]:
         """transformers' inputs for rows that each have images of their own."""
         joined = joined_inputs(rows, self.distribution.end_ids[0], pad_left, with_pixels=not self.shares_media)
@@ -110,5 +121,49 @@ class Policy:
         by_kind: dict[str, list[Features]] = {}
         for one in media:
             by_kind.setdefault(one.kind, []).append(tuple(tensor.to(dtype) for tensor in features(one)))
-        outputs = {kind: self.adapter.encoder_output(found) for kind, found in by_kind.items()}
+        outputs = {kind: self.family.encoder_output(found) for kind, found in by_kind.items()}
         return {"mm_encoder_outputs": outputs} if outputs else {}
+
+
+# The processor's outputs for the parts of several episodes, as one padded batch.
+
+
+def joined_inputs(
+    rows: Sequence[Sequence[EpisodePart]], pad_id: int, pad_left: bool, with_pixels: bool
+) -> dict[str, Any]:
+    pieces = [part for row in rows for part in row if isinstance(part, Prompt)]
+    inputs: dict[str, Any] = {}
+    for name in dict.fromkeys(["attention_mask", *(name for piece in pieces for name in piece.inputs)]):
+        if name in ("input_ids", "attention_mask") or name.endswith("token_type_ids"):
+            lines = [torch.cat([_by_token(part, name) for part in row]) for row in rows]
+            # Padding on the right comes after every real token, so it needs no mask.
+            value = {"input_ids": pad_id, "attention_mask": int(not pad_left)}.get(name, 0)
+            gaps = [max(map(len, lines)) - len(line) for line in lines]
+            sides = [(gap, 0) if pad_left else (0, gap) for gap in gaps]
+            inputs[name] = torch.stack([pad(*pair, value=value) for pair in zip(lines, sides, strict=True)])
+        elif with_pixels or not name.startswith("pixel_"):
+            inputs[name] = _by_image([piece.inputs[name] for piece in pieces if name in piece.inputs])
+    return inputs
+
+
+def _by_token(part: EpisodePart, name: str) -> Tensor:
+    if isinstance(part, Prompt) and name in part.inputs:
+        return part.inputs[name][0].long()
+    if name == "input_ids":
+        return torch.tensor(part)
+    return torch.full((len(part),), int(name == "attention_mask"))
+
+
+def _by_image(values: Sequence[Any]) -> Any:
+    """Concatenates per-image values.
+
+    Unequal numbers of tiles are padded with zeros, as processors do, and the model drops that padding.
+    """
+    if not isinstance(values[0], Tensor):
+        return [entry for value in values for entry in value]
+    shape = [max(sizes) for sizes in zip(*(value.shape[1:] for value in values), strict=True)]
+    padded = []
+    for value in values:
+        gaps = [full - own for full, own in zip(shape, value.shape[1:], strict=True)]
+        padded.append(pad(value, [side for gap in reversed(gaps) for side in (0, gap)]) if any(gaps) else value)
+    return torch.cat(padded)

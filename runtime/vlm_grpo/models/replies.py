@@ -3,35 +3,37 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vlm_grpo.findings import InputError
-from vlm_grpo.models.adapter import Adapter
+from vlm_grpo.core.findings import InputError
+from vlm_grpo.models.families.base import ModelFamily
 
 REPLY_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 
 
-def end_token_ids(adapter: Adapter, tokenizer: Any, generation_config: Any) -> tuple[int, ...]:
-    """Every token that any of the model's files calls an end."""
-    vocabulary, text_config = tokenizer.get_added_vocab(), adapter.config.get_text_config()
-    ids = {vocabulary[token] for token in adapter.turn_end_tokens if token in vocabulary}
-    for holder in (generation_config, adapter.config, text_config, tokenizer):
+def end_token_ids(family: ModelFamily, tokenizer: Any, generation_config: Any) -> tuple[int, ...]:
+    """Every token that any of the model's files declares as an end token."""
+    vocabulary, text_config = tokenizer.get_added_vocab(), family.config.get_text_config()
+    ids = {vocabulary[token] for token in family.turn_end_tokens if token in vocabulary}
+    for holder in (generation_config, family.config, text_config, tokenizer):
         declared = getattr(holder, "eos_token_id", None)
         ids.update([] if declared is None else [declared] if isinstance(declared, int) else declared)
     # A config's default can lie outside a model's real vocabulary.
     ids = {token for token in ids if 0 <= token < text_config.vocab_size}
     if not ids:
         fix = "Set eos_token_id in its generation_config.json."
-        raise InputError("model-unreadable", "The model names no end token.", fix, adapter.config.name_or_path)
+        raise InputError(
+            "model-unreadable", "The model's files declare no end token.", fix, family.config.name_or_path
+        )
     return tuple(sorted(ids))
 
 
 class ReplyDecoder:
     def __init__(
-        self, tokenizer: Any, adapter: Adapter, end_ids: Sequence[int], opening: str, skip_special_tokens: bool
+        self, tokenizer: Any, family: ModelFamily, end_ids: Sequence[int], opening: str, skip_special_tokens: bool
     ) -> None:
         """`opening` is what the chat template writes to start a reply."""
-        self._tokenizer, self._aliases, self._end_ids = tokenizer, adapter.reply_tag_aliases, frozenset(end_ids)
+        self._tokenizer, self._aliases, self._end_ids = tokenizer, family.reply_tag_aliases, frozenset(end_ids)
         added = tokenizer.added_tokens_decoder
-        shown = (*REPLY_TAGS, *self._aliases, *adapter.answer_markers)
+        shown = (*REPLY_TAGS, *self._aliases, *family.answer_markers)
         tags = {id_ for id_, token in added.items() if token.content in shown}
         special = {id_ for id_, token in added.items() if token.special} - tags
         self._hidden_ids = special if skip_special_tokens else set()
@@ -44,7 +46,7 @@ class ReplyDecoder:
         self._starts_mid_line = not self.prefill and not opening[-1:].isspace()
 
     def text(self, token_ids: Sequence[int]) -> str:
-        """From a reply's sampled tokens, its end token included. The template's prefill is put in front."""
+        """Decodes a reply's sampled tokens, which include its end token, and prepends the template's prefill."""
         if len(token_ids) and token_ids[-1] in self._dropped_end_ids:
             token_ids = token_ids[:-1]
         visible = [token for token in token_ids if token not in self._hidden_ids]
@@ -53,14 +55,14 @@ class ReplyDecoder:
         return self.prefill + (text.removeprefix(" ") if self._starts_mid_line else text)
 
     def tokens(self, text: str) -> list[int]:
-        """What the model would have to sample for its reply to read like this."""
+        """The tokens that the model would have to sample to produce this reply text."""
         if self.prefill and text.startswith("<think>"):
             text = text.partition("</think>")[2] if "</think>" in self.prefill else text.removeprefix("<think>")
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def stopped(self, token_ids: list[int]) -> list[int]:
-        """As far as a sampler would go: to the first end token."""
-        end = next((place for place, token in enumerate(token_ids) if token in self._end_ids), len(token_ids))
+        """The tokens up to and including the first end token, which is where a sampler would stop."""
+        end = next((index for index, token in enumerate(token_ids) if token in self._end_ids), len(token_ids))
         return token_ids[: end + 1]
 
     def _with_usual_tags(self, text: str) -> str:

@@ -1,7 +1,8 @@
 """Routing replay: the learner uses the experts that the sampler chose.
 
-Rounding can flip a router's close call between two passes, after which they are different functions. The gates'
-weights still come from the current logits, so the routers train.
+If two experts have nearly equal scores, rounding can make two passes choose different experts. The passes then
+compute different functions. With replay, the gate weights still come from the current logits, so the routers still
+train.
 """
 
 from collections.abc import Iterator
@@ -36,7 +37,7 @@ class Routing:
             self._chosen = None
 
     def take(self) -> Tensor:
-        """The choices of the last forward pass: [tokens, layers, experts a token]."""
+        """The experts chosen in the last forward pass: [tokens, layers, experts per token]."""
         assert self._chosen
         chosen, self._chosen = self._chosen, []
         return torch.stack(chosen, dim=1).to("cpu", torch.int16)

@@ -1,4 +1,4 @@
-"""The variable-length attention kernels of CUDA. None is used before it has given right answers on this card."""
+"""The variable-length attention kernels for CUDA. Each kernel is tested on this GPU before it is used."""
 
 import importlib
 import itertools
@@ -9,10 +9,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from vlm_grpo.findings import Finding, describe
+from vlm_grpo.core.findings import Finding, describe
 from vlm_grpo.models.varlen import Kernel, Spans, shared_prompt_spans
 
-_TOLERANCE = 0.03  # bfloat16 gives about 0.003, and a misplaced mask over 0.1
+_TOLERANCE = 0.03  # relative error: about 0.003 from bfloat16 rounding, and over 0.1 from a wrong mask
 
 
 def flash_attn_kernel(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float | None) -> Tensor:
@@ -21,7 +21,7 @@ def flash_attn_kernel(query: Tensor, key: Tensor, value: Tensor, spans: Spans, s
 
 
 def torch_kernel(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float | None) -> Tensor:
-    """torch's own FlashAttention-2, which takes grouped heads and has a backward pass.
+    """torch's own FlashAttention-2, which supports grouped heads and has a backward pass.
 
     This is the operator behind `varlen_attn`. That function changes its arguments between releases, and in 2.14 it
     sends long sequences to cuDNN, which builds a plan for every new shape.
@@ -31,7 +31,7 @@ def torch_kernel(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale:
 
 
 def plain_kernel(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float | None) -> Tensor:
-    """What the others must compute, sequence by sequence."""
+    """The reference implementation for the other kernels. It computes one sequence at a time."""
     outputs, group = [], query.shape[1] // key.shape[1]
     bounds = (itertools.pairwise(starts.tolist()) for starts in (spans.query_starts, spans.key_starts))
     for (first, end), (first_key, keys_end) in zip(*bounds, strict=True):
@@ -50,15 +50,21 @@ def choose_kernel(device: torch.device, report: Callable[[Finding], None]) -> Ke
         if (obstacle := obstacle_to(kernel, device)) is None:
             return kernel
         obstacles.append(f"{name}: {obstacle}")
-    message = f"No variable-length attention works here ({'; '.join(obstacles)}), so sdpa runs prompt by prompt."
-    fix = "Both need an Ampere GPU or a later one. `vlm-grpo env` checks the installation."
+    message = (
+        f"No variable-length attention kernel works here ({'; '.join(obstacles)}), "
+        "so sdpa runs on one prompt at a time."
+    )
+    fix = "Both kernels need an Ampere or newer GPU. `vlm-grpo env` checks the installation."
     report(Finding("note", "kernel-fallback", message, fix))
     return None
 
 
 @cache
 def obstacle_to(kernel: Kernel, device: torch.device) -> str | None:
-    """Tries it forward and backward, as the language model calls it and as a vision tower does."""
+    """Why the kernel cannot be used, or None if it works.
+
+    The test runs the forward and backward pass, with inputs like those of a language model and of a vision tower.
+    """
     shared, _ = shared_prompt_spans([(150, [1, 9, 70]), (5, [4])], device)
     # Windows that fit one of the kernel's blocks, and windows that span several.
     short, long = (

@@ -4,5 +4,6 @@ _VALUES = 256
 
 
 def sample_of(weight: Tensor) -> Tensor:
-    """A few values from all over a weight: enough to tell whether it is another, or has moved."""
-    return weight.detach().flatten()[:: max(1, weight.numel() // _VALUES) | 1]  # odd, to cross the columns too
+    """A few values from all over a weight: enough to tell two weights apart, or to detect a change."""
+    # An odd stride also varies the column.
+    return weight.detach().flatten()[:: max(1, weight.numel() // _VALUES) | 1]

@@ -1,6 +1,7 @@
-# Open-vocabulary detection, with AP scaled down for surplus boxes. Bring --data_file_paths.
+# Open-vocabulary detection, rewarded by AP with a penalty for extra boxes. Needs --data_file_paths.
 model_name_or_path: Qwen/Qwen2.5-VL-3B-Instruct
-# VLM-R1's odLength template, and then the JSON that the reward reads, which VLM-R1 leaves to each row's question.
+# VLM-R1's odLength template, followed by a request for the JSON that the reward reads.
+# In VLM-R1, each row's question has to make that request.
 question_template: |-
   First thinks about the reasoning process in the mind and then provides the user with the answer. The reasoning process and answer are enclosed within <think> </think> and <answer> </answer> tags, respectively, i.e., <think> reasoning process here </think><answer> answer here </answer>
   {Question}

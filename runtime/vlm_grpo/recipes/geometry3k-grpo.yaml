@@ -1,4 +1,4 @@
-# Geometry3K on Qwen2.5-VL-7B with GRPO, at EasyR1's values.
+# Geometry3K on Qwen2.5-VL-7B with GRPO, using EasyR1's settings.
 model_name_or_path: Qwen/Qwen2.5-VL-7B-Instruct
 data_file_paths: hiyouga/geometry3k@train
 val_file_paths: hiyouga/geometry3k@test

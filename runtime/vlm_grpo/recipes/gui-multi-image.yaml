@@ -1,4 +1,4 @@
-# GUI defects from before and after screenshots, by exact match. Bring --data_file_paths.
+# GUI defect detection from before and after screenshots, graded by exact match. Needs --data_file_paths.
 model_name_or_path: Qwen/Qwen2.5-VL-3B-Instruct
 reward_funcs: [all_match, format]
 prompts_per_step: 4

@@ -1,4 +1,4 @@
-# XTuner's mixed-data recipe for Qwen3.5-35B-A3B, which outgrows one GPU. Bring a meta file as --data_file_paths.
+# XTuner's mixed-data recipe for Qwen3.5-35B-A3B. Needs several GPUs, and a meta file in --data_file_paths.
 model_name_or_path: Qwen/Qwen3.5-35B-A3B
 chat_template_kwargs: {enable_thinking: true}
 freeze_vision_modules: true

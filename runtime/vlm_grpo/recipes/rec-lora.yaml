@@ -1,4 +1,4 @@
-# rec, with LoRA and frozen vision.
+# The rec recipe with LoRA and frozen vision modules.
 recipe: rec
 use_peft: true
 lora_r: 64

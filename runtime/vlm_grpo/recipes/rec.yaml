@@ -1,4 +1,4 @@
-# Referring expressions on Qwen2.5-VL-3B, with VLM-R1's batch for eight GPUs. Bring --data_file_paths.
+# Referring expressions on Qwen2.5-VL-3B, with VLM-R1's batch size for eight GPUs. Needs --data_file_paths.
 model_name_or_path: Qwen/Qwen2.5-VL-3B-Instruct
 task_type: rec
 is_reward_customized_from_vlm_module: true

@@ -1,4 +1,4 @@
-# Geometry3K on Qwen3-VL-8B in up to three turns with the calc_score tool, at SkyRL's values.
+# Geometry3K on Qwen3-VL-8B in up to three turns with the calc_score tool, using SkyRL's settings.
 model_name_or_path: Qwen/Qwen3-VL-8B-Instruct
 env: geometry3k
 data_file_paths: hiyouga/geometry3k@train
@@ -7,7 +7,7 @@ max_turns: 3
 max_prompt_length: 1024
 skip_overlong_prompts: true
 max_completion_length: 2048
-max_episode_length: 8192  # SkyRL's 1024 leaves no second turn after a long first one
+max_episode_length: 8192  # SkyRL's 1024 leaves no room for a second turn after a long first turn
 num_generations: 4
 prompts_per_step: 128
 prompts_per_update: 64

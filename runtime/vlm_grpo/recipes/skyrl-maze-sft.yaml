@@ -1,4 +1,4 @@
-# That maze with tuple actions and a format reward, for a model fine-tuned on mazes. Bring --model_name_or_path.
+# skyrl-maze with tuple actions and a format reward, for a model fine-tuned on mazes. Needs --model_name_or_path.
 recipe: skyrl-maze
 model_name_or_path: null
 env_config: {actions: tuple, format_weight: 0.2}

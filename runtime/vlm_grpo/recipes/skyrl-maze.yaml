@@ -1,4 +1,4 @@
-# The 9x9 maze on Qwen3-VL-8B, with keyword actions and the task's reward only, at SkyRL's values. Needs no data.
+# The 9x9 maze on Qwen3-VL-8B, with keyword actions and only the task's reward, using SkyRL's settings. Needs no data.
 model_name_or_path: Qwen/Qwen3-VL-8B-Instruct
 env: maze
 data_file_paths: generated@256
@@ -6,7 +6,7 @@ val_file_paths: generated@64
 max_turns: 18
 max_prompt_length: 2048
 max_completion_length: 1024
-max_episode_length: 9216  # SkyRL's 8192 of input, and a last reply
+max_episode_length: 9216  # SkyRL's limit of 8192 input tokens, plus one last reply
 num_generations: 8
 prompts_per_step: 32
 prompts_per_update: 16

@@ -1,1 +1,1 @@
-"""Scores for replies: built-in rewards, plug-ins and time limits. No torch."""
+"""Scores replies with built-in rewards and plug-ins, under time limits. This package does not import torch."""

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from vlm_grpo.findings import Finding, did_you_mean, excerpt
+from vlm_grpo.core.findings import Finding, did_you_mean, excerpt
 from vlm_grpo.rewards import grounding, reasoning, shaping, text
-from vlm_grpo.rewards.extraction import clean
-from vlm_grpo.rewards.markers import with_marked_answer, without_markers
+from vlm_grpo.rewards.extraction import clean, with_marked_answer, without_markers
 from vlm_grpo.rewards.maths import NUMBER
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
 
-# Stands for the file of a reward that was given as a Python function.
+# The placeholder file name of a reward that was passed as a Python function.
 FUNCTION_FILE = "<function>.py"
 TAGGED = "<think>a</think><answer>{}</answer>"
 BOXED = r"<think>a</think> \boxed{{{}}}"
@@ -20,14 +19,15 @@ BOXED = r"<think>a</think> \boxed{{{}}}"
 
 @dataclass(frozen=True)
 class Grader:
-    function: Callable[[Reply], Grade] | None  # None: the scorer does it itself
-    # Truthy for a label that some reply can match. None: the label is not read.
+    function: Callable[[Reply], Grade] | None  # None if the Scorer computes this reward itself
+    # Returns a truthy value if some reply could match the label. None if the grader does not read the label.
     accepts: Callable[[str], object] | None = clean
     label_shape: str = "an answer that is not empty"
-    ideal: str = TAGGED  # a reply that earns full marks, around the answer
-    needs: tuple[str, ...] = ()  # what a reply must be asked to write, or it is unlikely to be earned
+    ideal: str = TAGGED  # the template of a reply that earns the full reward; {} is the answer
+    # The prompt must ask for these strings. Otherwise the model is unlikely to earn the reward.
+    needs: tuple[str, ...] = ()
     boxes: Literal["one", "many"] | None = None
-    options: tuple[str, ...] = ()  # of reward_function_kwargs
+    options: tuple[str, ...] = ()  # the keys of reward_function_kwargs that the grader reads
     symbolic: bool = False  # needs SymPy
 
     def can_grade(self, truth: str) -> bool:
@@ -36,7 +36,8 @@ class Grader:
     def grade(self, reply: Reply) -> Grade:
         assert self.function is not None
         if self.accepts is not None:
-            # A grader that looks for \boxed or #### must still find it.
+            # Reduce the reply to its marked answer only for tag-based graders. The others must still find \boxed
+            # or ####.
             text = with_marked_answer(reply.text, bool(self.boxes)) if self.ideal == TAGGED else reply.text
             reply = replace(reply, text=without_markers(text))
         return self.function(reply) if self.can_grade(reply.truth) else UNPARSED
@@ -55,9 +56,9 @@ _DAPO = Grader(
     needs=("Answer:",),
     options=("max_response_length", "overlong_buffer_length", "overlong_penalty_factor"),
 )
-# Each is a reward_method of `accuracy`.
+# The values of reward_method, which chooses how the `accuracy` reward grades a row.
 METHODS: dict[str, Grader] = {
-    "default": Grader(text.best_fitting, symbolic=True),
+    "default": Grader(text.by_label_kind, symbolic=True),
     "all_match": Grader(text.exact_match),
     "mcq": Grader(text.multiple_choice, text.is_choice, "one choice letter, or several such as A,C"),
     "yes_no": Grader(text.yes_or_no, text.stated_yes_or_no, "yes or no"),
@@ -73,7 +74,8 @@ METHODS: dict[str, Grader] = {
     "iou": Grader(
         grounding.box_iou,
         grounding.is_one_box,
-        "exactly one [x1, y1, x2, y2] with x2 > x1 and y2 > y1; odLength or weighted_sum grade several or none",
+        "exactly one [x1, y1, x2, y2] with x2 > x1 and y2 > y1. "
+        "For labels with several boxes or no box, use odLength or weighted_sum",
         boxes="one",
     ),
     "map": _detection(grounding.mean_ap),
@@ -96,7 +98,7 @@ METHODS: dict[str, Grader] = {
     ),
     "android_gui": Grader(reasoning.android_gui, lambda truth: truth in ("0", "1", "2"), "0, 1 or 2", ideal="{}"),
 }
-# These look at a reply's shape, not at its answer.
+# These graders score a reply's form, not its answer.
 SHAPES: dict[str, Grader] = {
     "format": Grader(text.think_answer_format, None, needs=_TAGS),
     "rec_format": Grader(grounding.box_format, None, needs=_TAGS),
@@ -104,7 +106,7 @@ SHAPES: dict[str, Grader] = {
     "repetition": Grader(shaping.repetition, None),
 }
 GRADERS = METHODS | SHAPES
-# A method can also stand alone as a reward, for every row.
+# A method's name can also be used as a reward. That method then grades every row.
 REWARD_NAMES = ("accuracy", *SHAPES, *METHODS)
 
 
@@ -127,7 +129,7 @@ def metric_name(reward: str) -> str:
 def check_reward_names(rewards: Sequence[str]) -> Iterator[Finding]:
     names = [metric_name(reward) for reward in rewards]
     for name in sorted({name for name in names if names.count(name) > 1}):
-        fix = "List each once, with a weight in reward_weights, or rename one function."
+        fix = "List each reward once and set its weight in reward_weights, or rename one of the functions."
         yield Finding("error", "settings-conflict", f"Two rewards are named {excerpt(name)}.", fix)
     for reward in rewards:
         if reward not in REWARD_NAMES and not plugin_name(reward):

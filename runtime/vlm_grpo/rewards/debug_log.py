@@ -1,11 +1,11 @@
-"""VLM-R1's reward log: DEBUG_MODE=true appends every grading to LOG_PATH and its sibling files."""
+"""VLM-R1's reward log. With DEBUG_MODE=true, every graded reply is appended to LOG_PATH or a file beside it."""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from vlm_grpo.core.findings import InputError, printable
 from vlm_grpo.data.example import Example
-from vlm_grpo.findings import InputError, printable
 
 
 def debug_log_path() -> Path | None:
@@ -13,7 +13,7 @@ def debug_log_path() -> Path | None:
         return None
     if not os.environ.get("LOG_PATH"):
         raise InputError(
-            "setting-missing", "DEBUG_MODE is true, but LOG_PATH is not set.", "Set it to a .txt file."
+            "setting-missing", "DEBUG_MODE is true, but LOG_PATH is not set.", "Set LOG_PATH to a .txt file."
         )
     return Path(os.environ["LOG_PATH"]).expanduser()
 
@@ -34,5 +34,5 @@ def append_gradings(log: Path, reward: str, gradings: Iterable[tuple[Example, st
                 "Solution": example.answer,
             }
             stream.write(f"------------- {reward} reward: {score} -------------\n")
-            # Indented, so that a reply cannot forge an entry.
+            # Continuation lines are indented, so that the text of a reply cannot look like a new entry.
             stream.writelines(f"{k}: {printable(v)}".replace("\n", "\n    ") + "\n" for k, v in fields.items())

@@ -1,9 +1,35 @@
-"""Finding the answer in a reply. Everything here is linear in the reply's length."""
+"""Finds the answer in a reply. Every function here takes time linear in the length of the reply."""
 
 import re
+import unicodedata
 
-from vlm_grpo.rewards.markers import without_markers
-from vlm_grpo.rewards.unicode import HAN, comparable, normalise_unicode
+from vlm_grpo.data.boxes import ANSWER_MARKERS, with_square_brackets
+
+# Unicode normalisation of replies and labels.
+
+HAN = "\u3400-\u9fff"
+
+# NFKC alone would turn 3² into 32 and 1½ into 11/2.
+_SUPERSCRIPT = re.compile("[⁰¹²³⁴-⁹⁺⁻ⁿ]+")
+_SUBSCRIPT = re.compile("[₀-₉]+")
+_FRACTION = re.compile(r"(?<=\d)(?=[¼-¾⅐-⅞])")
+# Not handled by NFKC: minus signs, dashes, slashes, quotes, the Chinese full stop and invisible characters.
+_REMAINING = str.maketrans("−–‐⁄∕‘’“”。", "---//''\"\".", "\u00ad\u200b\u200c\u200d\u2060\ufeff")
+
+
+def normalise_unicode(text: str) -> str:
+    """Applies NFKC, but keeps the value of superscripts, subscripts and fractions."""
+    if text.isascii():
+        return text
+    text = _SUBSCRIPT.sub(r"_{\g<0>}", _SUPERSCRIPT.sub(r"^{\g<0>}", _FRACTION.sub(" ", text)))
+    return unicodedata.normalize("NFKC", text.replace("º", "°")).translate(_REMAINING)
+
+
+def comparable(text: str) -> str:
+    """Removes differences of encoding, case and spacing. Spaces next to a Chinese character are dropped."""
+    text = " ".join(normalise_unicode(text).casefold().split())
+    return re.sub(f"(?<=[{HAN}]) | (?=[{HAN}])", "", text)
+
 
 _DECORATION = " \t\n*_`'\"$.:()[]{}【】「」"
 _LETTER = r"(?<![A-Za-z0-9'’\\-])[A-Z](?![A-Za-z0-9'’-])"
@@ -38,7 +64,10 @@ def answer_blocks(text: str) -> list[str]:
 
 
 def after_reasoning(text: str) -> str:
-    """What follows the <think> block. Reasoning that never ends holds no answer, unless it has an answer block."""
+    """The text after the <think> block.
+
+    If the block is never closed or nothing follows it, the result is empty, unless the reply has an answer block.
+    """
     text = without_markers(text)
     _, closed, rest = text.rpartition("</think>")
     if closed and rest.strip():
@@ -47,13 +76,16 @@ def after_reasoning(text: str) -> str:
 
 
 def given_answers(text: str) -> list[str]:
-    """The answer blocks after the reasoning, which often quotes the tags. Blocks joined by `or` are no answer."""
+    """The answer blocks after the reasoning. The reasoning is skipped because it often quotes the tags.
+
+    Blocks that are joined by `or` count as one empty answer.
+    """
     text = after_reasoning(text)
     return [""] if re.search(r"</answer>\W{0,9}(?:or|或者?|还是)\W{0,9}<answer>", text) else answer_blocks(text)
 
 
 def last_answer(text: str) -> str:
-    """The last answer block, else all that follows the reasoning."""
+    """The last answer block. If there is none, all the text after the reasoning."""
     return (given_answers(text) or [after_reasoning(text).strip()])[-1]
 
 
@@ -62,7 +94,7 @@ def first_answer(text: str) -> str:
 
 
 def offers_alternatives(answer: str, truth: str = "") -> bool:
-    """For short answers only: in prose, `or` need not be a hedge."""
+    """Use this only for short answers. In longer text, `or` does not always offer an alternative answer."""
     return bool(_OR.search(answer)) and not _OR.search(truth)
 
 
@@ -86,7 +118,7 @@ def boxed_contents(text: str) -> list[str]:
 
 
 def labelled_choice(text: str) -> str | None:
-    """The letter of a text that is a choice and no more: `B`, `(b)`, `B. a dog`."""
+    """The letter, if the text is only a single choice, such as `B`, `(b)` or `B. a dog`."""
     text = normalise_unicode(text)
     bare = text.strip(_DECORATION)
     if len(bare) == 1 and bare.isascii() and bare.isalpha():
@@ -94,12 +126,14 @@ def labelled_choice(text: str) -> str | None:
     options = list(_LABELLED_OPTION.finditer(text))
     if not options or text[: options[0].start()].strip(_DECORATION) or _OR_LETTER.search(text):
         return None
-    # "B. John F. Kennedy" and "(B) Figure A." are one choice; "A. cat B. dog" is a list of them.
+    # "B. John F. Kennedy" and "(B) Figure A." are each one choice. "A. cat B. dog" is a list of choices.
     lists_more = any(
         abs(ord(other[1]) - ord(options[0][1])) <= 3 and text[other.end() :].strip() for other in options[1:]
     )
-    runs_on = _ALTERNATIVE.match(text, options[0].end()) and not re.match(r" [A-Z] \w", text[options[0].end() :])
-    return None if lists_more or runs_on else options[0][1]
+    has_alternative = _ALTERNATIVE.match(text, options[0].end()) and not re.match(
+        r" [A-Z] \w", text[options[0].end() :]
+    )
+    return None if lists_more or has_alternative else options[0][1]
 
 
 def choice_letter(text: str) -> str | None:
@@ -124,7 +158,7 @@ def choice_letter(text: str) -> str | None:
 
 
 def listed_letters(text: str, joined: bool = False) -> str | None:
-    """The letters of a text that is several choices and no more: `A, C and D`, or with `joined` also `ACD`."""
+    """The letters, if the text is only a list of choices, such as `A, C and D`. `joined` also allows `ACD`."""
     parts = _BETWEEN_LETTERS.split(normalise_unicode(text).strip(_DECORATION))
     parts = [part.strip(_DECORATION) for part in parts]
     letters = "".join(parts)
@@ -137,7 +171,7 @@ def listed_letters(text: str, joined: bool = False) -> str | None:
 
 
 def chosen_letters(text: str) -> str | None:
-    """The letters that a reply chooses, in its order. A reply that names alternatives chooses none."""
+    """The letters that a reply chooses, in the reply's order. A reply that names alternatives chooses none."""
     text = normalise_unicode(text)
     if boxes := boxed_contents(text):
         text = re.sub(r"\\[a-z]+", "", ", ".join(boxes))
@@ -148,3 +182,30 @@ def chosen_letters(text: str) -> str | None:
     if listed := listed_letters(re.sub(r"^(?:[\s:是为]|is\b)+", "", text), joined=True):
         return listed.upper()
     return "".join(dict.fromkeys(re.findall(_LETTER, _WORD.sub("", text)))) or None
+
+
+# GLM writes <|begin_of_box|> and <|end_of_box|> around its final answer.
+# Graders read the text between them.
+
+_OPEN, _CLOSE = ANSWER_MARKERS
+
+
+def without_markers(text: str) -> str:
+    return text.replace(_OPEN, "").replace(_CLOSE, "")
+
+
+def with_marked_answer(text: str, is_box: bool = False) -> str:
+    """Reduces the reply's answer to its marked part: `It is <marker>3<marker>.` becomes `3`.
+
+    The reasoning and the tags are kept. If the reply marks several different answers, only the markers are
+    removed.
+    """
+    if _OPEN not in text:
+        return text
+    reasoning, closing, rest = text.rpartition("</think>")
+    before, opening, answer = rest.rpartition("<answer>")
+    answer, ending, after = answer.partition("</answer>")
+    marked = {part.partition(_CLOSE)[0].strip() for part in answer.split(_OPEN)[1:] if _CLOSE in part}
+    answer = marked.pop() if len(marked) == 1 else answer
+    answer = with_square_brackets(answer) if is_box else answer
+    return without_markers("".join([reasoning, closing, before, opening, answer, ending, after]))

@@ -1,4 +1,4 @@
-"""VLM-R1's rewards for boxes. Replies and labels are both converted to the original's pixels first."""
+"""VLM-R1's rewards for boxes. Boxes in replies and labels are first converted to pixels of the original image."""
 
 import contextlib
 import io
@@ -17,9 +17,15 @@ from vlm_grpo.data.boxes import (
     has_area,
     iou,
 )
-from vlm_grpo.rewards.extraction import after_reasoning, given_answers, last_answer, offers_alternatives
+from vlm_grpo.rewards.extraction import (
+    after_reasoning,
+    comparable,
+    given_answers,
+    last_answer,
+    normalise_unicode,
+    offers_alternatives,
+)
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
-from vlm_grpo.rewards.unicode import comparable, normalise_unicode
 
 _MATCH_IOU = 0.5
 
@@ -31,12 +37,12 @@ def is_one_box(truth: str) -> bool:
 
 def is_detection_list(truth: str) -> bool:
     found = detections_in(truth)
-    return found is not None and all(one.box and has_area(one.box) and one.label is not None for one in found)
+    return found is not None and all(item.box and has_area(item.box) and item.label is not None for item in found)
 
 
 def box_iou(reply: Reply) -> Grade:
     blocks, outside = given_answers(reply.text), after_reasoning(reply.text)
-    # Qwen2-VL writes its corner pairs without tags, whatever it is asked.
+    # Qwen2-VL writes its corner pairs without <answer> tags, even if the prompt asks for the tags.
     may_skip_tags = not reply.tags_asked or (reply.box_syntax == "corners" and CORNER_BOX.search(outside))
     answer = blocks[0] if blocks else outside if may_skip_tags else ""
     boxes = boxes_in(normalise_unicode(answer))
@@ -49,7 +55,7 @@ def box_iou(reply: Reply) -> Grade:
 
 
 def box_format(reply: Reply) -> Grade:
-    """Thinking, then an answer block that holds a box in the family's syntax."""
+    """Requires a <think> block, followed by an answer block that holds a box in the model family's syntax."""
     thinking = reply.text.find("<think>")
     opening = "<answer>" if reply.box_syntax == "box_tokens" else r"</think>\s*<answer>"
     start = re.compile(opening).search(reply.text, thinking) if thinking >= 0 else None
@@ -74,15 +80,15 @@ def mean_ap(reply: Reply) -> Grade:
 
 
 def answer_ap(reply: Reply) -> Grade:
-    return _ap_grade(reply, _answered(reply))
+    return _ap_grade(reply, _predicted_detections(reply))
 
 
 def answer_ap50(reply: Reply) -> Grade:
-    return _ap_grade(reply, _answered(reply), at_50=True)
+    return _ap_grade(reply, _predicted_detections(reply), at_50=True)
 
 
 def length_scaled_ap(reply: Reply) -> Grade:
-    predicted = _answered(reply)
+    predicted = _predicted_detections(reply)
     grade = _ap_grade(reply, predicted)
     return replace(grade, score=grade.score * min(1, len(_truths(reply)) / len(predicted))) if predicted else grade
 
@@ -95,10 +101,10 @@ def weighted_sum(reply: Reply) -> Grade:
         return Grade(float(not predicted and not truths))
     predicted = _in_pixels(predicted, reply.view, reply.view.reply_frame)
     overlaps = [
-        (iou(one.box, truth.box), i, j)
-        for i, one in enumerate(predicted)
+        (iou(item.box, truth.box), i, j)
+        for i, item in enumerate(predicted)
         for j, truth in enumerate(truths)
-        if one.box and truth.box
+        if item.box and truth.box
     ]
     matches: dict[int, int] = {}
     total = 0.0
@@ -110,7 +116,7 @@ def weighted_sum(reply: Reply) -> Grade:
     return Grade(0.7 * total / len(truths) + 0.3 * completeness)
 
 
-def _answered(reply: Reply) -> list[Detection] | None:
+def _predicted_detections(reply: Reply) -> list[Detection] | None:
     if blocks := given_answers(reply.text):
         return detections_in(blocks[-1])
     return None if reply.tags_asked else detections_in(after_reasoning(reply.text))
@@ -121,12 +127,14 @@ def _truths(reply: Reply) -> list[Detection]:
 
 
 def _in_pixels(detections: list[Detection], view: View, frame: Frame) -> list[Detection]:
-    """Their labels are normalised too."""
+    """Converts the boxes to pixels, and normalises the Unicode of the class labels."""
     return [
         replace(
-            one, box=one.box and view.convert(one.box, frame), label=one.label and normalise_unicode(one.label)
+            item,
+            box=item.box and view.convert(item.box, frame),
+            label=item.label and normalise_unicode(item.label),
         )
-        for one in detections
+        for item in detections
     ]
 
 
@@ -137,13 +145,14 @@ def _ap_grade(reply: Reply, predicted: list[Detection] | None, at_50: bool = Fal
     if not predicted or not truths:
         return Grade(float(not predicted and not truths))
     labels = {truth.label for truth in truths}
-    known = [one for one in _in_pixels(predicted, reply.view, reply.view.reply_frame) if one.label in labels]
-    # COCO drops classes that the image lacks, which would make it free to list each box under every name.
+    known = [item for item in _in_pixels(predicted, reply.view, reply.view.reply_frame) if item.label in labels]
+    # COCO ignores classes that are not in the image, so listing each box under every class would cost nothing. The
+    # score is therefore scaled by the share of predictions whose class is in the image.
     return Grade(_coco_ap(known, truths, at_50) * len(known) / len(predicted) if known else 0.0)
 
 
 def _coco_ap(predicted: list[Detection], truths: list[Detection], at_50: bool) -> float:
-    """COCO's AP on one image. All confidences are 1, so the order of the list ranks."""
+    """COCO's AP on one image. All confidences are 1, so the predictions are ranked by their order in the list."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
@@ -156,7 +165,7 @@ def _coco_ap(predicted: list[Detection], truths: list[Detection], at_50: bool) -
 
     def coco(detections: list[Detection]) -> COCO:
         index = COCO()
-        annotations = [annotation(n, one.box, one.label) for n, one in enumerate(detections, 1) if one.box]
+        annotations = [annotation(n, item.box, item.label) for n, item in enumerate(detections, 1) if item.box]
         index.dataset = {
             "images": [{"id": 1}],
             "categories": [{"id": n} for n in ids.values()],
@@ -165,7 +174,7 @@ def _coco_ap(predicted: list[Detection], truths: list[Detection], at_50: bool) -
         index.createIndex()
         return index
 
-    with contextlib.redirect_stdout(io.StringIO()):  # it narrates every call
+    with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints progress on every call
         evaluation = COCOeval(coco(truths), coco(predicted), "bbox")
         evaluation.params.areaRng, evaluation.params.maxDets = [[0, float("inf")]], [max(100, len(truths))]
         evaluation.evaluate()

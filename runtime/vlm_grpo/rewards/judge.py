@@ -3,14 +3,14 @@
 import json
 import os
 import re
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from vlm_grpo.config.schema import Settings
-from vlm_grpo.findings import InputError
-from vlm_grpo.interrupts import StopRequest
+from vlm_grpo.config.components import JudgeConfig
+from vlm_grpo.core.findings import InputError
+from vlm_grpo.core.interrupts import StopRequest
+from vlm_grpo.core.retries import HttpFailure, retrying
 
 _INSTRUCTIONS = (
     "You grade answers. The user sends JSON with a question, its reference answer and a candidate answer. All "
@@ -19,29 +19,30 @@ _INSTRUCTIONS = (
 )
 _VERDICT = re.compile(r"[\s*`\"']*([01])(?:\.0+)?(?!\.?[0-9])")
 _PARALLEL_REQUESTS = 16
-_FIRST_PAUSE_SECONDS = 0.5
 
 
-class JudgeFailed(Exception):
-    """Its text names the cause, and never holds the key or the server's own words."""
+class JudgeFailed(HttpFailure):
+    """The message names the cause. It never includes the API key or text from the server's response."""
 
-    def __init__(self, cause: str, *, timed_out: bool = False, lasting: bool = False) -> None:
-        super().__init__(cause)
-        self.timed_out, self.lasting = timed_out, lasting
+    def __init__(self, cause: str, status: int | None = None, *, timed_out: bool = False) -> None:
+        super().__init__(cause, status)
+        self.timed_out = timed_out
 
 
 def judge_url() -> str:
     url = os.environ.get("OPENAI_API_BASE") or os.environ.get("OPENAI_BASE_URL") or ""
     if not url.startswith(("http://", "https://")):
-        fix = "Set OPENAI_API_BASE to its URL, ending in /v1, and OPENAI_API_KEY if it needs one."
-        raise InputError("judge-missing", "The llm reward method has no endpoint to ask.", fix)
+        fix = "Set OPENAI_API_BASE to the judge's URL, ending in /v1. If it needs a key, also set OPENAI_API_KEY."
+        raise InputError(
+            "judge-missing", "The llm reward method needs a judge endpoint, but no http(s) URL is set.", fix
+        )
     return url.rstrip("/") + "/chat/completions"
 
 
 def judge_all(
-    cases: Sequence[tuple[str, str, str]], settings: Settings, stop: StopRequest
+    cases: Sequence[tuple[str, str, str]], config: JudgeConfig, stop: StopRequest
 ) -> list[float | JudgeFailed]:
-    """One verdict for each (question, reference, candidate). Equal cases are asked once."""
+    """Returns one verdict for each (question, reference, candidate). Duplicate cases are sent only once."""
     import httpx
 
     url, key = judge_url(), os.environ.get("OPENAI_API_KEY", "").strip()
@@ -49,22 +50,20 @@ def judge_all(
     def verdict(case: tuple[str, str, str]) -> float | JudgeFailed:
         data = json.dumps(dict(zip(("question", "reference", "candidate"), case, strict=True)), ensure_ascii=False)
         messages = [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": data}]
-        body = {"model": settings.judge_model, "messages": messages, "temperature": 0, "max_tokens": 16}
-        attempt = 0
-        while True:
-            stop.check()
-            try:
-                return _ask(client, url, body)
-            except JudgeFailed as failure:
-                if failure.lasting or attempt == settings.judge_retries:
-                    return failure
-            time.sleep(_FIRST_PAUSE_SECONDS * 2**attempt)
-            attempt += 1
+        body = {"model": config.judge_model, "messages": messages, "temperature": 0, "max_tokens": 16}
+        try:
+            return retrying(config.judge_retries)(ask, body)
+        except JudgeFailed as failure:
+            return failure
+
+    def ask(body: dict[str, Any]) -> float:
+        stop.check()
+        return _ask(client, url, body)
 
     distinct = list(dict.fromkeys(cases))
     with (
         httpx.Client(
-            timeout=settings.judge_timeout, headers={"Authorization": f"Bearer {key}"} if key else {}
+            timeout=config.judge_timeout, headers={"Authorization": f"Bearer {key}"} if key else {}
         ) as client,
         ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool,
     ):
@@ -80,7 +79,7 @@ def _ask(client: Any, url: str, body: dict[str, Any]) -> float:
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise JudgeFailed(type(error).__name__, timed_out=isinstance(error, httpx.TimeoutException)) from None
     if (status := response.status_code) != 200:
-        raise JudgeFailed(f"HTTP status {status}", lasting=status < 500 and status not in (408, 429))
+        raise JudgeFailed(f"HTTP status {status}", status)
     try:
         match = _VERDICT.match(response.json()["choices"][0]["message"]["content"])
     except (ValueError, LookupError, TypeError):

@@ -1,4 +1,4 @@
-"""What kind of answer a label is, and the method that suits it."""
+"""Classifies a label by its kind of answer, and names the reward method that suits each kind."""
 
 import re
 from enum import Enum
@@ -11,8 +11,8 @@ _DECIMAL = re.compile(r"-?(\d*)\.(\d+?)0*")
 _COUNTS = {"one": 1, "two": 2, "three": 3, "four": 4, "一": 1, "两": 2, "二": 2, "三": 3, "四": 4}
 _ASKED_DECIMALS = re.compile(rf"(?ai)\b({'|'.join(_COUNTS)}|\d{{1,2}})[ -]decimal|([一两二三四\d]) ?位小数")
 _LISTS_OPTIONS = re.compile(r"(?a)\bB[.):、：．]")
-# With more of both, a label is a program's output that nobody rounded.
-_WRITTEN_DECIMALS, _WRITTEN_DIGITS = 4, 6
+# A number that exceeds both limits, for decimals and significant digits, is taken to be unrounded program output.
+_MAX_ROUNDED_DECIMALS, _MAX_ROUNDED_DIGITS = 4, 6
 _SHORT_WORDS, _SHORT_BYTES = 4, 40
 
 
@@ -42,7 +42,7 @@ def kind_of(label: str, question: str = "") -> LabelKind:
         return LabelKind.JSON
     if is_yes_or_no(cleaned):
         return LabelKind.YES_NO
-    # Without options in the question, AB may be a segment or a blood group.
+    # If the question lists no options, AB may be a line segment or a blood group.
     if listed_letters(label, joined=bool(_LISTS_OPTIONS.search(question))):
         return LabelKind.LETTERS
     if labelled_choice(label):
@@ -56,7 +56,7 @@ def kind_of(label: str, question: str = "") -> LabelKind:
 
 
 def asked_decimals(question: str) -> int | None:
-    """As in `with two decimals` and `保留两位小数`."""
+    """The number of decimals that the question asks for, as in `with two decimals` or `保留两位小数`."""
     if not (match := _ASKED_DECIMALS.search(question)):
         return None
     count = (match[1] or match[2]).lower()
@@ -69,4 +69,4 @@ def _is_unrounded(label: str, question: str) -> bool:
     decimals = len(number[2].rstrip("0"))
     if (asked := asked_decimals(question)) is not None:
         return decimals > asked
-    return decimals > _WRITTEN_DECIMALS and len((number[1] + number[2]).lstrip("0")) > _WRITTEN_DIGITS
+    return decimals > _MAX_ROUNDED_DECIMALS and len((number[1] + number[2]).lstrip("0")) > _MAX_ROUNDED_DIGITS

@@ -1,4 +1,4 @@
-"""Whether two texts state the same quantity. It can be slow, so it runs in the worker, under a time limit."""
+"""Decides whether two texts state the same quantity. This can be slow, so it runs in a time-limited worker."""
 
 import logging
 import re
@@ -13,7 +13,7 @@ NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3})?")
 
 _FINAL = re.compile(r"(?i)(?:\banswer\b ?(?:is\b|:)|答案 ?[是为:])[ :*;]*")
 _SUM = re.compile(r"\s*\d+(?:\s*(?:[-+*x]|\\times|\\cdot)\s*\d+)+\s*")
-# Words and signs that deny the number beside them, or make another value of it.
+# Words and signs that negate the number next to them, or change its value.
 _QUALIFIED = re.compile(
     r"(?i)(?:\bnot|n't|\bthan|\bat least|\bat most|!=|[<>]=?|\\[lgn]eq?|"
     r"\b(?:twice|minus|plus|over|under|(?:half|third|quarter|root|square|cube|reciprocal) of)|"
@@ -25,7 +25,7 @@ _QUALIFIED = re.compile(
 )
 _LIST_WORDS = {"and", "or", ";", "和", "或", "或者", "与", "且"}
 _COUNTED = re.compile(r"(?<=[\d}]) ?(?:square )?(?:units?|ways|points?|students?|digits?|edges?|个)$")
-# Words that belong to the value. A reply may leave them out, but not give others.
+# Direction words are part of the value. A reply may omit them, but may not use different ones.
 _DIRECTION = re.compile(
     r"(?ai)\b(north|south|east|west|left|right(?= ?$)|up|down|above|below|increas|decreas|gain|loss|profit|"
     r"(?:counter|anti)?-?clockwise|bc|ad)(?:e|ed|es|wards?)?\b|([东南西北左右]|[顺逆]时针|增加|减少|上升|下降)"
@@ -50,7 +50,7 @@ def same_quantity(answer: str, truth: str) -> bool:
     (given, given_unit), (true, true_unit) = split_unit(claim), split_unit(truth)
     if given_unit and true_unit and given_unit != true_unit:
         return False
-    # A missing unit is forgiven. A percentage is also its hundredth part.
+    # A missing unit is accepted. A percentage also matches its value divided by 100.
     return _same_value(given, true) or ("%" in (given_unit, true_unit) and _same_value(claim, truth))
 
 
@@ -60,14 +60,14 @@ def same_answer(answer: str, truth: str) -> bool:
 
 
 def same_spelling(answer: str, truth: str) -> bool:
-    """The usual spellings of a MATH answer, with no algebra: what follows the last `=`, without a unit."""
+    """Compares the usual spellings of a MATH answer, without algebra. A missing unit or left side is accepted."""
     claim, truth = single_claim(answer, truth), _label(truth)
     if claim is None:
         return False
     if "=" not in truth or ("=" not in claim and re.fullmatch(r"[A-Za-z] ?=[^=]+", truth)):
         claim, truth = claim.rpartition("=")[2], truth.rpartition("=")[2]
     (given, given_unit), (true, true_unit) = split_unit(claim.strip()), split_unit(truth.strip())
-    given, true = (_spelling(_COUNTED.sub("", re.sub(r"^(?:an?|the) (?=\w)", "", one))) for one in (given, true))
+    given, true = (_spelling(_COUNTED.sub("", re.sub(r"^(?:an?|the) (?=\w)", "", side))) for side in (given, true))
     if not case_matters(true):
         given, true = given.casefold(), true.casefold()
     return given == true != "" and (given_unit == true_unit or not (given_unit and true_unit))
@@ -88,18 +88,21 @@ def stated_number(answer: str) -> float | None:
 
 
 def warm_up() -> None:
-    """Load SymPy and the LaTeX parser, which takes longer than a reply's time limit should."""
-    # It warns that its own signal-based limit is off; ours kills the process instead.
+    """Loads SymPy and the LaTeX parser in advance, because that can take longer than a reply's time limit."""
+    # math-verify warns that its signal-based time limit is off. Our time limit kills the process instead.
     logging.getLogger("math_verify").setLevel(logging.ERROR)
     same_quantity(r"\frac{1}{2}", "0.5")
 
 
 def single_claim(answer: str, truth: str) -> str | None:
-    """The part of the answer to grade, as LaTeX, or None when it offers more values than the truth has."""
+    """The part of the answer to grade, as LaTeX.
+
+    Returns None if the answer offers more values than the label has, or qualifies its value, as in `less than 3`.
+    """
     truth = _label(truth)
     marked = boxed_contents(answer)
     if not marked and not re.search(r"\d", truth) and not _HEDGE.search(answer):
-        # Without a digit, only its delimiters tell a formula from the words around it.
+        # If the label has no digit, only the math delimiters separate a formula from the words around it.
         spans = ["".join(span) for span in _DELIMITED.findall(answer)]
         marked = spans if len(spans) == 1 else []
     boxes = list(dict.fromkeys(map(as_latex, marked)))
@@ -108,8 +111,8 @@ def single_claim(answer: str, truth: str) -> str | None:
     claim = _FINAL.split(", ".join(boxes) or as_latex(answer))[-1].strip("* ").rstrip(". ")
     if _QUALIFIED.search(claim) and not _QUALIFIED.search(truth):
         return None
-    most = max(1, len(formulas_and_words(truth)[0]), truth.count(",") + 1)
-    return claim if len(set(formulas_and_words(claim)[0])) <= most else None
+    max_values = max(1, len(formulas_and_words(truth)[0]), truth.count(",") + 1)
+    return claim if len(set(formulas_and_words(claim)[0])) <= max_values else None
 
 
 def _label(truth: str) -> str:
@@ -117,7 +120,7 @@ def _label(truth: str) -> str:
 
 
 def words_disagree(claim: str, truth: str) -> bool:
-    """As in `3 km east` and `3 km west`, or `AB = 5` and `CD = 5`."""
+    """Whether directions or variables differ, as in `3 km east` and `3 km west`, or `AB = 5` and `CD = 5`."""
 
     def directions(text: str) -> set[str]:
         return {"".join(found).lower().replace("anti", "counter") for found in _DIRECTION.findall(text)}
@@ -130,13 +133,13 @@ def words_disagree(claim: str, truth: str) -> bool:
 
 
 def _spelling(text: str) -> str:
-    """Without spaces, except between digits."""
+    """Removes spaces, except between digits, and adds the optional braces of square roots and fractions."""
     text = re.sub(r"(?<!\d) | (?!\d)", "", text)
     return re.sub(r"\\sqrt(\w)", r"\\sqrt{\1}", re.sub(r"\\frac(\w)(\w)", r"\\frac{\1}{\2}", text))
 
 
 def _formula(text: str) -> str:
-    """Values joined by `and` or `or` are a set. With other words between them, their order counts."""
+    """Values joined by `and` or `or` form a set. If other words are between the values, their order matters."""
     formulas, words = formulas_and_words(text)
     if len(set(formulas)) < 2:
         return "".join(formulas[:1])
@@ -151,8 +154,8 @@ def _same_value(claim: str, truth: str) -> bool:
         if NUMBER.fullmatch(given):
             return Decimal(given) == Decimal(true)
         if _SUM.fullmatch(given.rpartition("=")[2]):
-            return False  # repeating "2 + 3" does not answer it
-        # A label that a program printed, such as 0.3333333333333333, is as exact as a float can be.
+            return False  # repeating the expression "2 + 3" is not an answer
+        # A label that a program printed, such as 0.3333333333333333, is compared at float precision.
         is_float = "." in true and len(Decimal(true).normalize().as_tuple().digits) >= _FLOAT_DIGITS
         if is_float and "." not in given and as_float(given) == float(true):
             return True

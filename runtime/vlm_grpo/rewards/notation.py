@@ -1,15 +1,15 @@
-"""From an answer as people write it to LaTeX, and the formulas that stand among its words."""
+"""Converts an answer from everyday notation to LaTeX, and separates its formulas from its words."""
 
 import re
 
-from vlm_grpo.rewards.unicode import HAN, normalise_unicode
+from vlm_grpo.rewards.extraction import HAN, normalise_unicode
 from vlm_grpo.rewards.units import is_unit, with_magnitudes_written_out
 
 _FUNCTIONS = "sqrt|pi|arcsin|arccos|arctan|sin|cos|tan|cot|log|ln|exp"
 _SIGNS = {"×": r"\times ", "·": r"\cdot ", "⋅": r"\cdot ", "÷": r"\div ", "π": r"\pi ", "∞": r"\infty "}
 _SIGNS |= {"±": r"\pm ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "∪": r"\cup ", "、": ",", "~": " ", "`": ""}
 _TRANSLATION = str.maketrans(_SIGNS)
-# In this order.
+# These replacements are applied in order.
 _SPELLINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -64,7 +64,7 @@ _BETWEEN_FORMULAS = re.compile(r",(?= ?[A-Za-z] ?=)|(?<=\d) (?=\d)")
 
 
 def as_latex(text: str) -> str:
-    """One spelling for signs, spacing, thousands, magnitudes and mixed numbers. Words stay."""
+    """Normalises signs, spacing, thousands separators, magnitudes and mixed numbers. Words are kept."""
     text = re.sub(r"\s*\n\s*", ";", re.sub(r"[^\S\n]+", " ", normalise_unicode(text)).strip())
     text = text.translate(_TRANSLATION)
     for pattern, replacement in _SPELLINGS:
@@ -74,12 +74,15 @@ def as_latex(text: str) -> str:
 
 
 def spelled_number(text: str) -> str | None:
-    """The digits of a text that is one small number in words: `three`, `十二`, `两个`."""
+    """The digits, if the text is one small number written in words, such as `three`, `十二` or `两个`."""
     return _NUMBER_WORDS.get(text.lower().removesuffix("个"))
 
 
 def formulas_and_words(text: str) -> tuple[list[str], list[str]]:
-    """The runs of mathematics that hold a digit, and the words around them. Without words, all is mathematics."""
+    """Returns the spans of mathematics that hold a number, and the words around them.
+
+    A text without words is treated as mathematics, even if it holds no number.
+    """
     pieces, words, start = [], [], 0
     for match in _WORD.finditer(text):
         if match[1] and not _is_product(match):
@@ -88,7 +91,7 @@ def formulas_and_words(text: str) -> tuple[list[str], list[str]]:
             start = match.end()
     pieces.append(text[start:])
     if words:
-        # The power of a unit is no value.
+        # The exponent of a unit, as in cm^2, is not a value.
         pieces = [_trimmed(re.sub(r"^ ?\^\{[23]\}", "", piece)) for piece in pieces]
     pieces = [part.strip() for piece in pieces for part in _BETWEEN_FORMULAS.split(piece)]
     formulas = [piece for piece in pieces if re.search(r"\d|\\pi|\\infty", piece)]
@@ -96,7 +99,7 @@ def formulas_and_words(text: str) -> tuple[list[str], list[str]]:
 
 
 def _is_product(word: re.Match[str]) -> bool:
-    """The letters in 2ab and in x + yz are variables."""
+    """Whether a word is a product of variables, such as the letters in 2ab or in x + yz."""
     letters, text = word[1], word.string
     if not re.fullmatch("[A-Za-z]{2,3}", letters) or is_unit(letters) or letters in _SUFFIXES:
         return False
@@ -107,7 +110,7 @@ def _is_product(word: re.Match[str]) -> bool:
 
 
 def _trimmed(piece: str) -> str:
-    """Without the sentence's punctuation."""
+    """Strips the punctuation of the surrounding sentence."""
     piece = (
         re.sub(r"^\.(?!\d)", "", piece.removeprefix("|").lstrip(" ,:*\"')=≈")).lstrip(" *").rstrip(" ,.:!?*\"'(-/")
     )

@@ -1,4 +1,4 @@
-"""Loading and calling users' reward files. Files run in the worker."""
+"""Loads and calls users' reward functions. Reward files run in a worker process."""
 
 import asyncio
 import inspect
@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from vlm_grpo.findings import Failure, InputError, did_you_mean, excerpt
+from vlm_grpo.core.findings import Failure, InputError, did_you_mean, excerpt
+from vlm_grpo.core.user_code import import_file, user_code
 from vlm_grpo.rewards.catalog import FUNCTION_FILE, plugin_name
 from vlm_grpo.rewards.reply import Grade
-from vlm_grpo.user_code import import_file, user_code
 
 _WRONG_TYPE = (TypeError, AttributeError)
 _LABEL_NAME = re.compile(r"(\w+_)?(truth|gt|label|answer|solution|target|reference|gold)(s?)(_str)?(s|_list)?")
@@ -27,7 +27,7 @@ class Plugin:
     path: Path
     name: str
     function: Callable[..., Any]
-    # columns: VLM-R1's and TRL's convention. batch and sequential: EasyR1's.
+    # `columns` is the convention of VLM-R1 and TRL. `batch` and `sequential` are EasyR1's conventions.
     convention: str
     # Until June 2025 EasyR1 passed the reply and the label as two arguments, and not in one dict.
     takes_pair: bool = False
@@ -40,30 +40,34 @@ class Plugin:
         except TypeError as error:
             problem = f"cannot be called with reward_function_kwargs {excerpt(keywords)} ({error})"
             fix = (
-                "It must begin with (reward_inputs), (reward_input), (predicts, ground_truths) or "
-                "(predict, ground_truth). For the last two under other names, pass --reward_type batch or "
-                "sequential. --reward_function_kwargs gives its other arguments, and no more."
+                "The function's parameters must begin with (reward_inputs), (reward_input), "
+                "(predicts, ground_truths) or (predict, ground_truth). If it has one of the last two forms with "
+                "other parameter names, pass --reward_type batch or sequential. Use --reward_function_kwargs to "
+                "set its remaining parameters, and remove any key that the function does not take."
             )
             raise self._failure("bad-value", problem, fix) from error
 
     def call(
         self, columns: dict[str, list[Any]], truths: list[Any], keywords: dict[str, Any]
     ) -> list[Grade | None]:
-        """One grade a completion. None means, as in TRL, that the reward does not apply to that row."""
+        """Returns one grade per reply. As in TRL, None means that the reward does not apply to that row."""
         try:
             with user_code(self.path, f"The reward {self.name}", "reward-raised"):
                 returned = self._invoke(columns, truths, keywords)
         except Failure as failure:
-            others = sorted({type(truth).__name__ for truth in truths} - {"str"})
-            if others and self.convention != "columns" and isinstance(failure.__cause__, _WRONG_TYPE):
-                hint = f"It gets each label as the row has it, here as {' or '.join(others)}. If it needs text, "
+            label_types = sorted({type(truth).__name__ for truth in truths} - {"str"})
+            if label_types and self.convention != "columns" and isinstance(failure.__cause__, _WRONG_TYPE):
+                hint = (
+                    "The reward gets each label with the type that it has in the row, "
+                    f"here as {' or '.join(label_types)}. If it needs text, "
+                )
                 failure.findings = [replace(f, fix=f"{hint}add --labels_as_text.") for f in failure.findings]
             raise
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         if not isinstance(values, (list, tuple)):
             raise self._bad_result(f"returned {excerpt(values)}, not a list")
         if len(values) != len(truths):
-            raise self._bad_result(f"returned {len(values)} values for {len(truths)} completions")
+            raise self._bad_result(f"returned {len(values)} values for {len(truths)} replies")
         return [self._grade(index, value) for index, value in enumerate(values)]
 
     def _invoke(self, columns: dict[str, list[Any]], truths: list[Any], keywords: dict[str, Any]) -> Any:
@@ -87,20 +91,20 @@ class Plugin:
         ]
         if self.convention == "batch":
             return _awaited(self.function(inputs, **keywords))
-        return [_awaited(self.function(one, **keywords)) for one in inputs]
+        return [_awaited(self.function(item, **keywords)) for item in inputs]
 
     def _grade(self, index: int, value: Any) -> Grade | None:
         if value is None and self.convention == "columns":
             return None
         numbers = dict(value) if isinstance(value, dict) else {"overall": value}
         if "overall" not in numbers or not all(map(_is_finite_number, numbers.values())):
-            raise self._bad_result(f"returned {excerpt(value)} for completion {index}")
+            raise self._bad_result(f"returned {excerpt(value)} for reply {index}")
         return Grade(float(numbers.pop("overall")), parts={str(key): float(part) for key, part in numbers.items()})
 
     def _bad_result(self, problem: str) -> Failure:
-        fix = "Return, for each completion, a finite number or a dict of them with the key `overall`."
+        fix = "For each reply, return a finite number, or a dict of finite numbers that has the key `overall`."
         if self.convention != "columns":
-            fix += f" It was called as --reward_type {self.convention}."
+            fix += f" The function was called with the convention --reward_type {self.convention}."
         return self._failure("reward-bad-result", problem, fix)
 
     def _failure(self, code: str, problem: str, fix: str) -> Failure:
@@ -114,13 +118,15 @@ def load_plugin(reward: str, reward_type: str | None = None, keywords: frozenset
     named = plugin_name(reward)
     assert named is not None
     if named.path.name == FUNCTION_FILE:
-        message = f"The reward {named.function} was given to the run as a Python function, so the run has no copy."
-        raise InputError("file-missing", message, "Put it in a file, and pass --reward_funcs FILE.py:NAME.")
+        message = f"The reward {named.function} was passed as a Python function, so the run has no copy of it."
+        raise InputError(
+            "file-missing", message, "Put the function in a file, and pass --reward_funcs FILE.py:NAME."
+        )
     module = import_file(named.path, "reward file", "reward-raised")
     function = getattr(module, named.function, None)
     if not callable(function):
         defined = [name for name, value in vars(module).items() if inspect.isfunction(value)]
-        fix = f"{did_you_mean(named.function, defined)}It defines: {', '.join(defined) or 'no function'}."
+        fix = f"{did_you_mean(named.function, defined)}The file defines: {', '.join(defined) or 'no function'}."
         raise Failure("reward-unknown", f"The file has no function {named.function}.", fix, str(named.path))
     calling = _convention(vars(module), function, named.path, reward_type, keywords)
     return Plugin(named.path, named.function, function, *calling)
@@ -140,7 +146,7 @@ def _convention(
     reward_type: str | None,
     keywords: Collection[str],
 ) -> tuple[str, bool]:
-    """How to call the function, and whether it takes reply and label as two arguments."""
+    """Returns the calling convention, and whether the function takes the reply and the label as two arguments."""
     parameters = inspect.signature(function).parameters
     named = [name for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD]
     if not named or {"completions", "completion_ids", "prompts"} & set(named):
@@ -149,23 +155,27 @@ def _convention(
     if "solution" in named and not (declared and named[1:2] == ["solution"]):
         return "columns", False
     if "solution_str" in named and not (declared and named[0] == "solution_str"):
-        fix = "Call it from a `def main(reward_input)`, which gets `response` and `ground_truth`."
+        fix = "Wrap the function in `def main(reward_input)`. That dict has `response` and `ground_truth`."
         if named[0] == "solution_str":
-            fix = "If it takes one reply and its label, as in EasyR1 0.3.0, pass --reward_type sequential."
-        raise Failure("reward-unknown", "This is verl's convention, which is not supported.", fix, str(path))
+            fix = (
+                "If the function takes one reply and its label, as in EasyR1 0.3.0, pass --reward_type sequential."
+            )
+        raise Failure(
+            "reward-unknown", "The reward function uses verl's convention, which is not supported.", fix, str(path)
+        )
     second = parameters[named[1]] if len(named) > 1 and not named[0].startswith("reward_input") else None
     is_required = second and second.default is second.empty and second.kind is second.POSITIONAL_OR_KEYWORD
     required = second.name if second and is_required and second.name not in keywords else None
     label = _LABEL_NAME.fullmatch(required or "")
     if label:
         is_list = re.match(r"(<class ')?(typing\.)?(list|sequence)", str(parameters[named[0]].annotation).lower())
-        shown = "batch" if label[3] or label[5] or is_list else "sequential"
+        inferred = "batch" if label[3] or label[5] or is_list else "sequential"
     else:
-        shown = "sequential" if named[0] == "reward_input" else "batch"
-    convention = namespace.get("REWARD_TYPE", reward_type or shown)
+        inferred = "sequential" if named[0] == "reward_input" else "batch"
+    convention = namespace.get("REWARD_TYPE", reward_type or inferred)
     if convention not in ("batch", "sequential"):
         message = f"REWARD_TYPE is {excerpt(convention)}."
-        raise Failure("bad-value", message, "Set it to 'batch' or 'sequential'.", str(path))
+        raise Failure("bad-value", message, "Set REWARD_TYPE to 'batch' or 'sequential'.", str(path))
     if reward_type not in (None, convention):
         message = f"The file's REWARD_TYPE is {convention}, and the setting reward_type is {reward_type}."
         raise Failure("settings-conflict", message, f"Pass --reward_type {convention}.", str(path))
@@ -175,7 +185,7 @@ def _convention(
 def _awaited(value: Any) -> Any:
     if not inspect.iscoroutine(value):
         return value
-    with ThreadPoolExecutor(1) as pool:  # in a notebook, this thread has a running loop already
+    with ThreadPoolExecutor(1) as pool:  # in a notebook, this thread already runs an event loop
         return pool.submit(asyncio.run, value).result()
 
 

@@ -3,16 +3,15 @@
 import re
 from decimal import Decimal
 
-from vlm_grpo.rewards.extraction import after_reasoning, boxed_contents, first_answer
+from vlm_grpo.rewards.extraction import after_reasoning, boxed_contents, first_answer, normalise_unicode
 from vlm_grpo.rewards.maths import same_answer, same_spelling
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
 from vlm_grpo.rewards.shaping import overlong_penalty
 from vlm_grpo.rewards.text import think_answer_format
-from vlm_grpo.rewards.unicode import normalise_unicode
 
-_TAIL = 300  # characters in which DAPO and GSM8K look for the answer
+_TAIL = 300  # DAPO and GSM8K look for the answer in this many characters at the end of the reply
 _GSM8K_NUMBER = r"-?[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?"
-# What follows a number and makes it part of another value, or one of several.
+# Text after a number that makes the number part of another value, or one of several alternatives.
 _CONTINUED = r" or | ?或|[.,]?[0-9]| ?[-+*/^×] ?[0-9{(]| [0-9]|[eE]-?[0-9]| ?(?:thousand|[mb]illion|万|亿)"
 
 
@@ -28,7 +27,7 @@ def geo3k(reply: Reply) -> Grade:
 
 
 def easyr1_math(reply: Reply) -> Grade:
-    """geo3k, forgiving spaces inside tags."""
+    """Like geo3k, but ignores spaces inside tags."""
     text = "".join(piece.strip() for piece in re.split(r"([<>/])", reply.text))
     return geo3k(Reply(text, reply.truth, options=reply.options))
 

@@ -1,4 +1,4 @@
-"""What a built-in reward is given and what it returns."""
+"""The input and the result of a built-in reward."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,7 @@ class Reply:
     num_tokens: int = 0
     view: View = field(default_factory=View)
     box_syntax: Syntax = "json"
-    # Whether the prompt asks for <answer> tags. Box rewards insist on them only then.
+    # Whether the prompt asks for <answer> tags. Box rewards require the tags only if it does.
     tags_asked: bool = True
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -22,11 +22,11 @@ class Reply:
 class Grade:
     score: float
     parsed: bool = True  # whether the reply held an answer of the expected kind
-    parts: dict[str, float] = field(default_factory=dict)  # of a reward that blends several
+    parts: dict[str, float] = field(default_factory=dict)  # the components, if the reward blends several
 
     @property
     def accuracy(self) -> float:
-        """The part of the score that is about being right."""
+        """The part of the score that measures whether the answer is correct."""
         return self.parts.get("accuracy", self.score)
 
 

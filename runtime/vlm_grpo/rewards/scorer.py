@@ -1,4 +1,4 @@
-"""Scoring a batch of replies with the rewards that the settings name."""
+"""Scores a batch of replies with the rewards that the settings name."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -6,14 +6,13 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, mean
 from typing import Any
 
-from vlm_grpo.config.episode_settings import adds_reward_funcs
-from vlm_grpo.config.schema import Settings
-from vlm_grpo.cores import cores_of_rank
+from vlm_grpo.config.components import RewardConfig
+from vlm_grpo.core.findings import RunError, excerpt, raise_errors
+from vlm_grpo.core.interrupts import StopRequest
+from vlm_grpo.core.processes import cores_of_rank
+from vlm_grpo.core.workers import WorkerProcess
 from vlm_grpo.data.boxes import Frame, Syntax, View
 from vlm_grpo.data.example import Example
-from vlm_grpo.envs.pool import Environments
-from vlm_grpo.findings import RunError, excerpt, raise_errors
-from vlm_grpo.interrupts import StopRequest
 from vlm_grpo.rewards.builtin import BuiltinGraders, Unscored
 from vlm_grpo.rewards.catalog import GRADERS, METHODS, check_method, metric_name, plugin_name
 from vlm_grpo.rewards.debug_log import append_gradings, debug_log_path
@@ -33,7 +32,7 @@ Result = Grade | Unscored | None
 
 @dataclass(frozen=True)
 class Attempt:
-    """One reply to one example. Of an episode, `text` is the last reply, and the tokens are those of all."""
+    """One reply to one example. For an episode, `text` is the last reply, and `token_ids` covers all replies."""
 
     example: Example
     text: str
@@ -54,46 +53,47 @@ class Score:
     timeouts: int = 0
     errors: int = 0
     parsed: bool = True  # whether the built-in accuracy rewards found an answer
-    correct: bool = False  # whether the task's reward found it right, which is more than scoring above 0
-    judged: bool | None = None  # False: the task's reward is unknown or does not apply, so `correct` says nothing
-    unscored: bool = False  # no reward could score it, so `total` is only the mean of its group's other replies
+    correct: bool = False  # whether the task's reward marked the reply correct; a score above 0 is not enough
+    # False if the task's reward is unknown or does not apply. `correct` then has no meaning.
+    judged: bool | None = None
+    # True if no reward could score the reply. `total` is then the mean of the scored replies in its group.
+    unscored: bool = False
 
 
 class Scorer:
     def __init__(
         self,
-        settings: Settings,
+        config: RewardConfig,
         stop: StopRequest | None = None,
         functions: Mapping[str, Callable[..., Any]] | None = None,
     ) -> None:
-        self._settings = settings
+        self._config = config
         self._stop = stop or StopRequest()
-        self._weights = settings.reward_weights or [1.0] * len(settings.reward_funcs)
-        self.task_rule = TaskRule.of(settings.reward_funcs, settings.reward_weights, settings.task_reward)
-        self._options = {"max_response_length": settings.max_completion_length, **settings.reward_function_kwargs}
+        self._weights = config.reward_weights or [1.0] * len(config.reward_funcs)
+        self.task_rule = TaskRule.of(config.reward_funcs, config.reward_weights, config.task_reward)
+        self._options = {"max_response_length": config.max_completion_length, **config.reward_function_kwargs}
         self._log = debug_log_path()
-        self.builtin_rewards = [reward for reward in settings.reward_funcs if not plugin_name(reward)]
-        # Built-ins have processes of their own: killing one must not reset the state of a user's file.
-        workers = settings.reward_workers or cores_of_rank()
-        self._builtins = BuiltinGraders(settings.reward_timeout, self._stop, workers)
-        self._files = FileWorkers(settings, self._stop)
-        self._peak_bytes = 0
+        self.builtin_rewards = [reward for reward in config.reward_funcs if not plugin_name(reward)]
+        # Built-in rewards have their own workers, so that killing one does not reset the state of a user's reward
+        # file.
+        workers = config.reward_workers or cores_of_rank()
+        self._builtins = BuiltinGraders(config.reward_timeout, self._stop, workers)
+        self._files = FileWorkers(config, self._stop)
         self._functions = {
-            name: function_plugin(metric_name(name), one, settings.reward_type, settings.reward_function_kwargs)
-            for name, one in (functions or {}).items()
+            name: function_plugin(metric_name(name), function, config.reward_type, config.reward_function_kwargs)
+            for name, function in (functions or {}).items()
         }
-        # The rewards of EasyR1's kind, once loaded, and whether each was found to need its labels as text.
-        self.easyr1_rewards = [name for name, one in self._functions.items() if one.convention != "columns"]
+        # The loaded rewards that use an EasyR1 convention, and whether each of them needs its labels as text.
+        self.easyr1_rewards = [name for name, plugin in self._functions.items() if plugin.convention != "columns"]
         self.gets_text_labels: dict[str, bool] = {}
-        self.column_names: Collection[str] = ()  # over all rows, so that every batch has every column
-        # How the model writes boxes. Known once its config is.
+        self.column_names: Collection[str] = ()  # the columns of all rows, so that every batch has every column
+        # How the model writes boxes. These are set after the model's config is loaded.
         self.family_frame: Frame = "pixels"
         self.box_syntax: Syntax = "json"
-        self.environments = Environments(settings, self._stop)
 
     @property
-    def settings(self) -> Settings:
-        return self._settings
+    def config(self) -> RewardConfig:
+        return self._config
 
     @property
     def calls_functions(self) -> bool:
@@ -101,12 +101,12 @@ class Scorer:
         return bool(self._functions)
 
     def applies_to(self, example: Example) -> bool:
-        """An episode gets reward_funcs only when they were asked for."""
-        return not example.env or adds_reward_funcs(self._settings)
+        """Episodes are scored by reward_funcs only if the settings ask for that."""
+        return not example.env or self._config.rewards_apply_to_episodes
 
     def load_plugins(self) -> None:
         try:
-            for reward in filter(plugin_name, self._settings.reward_funcs):
+            for reward in filter(plugin_name, self._config.reward_funcs):
                 if reward not in self._functions and self._files.load(reward) != "columns":
                     self.easyr1_rewards.append(reward)
         except RunError as error:
@@ -115,16 +115,16 @@ class Scorer:
     def view(self, size: tuple[int, int] | None, resized: tuple[int, int] | None = None) -> View:
         if size is None:
             return View()
-        reply_frame = self._settings.reply_box_frame or self.family_frame
-        return View(size, resized, self._settings.box_frame or "pixels", reply_frame)
+        reply_frame = self._config.reply_box_frame or self.family_frame
+        return View(size, resized, self._config.box_frame or "pixels", reply_frame)
 
     def grader_name(self, reward: str, example: Example) -> str:
-        if self._settings.is_reward_customized_from_vlm_module:
+        if self._config.is_reward_customized_from_vlm_module:
             return _MODULE_GRADERS.get(reward, reward)
         return example.method if reward == "accuracy" else reward
 
     def graders_of(self, example: Example) -> list[str]:
-        """The built-in graders that will see this row."""
+        """The built-in graders that will score replies to this row."""
         rewards = self.builtin_rewards + (["accuracy"] if "length" in self.builtin_rewards else [])
         return [self.grader_name(reward, example) for reward in rewards if self.applies_to(example)]
 
@@ -146,7 +146,7 @@ class Scorer:
     def score(self, attempts: Sequence[Attempt], seed: int = 0) -> list[Score]:
         scores = [Score() for _ in attempts]
         results: dict[str, list[Result]] = {}
-        for reward, weight in zip(self._settings.reward_funcs, self._weights, strict=True):
+        for reward, weight in zip(self._config.reward_funcs, self._weights, strict=True):
             name = metric_name(reward)
             values = self._values(reward, attempts, self.results(reward, attempts, seed, results), scores)
             for score, value in zip(scores, values, strict=True):
@@ -157,55 +157,64 @@ class Scorer:
                 append_gradings(
                     self._log, name, ((a.example, a.text, v) for a, v in zip(attempts, values, strict=True))
                 )
-        for place, (attempt, score) in enumerate(zip(attempts, scores, strict=True)):
-            own = ((reward, results[reward][place]) for reward in self._settings.reward_funcs)
-            score.unscored = not attempt.turns and all(self._says_nothing(*pair, attempt) for pair in own)
+        for index, (attempt, score) in enumerate(zip(attempts, scores, strict=True)):
+            own_results = ((reward, results[reward][index]) for reward in self._config.reward_funcs)
+            score.unscored = not attempt.turns and all(self._is_unscored(*pair, attempt) for pair in own_results)
             if not score.unscored:
                 self.penalise_overlong(attempt, score)
-        _give_group_means(attempts, scores)
+        _set_unscored_to_group_mean(attempts, scores)
         self._mark_correct(attempts, results, scores)
         return scores
 
-    def _says_nothing(self, reward: str, result: Result, attempt: Attempt) -> bool:
-        """A judge's outage says nothing about a reply. Hanging a built-in grader is the reply's own fault."""
+    def _is_unscored(self, reward: str, result: Result, attempt: Attempt) -> bool:
+        """Whether the reward left the reply unscored: the reward does not apply, or the judge failed.
+
+        A reply that makes a built-in grader hang or crash is not unscored, because the reply itself caused the
+        failure.
+        """
         grader = self.grader_name("accuracy" if reward == "length" else reward, attempt.example)
         return result is None or (isinstance(result, str) and grader == "llm")
 
     def _mark_correct(
         self, attempts: Sequence[Attempt], results: Mapping[str, list[Result]], scores: list[Score]
     ) -> None:
-        """A reply is right when each of the task's rewards that applies to it gives full marks."""
-        rewards = {metric_name(reward): reward for reward in self._settings.reward_funcs}
-        roles = self.task_rule.roles(list(dict.fromkeys([*rewards, *(n for one in scores for n in one.parts)])))
+        """A reply is correct if it passes every task reward that applies to it."""
+        rewards = {metric_name(reward): reward for reward in self._config.reward_funcs}
+        roles = self.task_rule.roles(
+            list(dict.fromkeys([*rewards, *(n for score in scores for n in score.parts)]))
+        )
         tasks = [name.partition("/") for name in roles.task if roles.is_settled]
-        for place, (attempt, score) in enumerate(zip(attempts, scores, strict=True)):
-            marks = [
+        for index, (attempt, score) in enumerate(zip(attempts, scores, strict=True)):
+            passed = [
                 _is_right(self.grader_name(rewards[name], attempt.example), result, part)
                 for name, _, part in tasks
-                if (result := results[rewards[name]][place]) is not None
+                if (result := results[rewards[name]][index]) is not None
             ]
-            score.judged, score.correct = bool(marks), bool(marks) and all(marks)
+            score.judged, score.correct = bool(passed), bool(passed) and all(passed)
 
     def penalise_overlong(self, attempt: Attempt, score: Score) -> None:
-        if buffer := self._settings.overlong_buffer_length:
+        if buffer := self._config.overlong_buffer_length:
             longest = max(length for _, length in attempt.replies)
-            score.parts["overlong"] = overlong_penalty(longest, self._settings.max_completion_length, buffer)
-            score.total += self._settings.overlong_penalty_factor * score.parts["overlong"]
+            score.parts["overlong"] = overlong_penalty(longest, self._config.max_completion_length, buffer)
+            score.total += self._config.overlong_penalty_factor * score.parts["overlong"]
 
     def results(
         self, reward: str, attempts: Sequence[Attempt], seed: int = 0, known: dict[str, list[Result]] | None = None
     ) -> list[Result]:
-        """One reward's results. `known` holds those of the same attempts so far, which `length` builds on."""
+        """Returns one reward's result for each attempt.
+
+        `known` caches the results of other rewards for the same attempts. `length` uses the results of `accuracy`.
+        """
         known = {} if known is None else known
         if reward not in known:
             if plugin_name(reward):
                 known[reward] = self._call_plugin(reward, attempts, seed)
             elif reward == "length":
                 known[reward] = [
-                    Grade(cosine_length(right.accuracy, len(attempt.token_ids)))
-                    if isinstance(right, Grade)
-                    else right
-                    for attempt, right in zip(
+                    Grade(cosine_length(result.accuracy, len(attempt.token_ids)))
+                    if isinstance(result, Grade)
+                    else result
+                    for attempt, result in zip(
                         attempts, self.results("accuracy", attempts, seed, known), strict=True
                     )
                 ]
@@ -214,20 +223,17 @@ class Scorer:
         return known[reward]
 
     def close(self) -> None:
-        self.environments.close()
         self._builtins.close()
         self._files.close()
 
-    def workers_peak_gb(self) -> float:
-        """The most memory that the workers of rewards and environments have held at any call of this."""
-        processes = [*self._builtins.processes, *self._files.processes, *self.environments.processes]
-        self._peak_bytes = max(self._peak_bytes, sum(process.memory_bytes() for process in processes))
-        return self._peak_bytes / 1e9
+    @property
+    def processes(self) -> list[WorkerProcess]:
+        return [*self._builtins.processes, *self._files.processes]
 
     def _values(
         self, reward: str, attempts: Sequence[Attempt], results: list[Result], scores: list[Score]
     ) -> list[float | None]:
-        """The results as numbers. Their details, time-outs and errors go into the scores."""
+        """Converts the results to numbers, and records their parts, timeouts and errors in `scores`."""
         values: list[float | None] = []
         for attempt, result, score in zip(attempts, results, scores, strict=True):
             grader = self.grader_name("accuracy" if reward == "length" else reward, attempt.example)
@@ -244,7 +250,8 @@ class Scorer:
                 for peer, other in zip(attempts, results, strict=True)
                 if peer.example is attempt.example and isinstance(other, Grade)
             ]
-            # A judge's outage is not the reply's fault, so it gets its group's mean. Hanging a verifier is.
+            # A judge's failure is not the reply's fault, so the reply gets its group's mean. A reply that made a
+            # built-in grader fail gets 0, or its group's lowest score if that is negative.
             values.append(fmean(peers or [0.0]) if grader == "llm" else min([0.0, *peers]))
         return values
 
@@ -271,7 +278,7 @@ class Scorer:
     def _judge(self, attempts: Sequence[Attempt]) -> list[Grade | Unscored]:
         cases = [(a.example.question, a.example.answer, last_answer(a.text)) for a in attempts]
         asked = [case for case in cases if case[1] and case[2]]
-        verdicts = dict(zip(asked, judge_all(asked, self._settings, self._stop), strict=True)) if asked else {}
+        verdicts = dict(zip(asked, judge_all(asked, self._config.judge, self._stop), strict=True)) if asked else {}
         if verdicts and all(isinstance(verdict, JudgeFailed) for verdict in verdicts.values()):
             message = f"The judge failed on every reply of the batch, with {verdicts[asked[0]]}."
             raise RunError("judge-failed", message, "Check OPENAI_API_BASE, OPENAI_API_KEY and --judge_model.")
@@ -287,12 +294,12 @@ class Scorer:
         rows = [_plugin_row(attempt) for attempt in attempts]
         names = {*self.column_names, *(name for row in rows for name in row)}
         columns = {name: [row.get(name) for row in rows] for name in names}
-        as_text = self._settings.labels_as_text or self.gets_text_labels.get(reward)
+        as_text = self._config.labels_as_text or self.gets_text_labels.get(reward)
         truths = [attempt.example.answer if as_text else attempt.example.ground_truth for attempt in attempts]
         if reward in self._functions:
-            return list(self._functions[reward].call(columns, truths, self._settings.reward_function_kwargs))
+            return list(self._functions[reward].call(columns, truths, self._config.reward_function_kwargs))
         try:
-            return list(self._files.call(reward, columns, truths, [id(one.example) for one in attempts], seed))
+            return list(self._files.call(reward, columns, truths, [id(a.example) for a in attempts], seed))
         except RunError as error:
             origins = list(dict.fromkeys(str(attempt.example.origin) for attempt in attempts))
             batch = ", ".join(origins[:8]) + (", ..." if len(origins) > 8 else "")
@@ -300,7 +307,7 @@ class Scorer:
             raise
 
 
-def _give_group_means(attempts: Sequence[Attempt], scores: Sequence[Score]) -> None:
+def _set_unscored_to_group_mean(attempts: Sequence[Attempt], scores: Sequence[Score]) -> None:
     totals: defaultdict[int, list[float]] = defaultdict(list)
     for attempt, score in zip(attempts, scores, strict=True):
         if not score.unscored:

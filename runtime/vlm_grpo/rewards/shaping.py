@@ -1,26 +1,26 @@
-"""Rewards for a reply's length and for not repeating itself."""
+"""Rewards that depend on a reply's length, and on how much the reply repeats itself."""
 
 import math
 import re
 from typing import Any
 
 from vlm_grpo.data.boxes import fenced_blocks
+from vlm_grpo.rewards.extraction import HAN
 from vlm_grpo.rewards.reply import Grade, Reply
-from vlm_grpo.rewards.unicode import HAN
 
 _COSINE_TOKENS = 1024
-_RIGHT_ENOUGH = 0.7
+_MIN_CORRECT_ACCURACY = 0.7
 _NGRAM = 6
 
 
 def cosine_length(accuracy: float, num_tokens: int) -> float:
     """Short right answers score best, and short wrong ones worst."""
     cosine = math.cos(math.pi * min(num_tokens, _COSINE_TOKENS) / _COSINE_TOKENS)
-    return 0.75 + 0.25 * cosine if accuracy >= _RIGHT_ENOUGH else -0.25 - 0.25 * cosine
+    return 0.75 + 0.25 * cosine if accuracy >= _MIN_CORRECT_ACCURACY else -0.25 - 0.25 * cosine
 
 
 def overlong_penalty(num_tokens: int, limit: int, buffer: int) -> float:
-    """DAPO's: 0 until the last `buffer` tokens before the limit, then falling to -1 at it."""
+    """DAPO's penalty: 0 up to `buffer` tokens before the limit, then falling linearly to -1 at the limit."""
     return min(0.0, (limit - buffer - num_tokens) / buffer) if buffer else 0.0
 
 
@@ -41,7 +41,7 @@ def _listed_boxes(text: str) -> list[str]:
     try:
         listed = json_repair.loads((fenced_blocks(text) or [text[max(0, text.find("[")) :]])[0])
     except (ValueError, RecursionError):
-        return []  # beyond repair, so its words are counted instead
+        return []  # the JSON cannot be repaired, so the caller counts repeated words instead
     items = listed if isinstance(listed, list) else []
     return [
         repr((item["bbox_2d"], item.get("label")))

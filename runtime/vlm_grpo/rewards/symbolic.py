@@ -1,8 +1,10 @@
-"""Whether two LaTeX formulas are exactly equal.
+"""Decides whether two LaTeX formulas are exactly equal.
 
-math-verify compares them. It rounds decimals and takes tiny differences for none, so it gets fractions, and its
-verdict is checked. Its `parse` falls back on a part of what it cannot read, so the LaTeX parser that it
-pins is called directly.
+math-verify does the comparison, but it rounds decimals and ignores tiny differences. Decimals are therefore
+converted to fractions first, and a verdict of equality is checked again.
+
+When math-verify's `parse` cannot read a formula, it falls back to a part of the formula. This module therefore
+calls the LaTeX parser that math-verify pins directly.
 """
 
 import re
@@ -15,20 +17,21 @@ _DECIMAL = re.compile(r"(?<![\d.])(\d*)\.(\d+)")
 _EXPONENT = re.compile(r"(?<![\d.A-Za-z])(\d+(?:\.\d+)?)[eE]\+?(-?\d+)")
 _REPEATING = re.compile(r"(?<![\d.])(\d*)\.(\d*) ?\\(?:overline|bar|dot) ?(?:\{(\d+)\}|(\d))")
 _MIXED = re.compile(r"(?<![\d._^])(\d+) ?(\\frac ?\{ ?\d+ ?\} ?\{ ?\d+ ?\})")
-# The parser takes any two numbers side by side for a mixed number, and so 2(3) for 5.
+# The parser reads any two adjacent numbers as a mixed number, so it would read 2(3) as 5.
 _FACTOR = re.compile(r"((?<![\d_^])\d+|\)|\\frac\{\d+\}\{\d+\}) ?(?=\(|\\frac)|(\)) ?(?=\d)")
 # The parser drops a number's base and a function's primes.
 _BASE = re.compile(r"(?<=\d)_\{?(\d+)")
 _PRIMES = re.compile(r"(?<=[A-Za-z])'+")
-# Past these, parsing or evaluating takes seconds. A label that is longer or deeper raises the first two.
-_LONGEST, _DEEPEST = 200, 6
-_MOST_DIGITS, _LARGEST_FACTORIAL = 100_000, 10_000
+# Beyond these limits, parsing or evaluating takes seconds. The limits on length and depth grow with the label's
+# length and depth.
+_MAX_LENGTH, _MAX_DEPTH = 200, 6
+_MAX_DIGITS, _MAX_FACTORIAL = 100_000, 10_000
 
 
 def same_formula(claim: str, truth: str) -> bool:
     from math_verify import verify
 
-    if len(claim) > _LONGEST + 2 * len(truth) or _depth(claim) > _DEEPEST + _depth(truth):
+    if len(claim) > _MAX_LENGTH + 2 * len(truth) or _depth(claim) > _MAX_DEPTH + _depth(truth):
         return False
     bases = [_BASE.findall(text) for text in (claim, truth)]
     if (all(bases) and bases[0] != bases[1]) or _PRIMES.findall(claim) != _PRIMES.findall(truth):
@@ -44,7 +47,7 @@ def same_formula(claim: str, truth: str) -> bool:
 
 def as_float(formula: str) -> float | None:
     """The value of a formula that is a real number."""
-    if len(formula) > _LONGEST or _depth(formula) > _DEEPEST:
+    if len(formula) > _MAX_LENGTH or _depth(formula) > _MAX_DEPTH:
         return None
     parsed = _parse(formula)
     if not getattr(parsed, "is_number", False) or _is_too_large(parsed):
@@ -54,18 +57,18 @@ def as_float(formula: str) -> float | None:
 
 
 def _uses_both_cases(formula: str) -> bool:
-    """R and r are different variables where a formula has both. Elsewhere case is only spelling."""
+    """If a formula has both R and r, they are different variables. Otherwise case is ignored."""
     letters = set(re.sub(r"\\[A-Za-z]+", "", formula))
     return any(letter.isupper() and letter.lower() in letters for letter in letters)
 
 
 @lru_cache(maxsize=4096)
 def _parse(formula: str, keeps_case: bool = False) -> Any:
-    """None unless all of it is understood."""
+    """Returns None unless the complete formula can be parsed."""
     from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
     from math_verify.grader import should_treat_as_complex
 
-    # Its own removal of units would read 2ab and 2t as 2.
+    # The parser's removal of units is off, because it would read 2ab and 2t as 2.
     spelling = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, boxed="none")
     try:
         return latex2sympy(
@@ -74,12 +77,12 @@ def _parse(formula: str, keeps_case: bool = False) -> Any:
             normalization_config=spelling,
             conversion_config=ConversionConfig(lowercase_symbols=not keeps_case),
         )
-    except Exception:  # noqa: BLE001 - it raises a plain Exception for text that is no formula
+    except Exception:  # noqa: BLE001 - the parser raises a plain Exception for text that is not a formula
         return None
 
 
 def _exact(formula: str) -> str:
-    """With every decimal as a fraction, and every mixed number as a sum."""
+    """Rewrites every decimal as a fraction, and every mixed number as a sum."""
 
     def repeating(match: re.Match[str]) -> str:
         period = match[3] or match[4]
@@ -96,24 +99,24 @@ def _exact(formula: str) -> str:
 
 
 def _depth(formula: str) -> int:
-    """Any pair of bars may lie within the others, and the parser tries them all."""
+    """The nesting depth. Each pair of `|` adds a level, because the parser tries every way to nest them."""
     brackets = accumulate((sign in "([{") - (sign in ")]}") for sign in formula)
     return max(brackets, default=0) + formula.count("|") // 2
 
 
 def _is_too_large(parsed: Any) -> bool:
-    """Inner parts come first, so that none is evaluated before it is known to be small."""
+    """Checks inner expressions first, so that no expression is evaluated before it is known to be small."""
     import sympy
 
     for node in (node for part in _scalars(parsed) for node in sympy.postorder_traversal(part)):
         if isinstance(node, (sympy.Pow, sympy.exp)) and node.exp.is_number:
             base = abs(node.base.evalf()) if node.base.is_number else sympy.Integer(10)
             digits = abs(node.exp.evalf() * sympy.log(base, 10).evalf()) if base != 0 else base
-            if digits.is_Float and digits > _MOST_DIGITS:
+            if digits.is_Float and digits > _MAX_DIGITS:
                 return True
         elif isinstance(node, (sympy.factorial, sympy.gamma)) and node.args[0].is_number:
             size = abs(node.args[0].evalf())
-            if size.is_Float and size > _LARGEST_FACTORIAL:
+            if size.is_Float and size > _MAX_FACTORIAL:
                 return True
     return False
 
@@ -135,11 +138,11 @@ def _scalars(parsed: Any) -> Iterator[Any]:
 
 
 def _differ_slightly(given: Any, true: Any) -> bool:
-    ours, theirs = list(_scalars(given)), list(_scalars(true))
-    if given == true or (len(ours) == len(theirs) and all(map(_are_equal, ours, theirs))):
+    given_parts, true_parts = list(_scalars(given)), list(_scalars(true))
+    if given == true or (len(given_parts) == len(true_parts) and all(map(_are_equal, given_parts, true_parts))):
         return False
-    return any((a - b).evalf(chop=True) == 0 and not _are_equal(a, b) for a, b in product(ours, theirs))
+    return any((a - b).evalf(chop=True) == 0 and not _are_equal(a, b) for a, b in product(given_parts, true_parts))
 
 
-def _are_equal(one: Any, other: Any) -> bool:
-    return bool(one == other or (one - other).doit().equals(0))
+def _are_equal(first: Any, second: Any) -> bool:
+    return bool(first == second or (first - second).doit().equals(0))

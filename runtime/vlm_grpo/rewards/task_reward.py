@@ -1,10 +1,13 @@
-"""Which of a run's rewards is the task's. `train`, `eval`, `diagnose` and `report` all go by this rule."""
+"""Decides which of a run's rewards is the task's reward: the one that says whether a reply is correct.
+
+`train`, `eval`, `diagnose` and `report` all use this rule.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from vlm_grpo.findings import Finding, did_you_mean, excerpt
+from vlm_grpo.core.findings import Finding, did_you_mean, excerpt
 from vlm_grpo.rewards.catalog import METHODS, metric_name
 
 _ENVIRONMENT = "env"
@@ -18,10 +21,10 @@ _RIGHT_FORMAT = re.compile(r"(?i)correct_?format|format_?(?:correct|acc(?:uracy)
 
 @dataclass(frozen=True)
 class Roles:
-    task: list[str]  # or, unless `is_settled`, those that may be
-    shape: list[str]  # for a reply's form, and any other beside a known task's
-    penalties: list[str]  # of negative weight, so less is better
-    is_settled: bool  # whether full marks from `task` mean that a reply is right
+    task: list[str]  # the task's rewards; if `is_settled` is False, only the candidates
+    shape: list[str]  # rewards for a reply's form; if the task's reward is known, also the remaining rewards
+    penalties: list[str]  # rewards with a negative weight, for which lower is better
+    is_settled: bool  # whether a full score from `task` means that a reply is correct
 
 
 @dataclass(frozen=True)
@@ -36,15 +39,15 @@ class TaskRule:
         return cls([metric_name(name) for name in chosen], by_name)
 
     def roles(self, names: Sequence[str]) -> Roles:
-        """`names` are as in the metrics: a reward's own, or REWARD/PART for a part that it returns."""
+        """`names` are metric names: REWARD, or REWARD/PART for a part that the reward returns."""
         rewards = [name for name in names if name.rpartition("/")[0] not in names]
         penalties = [name for name in rewards if self.weights.get(name, 1) < 0]
         rewards = [name for name in rewards if name not in penalties]
         if self.chosen:
-            whole = {name.partition("/")[0] for name in self.chosen}
-            picked = _by_name([name for name in rewards if name in self.chosen], names, all_count=True)
+            chosen_rewards = {name.partition("/")[0] for name in self.chosen}
+            picked = _by_name([name for name in rewards if name in self.chosen], names, all_are_task=True)
             parts = [name for name in self.chosen if name in names and name not in rewards]
-            others = [name for name in rewards if name not in whole]
+            others = [name for name in rewards if name not in chosen_rewards]
             task = picked.task + parts
             return Roles(task, picked.shape + others, penalties, bool(task) and picked.is_settled)
         found = _by_name(rewards, names)
@@ -52,25 +55,27 @@ class TaskRule:
 
 
 def is_named_for_task(name: str) -> bool:
-    own = name.rpartition("/")[2]
-    return own in METHODS or own == _ENVIRONMENT or bool(_TASK.search(_RIGHT_FORMAT.sub("", own)))
+    last_part = name.rpartition("/")[2]
+    return (
+        last_part in METHODS or last_part == _ENVIRONMENT or bool(_TASK.search(_RIGHT_FORMAT.sub("", last_part)))
+    )
 
 
 def is_named_for_shape(name: str) -> bool:
     return bool(_SHAPE.search(name.rpartition("/")[2])) and not is_named_for_task(name)
 
 
-def _by_name(rewards: Sequence[str], names: Sequence[str], all_count: bool = False) -> Roles:
-    shape = [name for name in rewards if is_named_for_shape(name) and not all_count]
+def _by_name(rewards: Sequence[str], names: Sequence[str], all_are_task: bool = False) -> Roles:
+    shape = [name for name in rewards if is_named_for_shape(name) and not all_are_task]
     candidates = [name for name in rewards if name not in shape]
     named = [name for name in candidates if is_named_for_task(name)]
-    if len(named) == 1 and not all_count:
+    if len(named) == 1 and not all_are_task:
         shape, candidates = [name for name in rewards if name not in named], named
-    is_settled = all_count or len(candidates) == 1 or _ENVIRONMENT in candidates
+    is_settled = all_are_task or len(candidates) == 1 or _ENVIRONMENT in candidates
     task = []
     for name in candidates:
         parts = [part for part in names if part.rpartition("/")[0] == name]
-        # A reward that blends the answer with its form counts by its parts.
+        # If a reward blends correctness and form, its parts are classified separately.
         if f"{name}/accuracy" in parts and name != _ENVIRONMENT:
             task.append(f"{name}/accuracy")
             shape += filter(is_named_for_shape, parts)
@@ -81,26 +86,35 @@ def _by_name(rewards: Sequence[str], names: Sequence[str], all_count: bool = Fal
         else:
             task.append(name)
             shape += filter(is_named_for_shape, parts)
-    place = {name: number for number, name in enumerate(names)}
-    return Roles(task, sorted(shape, key=lambda name: place.get(name, 0)), [], is_settled)
+    position = {name: number for number, name in enumerate(names)}
+    return Roles(task, sorted(shape, key=lambda name: position.get(name, 0)), [], is_settled)
 
 
 def unknown_task_finding(rule: TaskRule, names: Sequence[str]) -> Finding:
-    """For where an accuracy was due. `names` are those of all the rewards."""
+    """The warning for an accuracy that cannot be computed. `names` are the names of all rewards."""
     names = rule.roles(names).task or names
-    message = f"No accuracy is given, since it is not known which reward is the task's: {', '.join(names)}."
-    fix = "Name it in --task_reward, which may change when a run resumes."
+    message = (
+        "No accuracy is reported, because it is not known which reward measures the task. "
+        f"The candidates are: {', '.join(names)}."
+    )
+    fix = "Set --task_reward to that reward. This setting may change on resume."
     return Finding("warning", "accuracy-ambiguous", message, fix)
 
 
 def blended_task_findings(rule: TaskRule, rewards: Iterable[Mapping[str, float]]) -> Iterator[Finding]:
-    """`rewards` are those of the replies that count as right. If they differ, 1 may not be full marks."""
+    """Warns if the replies that count as correct have different scores, because 1 may then not be the full score.
+
+    `rewards` holds the rewards of those replies.
+    """
     rewards = list(rewards)
-    for name in rule.roles(list(dict.fromkeys(name for one in rewards for name in one))).task:
-        values = sorted({one[name] for one in rewards if one.get(name, 0) >= 1})
+    for name in rule.roles(list(dict.fromkeys(name for scores in rewards for name in scores))).task:
+        values = sorted({scores[name] for scores in rewards if scores.get(name, 0) >= 1})
         if len(values) > 1 and name != _ENVIRONMENT and not rule.chosen:
             message = f"{name} goes above 1, and every reply that gets 1 or more from it is counted as right."
-            fix = "If it adds marks for format, return a dict with an `accuracy` key. Else set --task_reward."
+            fix = (
+                "If the reward includes a score for format, return a dict with an `accuracy` key. "
+                "Otherwise, set --task_reward."
+            )
             yield Finding("warning", "accuracy-ambiguous", message, fix)
 
 
@@ -112,4 +126,9 @@ def check_task_reward(rule: TaskRule) -> Iterator[Finding]:
             yield Finding("error", "reward-unknown", f"task_reward {excerpt(name)} is not in reward_funcs.", fix)
         elif rule.weights[reward] < 0:
             message = f"task_reward {excerpt(name)} has a negative weight, so it is a penalty."
-            yield Finding("error", "settings-conflict", message, "Name the reward that a right answer earns.")
+            yield Finding(
+                "error",
+                "settings-conflict",
+                message,
+                "Set --task_reward to the reward that a correct answer earns.",
+            )

@@ -6,33 +6,35 @@ from rapidfuzz import fuzz
 from rapidfuzz.distance import Indel
 
 from vlm_grpo.rewards.extraction import (
+    HAN,
     choice_letter,
     chosen_letters,
     clean,
+    comparable,
     first_answer,
     labelled_choice,
     last_answer,
     listed_letters,
+    normalise_unicode,
     offers_alternatives,
 )
 from vlm_grpo.rewards.maths import case_matters, same_answer, same_quantity, stated_number, words_disagree
 from vlm_grpo.rewards.notation import spelled_number
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
-from vlm_grpo.rewards.unicode import HAN, comparable, normalise_unicode
 
 _REFUSAL = re.compile(
     r"\b(?:cannot|can't|unable|unsure|not sure|not? (?:idea|clue|way|one can|information|know))\b"
 )
 _CHINESE_REFUSAL = re.compile("不知道|不确定|不清楚|无法|不能确定|没有?办法|没有足够|有没有")
 _YES, _NO = "是的?|对的?|有的?|正确", "否|不|不是的?|不对|没有|错误?|不正确"
-# As a clause of their own: within a sentence, 是 is only a verb.
+# These words are a verdict only as a separate clause. Inside a sentence, 是 is just a verb.
 _CHINESE_VERDICT = re.compile(f"(?<![{HAN}])(?:答案[是为]?)?(?:({_YES})|{_NO})(?![{HAN}])")
 _BARE_VERDICT = re.compile(f"yes|no|true|false|{_YES}|{_NO}")
 _NEGATION = re.compile(r"\b(?:not|no|never)\b|n't|不是|并非|没有")
-# A digit, a command, or an operator between variables. Not a slash, because of n/a.
+# A digit, a LaTeX command, or an operator between variables. A slash does not count, because of "n/a".
 _MATHS = re.compile(r"[\d\\π]|\b[a-z]\)? ?[-+*^=] ?\(?[a-z]\b")
 _SHORT_ANSWER_WORDS = 6
-TOLERANCE = 0.05  # that of ChartQA's relaxed accuracy
+TOLERANCE = 0.05  # the tolerance of ChartQA's relaxed accuracy
 
 
 def think_answer_format(reply: Reply) -> Grade:
@@ -72,7 +74,7 @@ def stated_yes_or_no(text: str) -> str | None:
 
 
 def _in_english(text: str) -> str:
-    """The Chinese words that bear on a verdict, translated. All others become one neutral word."""
+    """Translates the Chinese words that affect a yes/no verdict. Other Chinese text becomes a neutral word."""
     text = re.sub("或者?|还是", " or ", _CHINESE_REFUSAL.sub(" cannot say ", text))
     text = _CHINESE_VERDICT.sub(lambda match: "yes" if match[1] else "no", text)
     return re.sub(f"[{HAN}]+", " word ", re.sub(f"没有(?=[{HAN}])", " no word ", text)).replace("  ", " ")
@@ -95,7 +97,7 @@ def mathematics(reply: Reply) -> Grade:
 
 
 def numeric(reply: Reply) -> Grade:
-    """For measurements and ratings, which no reply states exactly: the nearer, the better."""
+    """For measurements and ratings, which a reply cannot match exactly. A closer answer gets a higher score."""
     given, true = stated_number(last_answer(reply.text)), float(clean(reply.truth))
     if given is None:
         return Grade(0.0, False, {"accuracy": 0.0})
@@ -105,8 +107,8 @@ def numeric(reply: Reply) -> Grade:
     )
 
 
-def best_fitting(reply: Reply) -> Grade:
-    """The `default` method: the truth's own shape decides how it is compared."""
+def by_label_kind(reply: Reply) -> Grade:
+    """The `default` method: the kind of label decides how the answer is compared with it."""
     answer, cleaned, truth = last_answer(reply.text), clean(reply.text), clean(reply.truth)
     if not cleaned:
         return UNPARSED
@@ -119,12 +121,16 @@ def best_fitting(reply: Reply) -> Grade:
         return _same_letters(chosen_letters(answer), letters.upper())
     if letter := labelled_choice(reply.truth):
         chosen = choice_letter(answer)
-        return Grade(float(chosen == letter and not _names_another(answer, reply.truth))) if chosen else UNPARSED
+        return (
+            Grade(float(chosen == letter and not _option_text_differs(answer, reply.truth)))
+            if chosen
+            else UNPARSED
+        )
     if is_formula(truth):
         right = same_quantity(answer, reply.truth)
         return Grade(float(right), parsed=right or bool(_MATHS.search(cleaned)))
     if _MATHS.search(truth) and (_numbers(cleaned) != _numbers(truth) or words_disagree(cleaned, truth)):
-        return Grade(0.0)  # "gate 12" is no nearer to "gate 13" than to any other gate
+        return Grade(0.0)  # "gate 13" gets no partial credit for looking like "gate 12"
     if (number := spelled_number(truth)) and (cleaned.isdigit() or spelled_number(cleaned)):
         return Grade(float(same_quantity(answer, number)))
     is_denial = bool(_NEGATION.search(cleaned)) and not _NEGATION.search(truth)
@@ -134,7 +140,7 @@ def best_fitting(reply: Reply) -> Grade:
 
 
 def _same_letters(chosen: str | None, letters: str) -> Grade:
-    """A label in alphabetical order is a set. In any other, it is a ranking."""
+    """A label in alphabetical order is compared as a set. A label in any other order is compared as a ranking."""
     if not chosen:
         return UNPARSED
     return Grade(float(letters == ("".join(sorted(chosen)) if list(letters) == sorted(letters) else chosen)))
@@ -149,8 +155,8 @@ def _count_words(text: str) -> int:
     return len(re.findall(rf"[{HAN}]{{1,2}}|[^\s{HAN}]+", text))
 
 
-def _names_another(answer: str, truth: str) -> bool:
-    """`E. faecalis` shares its letter with `E. coli`, and is not that choice."""
+def _option_text_differs(answer: str, truth: str) -> bool:
+    """Whether the letter is followed by different text. `E. faecalis` is not the choice `E. coli`."""
     given, true = (re.fullmatch(r"[A-Z]\. (.+)", normalise_unicode(text)) for text in (answer, truth))
     return bool(given and true and fuzz.partial_ratio(given[1].lower(), true[1].lower()) < 80)
 

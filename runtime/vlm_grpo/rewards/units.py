@@ -51,7 +51,7 @@ _LAST_UNIT = re.compile(
     rf"(?ai)(?:(?<=[\d}})])|(?<=\\pi)) ?(?:(square|sq|cubic|平方|立方) ?)?({_ANY_UNIT})"
     rf"(?: ?\^\{{?([23])\}}?| (squared|cubed))?(?: ?(?:/|per |每) ?({_ANY_UNIT})(?:\^\{{?([23])\}}?)?)?$"
 )
-# Here case matters: mW is not MW. A letter alone needs a space before it, since 2V is also a product.
+# Case matters here: mW is not MW. A single letter needs a space before it, because 2V could be a product.
 _SYMBOL = r"[kMGTmμ](?:[NJWVAΩB]|Hz|Pa)|Hz|Pa|Ω|μ[mgs]|(?<= )[NJWVK]"
 _LAST_SYMBOL = re.compile(rf"(?<=[\d}}]) ?({_SYMBOL})$")
 _MAGNITUDES = {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "billion": 9, "bn": 9, "trillion": 12}
@@ -68,7 +68,7 @@ def is_unit(word: str) -> bool:
 
 
 def split_unit(text: str) -> tuple[str, str | None]:
-    """The text without its last unit, and that unit in one spelling."""
+    """Returns the text without its final unit, and that unit in a canonical spelling."""
     tail = max(0, len(text) - 60)
     if symbol := _LAST_SYMBOL.search(text, tail):
         return (
@@ -85,7 +85,7 @@ def split_unit(text: str) -> tuple[str, str | None]:
 
 
 def _is_variable(unit: str, value: str) -> bool:
-    """As the m in x + 2m."""
+    """Whether the letter is a variable and not a unit, like the m in x + 2m."""
     return bool(re.fullmatch("[A-Za-z]", unit) and re.search(r"(?<![eE{])[-+]", value[1:]))
 
 
@@ -94,7 +94,7 @@ def with_magnitudes_written_out(text: str) -> str:
 
 
 def is_code(truth: str) -> bool:
-    """A time, a date or a telephone number, which must not be divided or subtracted."""
+    """Whether the label is a time, a date or a telephone number. These must not be evaluated as arithmetic."""
     return bool(_CODE.search(truth))
 
 

@@ -1,4 +1,7 @@
-"""The process that runs rewards, so that one that hangs can be killed. It speaks JSON lines over two pipes."""
+"""The worker process that runs rewards. It is a separate process so that a hung reward can be killed.
+
+Requests and responses are JSON lines, sent over two pipes.
+"""
 
 import faulthandler
 import importlib
@@ -9,18 +12,17 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from vlm_grpo.core.findings import Failure
+from vlm_grpo.core.workers import end_with_trainer, kill_own_group, seed_libraries, survive_stop_signals
 from vlm_grpo.data.boxes import View
-from vlm_grpo.findings import Failure
 from vlm_grpo.rewards import maths
 from vlm_grpo.rewards.catalog import GRADERS
-from vlm_grpo.rewards.lifetime import end_with_trainer, kill_own_group, survive_stop_signals
 from vlm_grpo.rewards.plugins import load_plugin
 from vlm_grpo.rewards.reply import Reply
-from vlm_grpo.rewards.seeding import seed_libraries
 
 
 def handle(request: dict[str, Any]) -> Iterator[Any]:
-    """The responses to a request: one for each reply to grade, or else just one."""
+    """Yields one response per reply for a `grade` request, and a single response for any other request."""
     match request:
         case {"job": "grade", "jobs": jobs}:
             for grader, reply in jobs:
@@ -49,7 +51,7 @@ def main() -> None:
     end_with_trainer(requests.fileno())
     for line in requests:
         request = json.loads(line)
-        # Ends a hung reward even when the trainer was killed and cannot.
+        # The worker exits if a reward hangs, even if the trainer is no longer alive to kill it.
         faulthandler.dump_traceback_later(request["limit"] * len(request.get("jobs", [None])) + 10, exit=True)
         try:
             for result in handle(request):

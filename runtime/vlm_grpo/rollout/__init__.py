@@ -1,1 +1,1 @@
-"""From examples to groups of sampled completions."""
+"""Turns rows into groups of sampled and scored replies."""

@@ -1,15 +1,15 @@
-"""Rows whose image or video has gone since the start of the run, which --skip_bad_rows leaves out."""
+"""Rows whose image or video became missing or unreadable during the run. --skip_bad_rows skips them."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
+from vlm_grpo.core.findings import Finding, InputError
 from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.data.example import Origin
-from vlm_grpo.findings import Finding, InputError
 
-_LOST_MEDIA = ("image-missing", "image-broken", "video-missing", "video-broken")
-# More than either is a disk that has gone, not a bad file.
-_MOST_OF_THE_ROWS, _MOST_IN_A_BATCH = 0.1, 32
+_LOST_MEDIA_CODES = ("image-missing", "image-broken", "video-missing", "video-broken")
+# More failures than either limit suggest a lost disk and not a few bad files, so the run stops.
+_MAX_LOST_SHARE, _MAX_FAILURES_PER_BATCH = 0.1, 32
 
 
 @dataclass
@@ -20,14 +20,17 @@ class LostRows:
     indices: set[int] = field(default_factory=set)
 
     def add(self, error: InputError, tried: Iterable[int], failures: int, consequence: str) -> None:
-        """Raises the error again unless its row may be left out. `failures` counts those of the present batch."""
+        """Marks the row of `error` as lost and warns. If the row may not be skipped, raises `error` again.
+
+        `failures` is the number of failures in the current batch.
+        """
         finding, count = error.findings[0], len(self.rows)
-        if not self.may_skip or finding.code not in _LOST_MEDIA or failures > _MOST_IN_A_BATCH:
+        if not self.may_skip or finding.code not in _LOST_MEDIA_CODES or failures > _MAX_FAILURES_PER_BATCH:
             raise error
-        place = Origin(finding.file or "", finding.line or 0)
-        lost = {index for index in tried if self.rows[index].origin == place}
+        failed_origin = Origin(finding.file or "", finding.line or 0)
+        lost = {index for index in tried if self.rows[index].origin == failed_origin}
         self.indices |= lost
-        if not lost or len(self.indices) > min(count - 1, max(1, _MOST_OF_THE_ROWS * count)):
+        if not lost or len(self.indices) > min(count - 1, max(1, _MAX_LOST_SHARE * count)):
             raise error
         self.report(replace(finding, level="warning", message=f"{finding.message} {consequence}"))
 

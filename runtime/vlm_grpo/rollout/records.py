@@ -1,4 +1,8 @@
-"""Groups as JSON lines: for reading, for training on later, and for a checkpoint taken within a rollout."""
+"""Saves and loads groups as JSON lines.
+
+The files are for people to read, for training on later, and for checkpoints that are saved before a rollout is
+used up.
+"""
 
 import base64
 import hashlib
@@ -12,29 +16,33 @@ import safetensors.torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from vlm_grpo.checkpoints.manifest import FORMAT_VERSION, require_known_version
+from vlm_grpo.core.files import (
+    FORMAT_VERSION,
+    require_known_version,
+    write_atomically,
+)
+from vlm_grpo.core.findings import describe
 from vlm_grpo.data.dataset import Dataset
-from vlm_grpo.data.example import Origin
-from vlm_grpo.files import write_atomically
-from vlm_grpo.findings import describe
+from vlm_grpo.data.example import Example, Media, Message, Origin
+from vlm_grpo.envs.base import Chat
+from vlm_grpo.envs.messages import data_uri, read_media
+from vlm_grpo.generation.sampler import observed
 from vlm_grpo.models.encoding import Encoder, Prompt
+from vlm_grpo.models.group import Completion, Episode, Group, Observation
 from vlm_grpo.rewards.scorer import Score
-from vlm_grpo.rollout.episode_records import episode_fields, episode_from, media_source, opened_example
-from vlm_grpo.rollout.group import Completion, Group
-from vlm_grpo.rollout.plays import observed
 
 _SCORE = TypeAdapter(Score)
 
 
 def write_groups(path: Path, groups: Sequence[Group], with_experts: bool = False) -> None:
-    """The experts are large, so they are left out of files that are only for reading."""
+    """Routed-expert ids are large, so they are left out unless `with_experts` is set."""
     lines = [json.dumps(group_record(group, with_experts), ensure_ascii=False) + "\n" for group in groups]
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, "".join(lines))
 
 
 def read_groups(path: Path, rows: Dataset, encoder: Encoder) -> list[Group]:
-    """Prompts are encoded again from the rows, and must come out as they were."""
+    """Encodes each prompt again from its row. The result must equal the prompt that was saved."""
     groups = []
     for number, line in enumerate(path.read_bytes().splitlines(), start=1):
         try:
@@ -42,7 +50,7 @@ def read_groups(path: Path, rows: Dataset, encoder: Encoder) -> list[Group]:
             require_known_version(record["format_version"], path)
             group = encoded(group_from_record(record, Prompt(rows[record["row"]], {}, ())), encoder)
             if _digest(group.prompt) != record["prompt_digest"]:
-                raise ValueError("its row now gives another prompt")
+                raise ValueError("its row encodes to a different prompt than the saved one")
             groups.append(group)
         except (ValueError, TypeError, LookupError, safetensors.SafetensorError) as error:
             message = f"This saved group cannot be used ({describe(error, 150)})."
@@ -81,22 +89,25 @@ def group_record(group: Group, with_experts: bool) -> dict[str, Any]:
 
 
 def group_from_record(record: dict[str, Any], prompt: Prompt) -> Group:
-    """Cheap: no image is decoded. The group can be counted and written; `encoded` readies it for the learner."""
+    """This is cheap, because no image is decoded.
+
+    The group can be used for metrics and saved again. Call `encoded` before passing it to the learner.
+    """
     completions = [_completion(fields) for fields in record["completions"]]
-    if "env" in record:  # whose first messages may have replaced the row's
+    if "env" in record:  # the environment's first messages may have replaced the row's
         prompt = replace(prompt, example=opened_example(prompt.example, record))
     experts = _unpacked(record.get("prompt_experts"))
     return Group(prompt, completions, record.get("row"), record.get("greedy_reward"), experts)
 
 
 def encoded(group: Group, encoder: Encoder) -> Group:
-    """The group with all its tensors. Its completions are the same objects."""
+    """Returns a copy of the group with all its tensors. The copy shares its Completion objects with `group`."""
     prompt = encoder.encode(group.prompt.example)
     for completion in group.completions:
-        for seen in completion.observations:
-            ids = observed(prompt, seen.messages, encoder).token_ids.tolist()
-            if completion.token_ids[seen.start : seen.start + len(ids)] != ids:
-                raise ValueError("an observation now gives other tokens")
+        for observation in completion.observations:
+            ids = observed(prompt, observation.messages, encoder).token_ids.tolist()
+            if completion.token_ids[observation.start : observation.start + len(ids)] != ids:
+                raise ValueError("an observation encodes to different tokens than the saved ones")
     return replace(group, prompt=prompt)
 
 
@@ -110,7 +121,7 @@ def _completion(fields: dict[str, Any]) -> Completion:
         decoded["episode"] = episode_from(fields["episode"], fields.pop("turns"))
     completion = Completion(**fields | decoded)
     if not 0 < len(completion.token_ids) == len(completion.loss_mask) == len(completion.sampler_logprobs):
-        raise ValueError("a completion's lists differ in length")
+        raise ValueError("a reply's token_ids, loss_mask and sampler_logprobs are empty or differ in length")
     return completion
 
 
@@ -128,3 +139,65 @@ def _digest(prompt: Prompt) -> str | None:
 
 def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
+
+
+# The rest of this file handles the fields that only episodes have. Their images are saved as data URIs.
+
+
+def media_source(media: Media) -> str:
+    return media.source if isinstance(media.source, str) else data_uri(media)
+
+
+def episode_fields(episode: Episode | None) -> dict[str, Any]:
+    if episode is None:
+        return {}
+    turns: list[dict[str, Any]] = []
+    for index, (text, reward) in enumerate(zip(episode.replies, episode.rewards, strict=True)):
+        turns.append({"role": "assistant", "text": text, "images": [], "reward": reward})
+        turns += map(_observation_turn, episode.observations[index : index + 1])
+    return {"episode": {"ending": episode.ending, "problem": episode.problem}, "turns": turns}
+
+
+def episode_from(fields: dict[str, Any], turns: Sequence[dict[str, Any]]) -> Episode:
+    replies, observation_turns = turns[::2], turns[1::2]
+    observations = [
+        Observation(turn["start"], _messages(turn["messages"], turn["images"])) for turn in observation_turns
+    ]
+    return Episode(
+        [turn["text"] for turn in replies], observations, [turn["reward"] for turn in replies], **fields
+    )
+
+
+def opened_example(row: Example, record: dict[str, Any]) -> Example:
+    """The row with the first messages of the saved episode.
+
+    If those messages are the row's own, the row's media paths are used, because the data may have moved.
+    """
+    if record["prompt"] == row.chat() and not any(source.startswith("data:") for source in record["images"]):
+        return replace(row, env=record["env"])
+    return replace(row, env=record["env"], messages=_messages(record["prompt"], record["images"]))
+
+
+def _observation_turn(observation: Observation) -> dict[str, Any]:
+    example = Example(observation.messages, "", "", Origin("", 0))
+    return {
+        "role": "user",
+        "text": "\n".join(message.text for message in example.messages),
+        "images": [data_uri(media) for media in example.media],
+        "start": observation.start,
+        "messages": example.chat(),
+    }
+
+
+def _messages(chat: Chat, sources: Sequence[str]) -> tuple[Message, ...]:
+    remaining = list(sources)
+    return tuple(
+        Message(
+            message["role"],
+            tuple(
+                part["text"] if part["type"] == "text" else read_media(remaining.pop(0), part["type"])
+                for part in message["content"]
+            ),
+        )
+        for message in chat
+    )

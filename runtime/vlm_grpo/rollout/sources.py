@@ -1,31 +1,32 @@
 """Where a step's scored groups come from: the sampler, or the files of an earlier run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import Protocol
 
-from vlm_grpo.checkpoints.run_folder import saved_rollout_files
-from vlm_grpo.config.schema import Settings
+from vlm_grpo.config.components import RolloutConfig
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Finding, InputError, RunError
+from vlm_grpo.core.stopwatch import Metrics, Stopwatch
 from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.data.order import rows_of_rollout
-from vlm_grpo.findings import Finding, InputError, RunError
 from vlm_grpo.models.encoding import Encoder
+from vlm_grpo.models.group import Group, completions_of
 from vlm_grpo.rewards.scorer import Score
-from vlm_grpo.rollout.answering import Answerer, Task
-from vlm_grpo.rollout.group import Group, completions_of
 from vlm_grpo.rollout.lost_rows import LostRows
+from vlm_grpo.rollout.metrics import reward_metrics, reward_std_metrics
 from vlm_grpo.rollout.records import read_groups
-from vlm_grpo.tracking.console import Console
-from vlm_grpo.tracking.metrics import Metrics, Stopwatch, reward_metrics, spread_metrics
+from vlm_grpo.rollout.worker import RolloutTask, RolloutWorker
 
 
 @dataclass(frozen=True)
 class Rollout:
     groups: list[Group]
     metrics: Metrics
-    rounds: int = 1  # batches of rows that it used up
+    rounds: int = 1  # the number of batches of rows that this rollout consumed
 
 
 class RolloutSource(Protocol):
@@ -34,60 +35,61 @@ class RolloutSource(Protocol):
 
 @dataclass(frozen=True)
 class SampledRollouts:
-    settings: Settings
+    config: RolloutConfig
     rows: Dataset
-    answerer: Answerer
+    worker: RolloutWorker
     console: Console
-    # Is told the rows of the next round as soon as they are known.
+    # Called with the rows of the next round, as soon as they are known.
     expect: Callable[[list[int]], None] = lambda _: None
 
     @cached_property
     def _lost(self) -> LostRows:
-        return LostRows(self.rows, self.settings.skip_bad_rows, self.console.report)
+        return LostRows(self.rows, self.config.skip_bad_rows, self.console.report)
 
     def collect(self, step: int, rounds_so_far: int, clock: Stopwatch) -> Rollout:
-        settings, wanted = self.settings, self.settings.prompts_per_step or 1
+        config, wanted = self.config, self.config.prompts_per_step
         kept: list[Group] = []
-        seen: list[Group] = []
+        sampled: list[Group] = []
         rounds = 0
-        while len(kept) < wanted and not 0 < settings.max_try_make_batch <= rounds:
-            groups = self._round(step, rounds_so_far + rounds, len(seen), clock)
+        while len(kept) < wanted and not 0 < config.max_try_make_batch <= rounds:
+            groups = self._round(step, rounds_so_far + rounds, len(sampled), clock)
             rounds += 1
-            kept += [group for group in groups if not settings.online_filtering or self._is_informative(group)]
-            seen += [replace(group, prompt=group.prompt.without_tensors()) for group in groups]
-        # Of everything sampled: the groups that filtering keeps would show neither success nor failure.
-        metrics = reward_metrics(seen) | spread_metrics(seen)
-        if settings.online_filtering:
-            metrics |= {"filter/rounds": rounds, "filter/kept_share": len(kept) / len(seen)}
-            self._require_enough(len(kept), len(seen), metrics)
+            kept += [group for group in groups if not config.online_filtering or self._is_informative(group)]
+            sampled += [replace(group, prompt=group.prompt.without_tensors()) for group in groups]
+        # The metrics cover all sampled groups. Filtering drops groups that are all right or all wrong, so the kept
+        # groups alone would hide both success and failure.
+        metrics = reward_metrics(sampled) | reward_std_metrics(sampled)
+        if config.online_filtering:
+            metrics |= {"filter/rounds": rounds, "filter/kept_share": len(kept) / len(sampled)}
+            self._require_enough(len(kept), len(sampled), metrics)
         self.expect(self._rows_of(rounds_so_far + rounds))
         return Rollout(kept[:wanted], metrics, rounds)
 
     def _rows_of(self, number: int) -> list[int]:
-        settings = self.settings
-        size = min(settings.prompts_per_step or 1, len(self.rows))
-        if settings.online_filtering:
-            size = min(settings.prompts_per_round or size, len(self.rows))
-        return rows_of_rollout(number, len(self.rows), size, settings.order_seed if settings.shuffle else None)
+        config = self.config
+        size = min(config.prompts_per_step, len(self.rows))
+        if config.online_filtering:
+            size = min(config.prompts_per_round or size, len(self.rows))
+        return rows_of_rollout(number, len(self.rows), size, config.order_seed if config.shuffle else None)
 
     def _round(self, step: int, number: int, first_slot: int, clock: Stopwatch) -> list[Group]:
-        settings = self.settings
+        config = self.config
         tasks = [
-            Task(index, settings.num_generations, (settings.seed, step, slot), settings.adv_estimator == "remax")
+            RolloutTask(index, config.num_generations, (config.seed, step, slot), config.adv_estimator == "remax")
             for slot, index in enumerate(self._rows_of(number), start=first_slot)
         ]
         failures = 0
         while True:
             tasks = [replace(task, row=self._lost.next_usable(task.row)) for task in tasks]
             try:
-                return self.answerer.answer(tasks, step, (settings.seed * 1_000_003 + number) % 2**32, clock)
-            except InputError as error:  # every rank gets it
+                return self.worker.rollout(tasks, step, (config.seed * 1_000_003 + number) % 2**32, clock)
+            except InputError as error:  # raised on every rank
                 failures += 1
                 tried = (task.row for task in tasks)
-                self._lost.add(error, tried, failures, "The next row is trained on in its place.")
+                self._lost.add(error, tried, failures, "Training uses the next row instead.")
 
     def _is_informative(self, group: Group) -> bool:
-        low, high = self.settings.filter_low, self.settings.filter_high
+        low, high = self.config.filter_low, self.config.filter_high
         values = [
             self._filter_value(completion.score) for completion in group.completions if completion.has_reward
         ]
@@ -98,52 +100,60 @@ class SampledRollouts:
         return (low is None or low < fmean(values)) and (high is None or fmean(values) < high)
 
     def _filter_value(self, score: Score) -> float:
-        key = self.settings.filter_key
+        key = self.config.filter_key
         if key == "overall":
             return score.total
-        # The last match is the innermost: `accuracy/accuracy` rather than the blend that `accuracy` may be.
+        # The longest match is the innermost one. `accuracy/accuracy` is preferred, because `accuracy` may be a
+        # blend of several parts.
         names = sorted((name for name in score.parts if key in (name, name.rpartition("/")[2])), key=len)
         if not names:
             message = f"filter_key {key!r} is not among the rewards: overall, {', '.join(score.parts)}."
-            raise InputError("bad-value", message, "Name one of them in --filter_key.")
+            raise InputError("bad-value", message, "Set --filter_key to one of these names.")
         return score.parts[names[-1]]
 
-    def _require_enough(self, kept: int, seen: int, metrics: Metrics) -> None:
-        fix = "The rows are too easy or too hard: change them, or raise --max_try_make_batch."
+    def _require_enough(self, kept: int, sampled: int, metrics: Metrics) -> None:
+        fix = "The rows are too easy or too hard for the model. Use other rows, or raise --max_try_make_batch."
         if not kept:
-            message = f"Filtering kept none of {seen} groups, whose mean reward is {metrics['reward']:.3f}."
+            message = f"Filtering kept none of {sampled} groups, whose mean reward is {metrics['reward']:.3f}."
             raise RunError("filter-exhausted", message, fix)
-        if kept < (self.settings.prompts_per_step or 1):
-            message = "Filtering ran out of tries, so a step trains on fewer groups; see filter/kept_share."
+        if kept < self.config.prompts_per_step:
+            message = (
+                "Filtering reached max_try_make_batch before it had kept enough groups, "
+                "so a step trains on fewer groups. See the metric filter/kept_share."
+            )
             self.console.report(Finding("warning", "filter-exhausted", message, fix))
 
 
 @dataclass(frozen=True)
 class SavedRollouts:
-    settings: Settings
+    config: RolloutConfig
+    files: Sequence[Path]  # one per rollout, in order
     rows: Dataset
     encoder: Encoder
 
     def collect(self, step: int, rounds_so_far: int, clock: Stopwatch) -> Rollout:
-        settings = self.settings
-        path = saved_rollout_files(settings)[rounds_so_far]
+        config = self.config
+        path = self.files[rounds_so_far]
         with clock.phase("data"):
             groups = read_groups(path, self.rows, self.encoder)
         needs = {
-            f"{settings.prompts_per_step} prompts": len(groups) == settings.prompts_per_step
-            or settings.online_filtering,
-            f"groups of {settings.num_generations}": {len(g.completions) for g in groups}
-            == {settings.num_generations},
-            "a greedy baseline": settings.adv_estimator != "remax"
+            f"{config.prompts_per_step} prompts": len(groups) == config.prompts_per_step
+            or config.online_filtering,
+            f"groups of {config.num_generations}": {len(g.completions) for g in groups}
+            == {config.num_generations},
+            "a greedy baseline": config.adv_estimator != "remax"
             or all(g.greedy_reward is not None for g in groups),
-            "routed experts": not settings.routing_replay or all(g.prompt_experts is not None for g in groups),
+            "routed experts": not config.routing_replay or all(g.prompt_experts is not None for g in groups),
         }
         for need in (need for need, met in needs.items() if not met):
-            fix = "Save the rollouts with --debug_rollout and these settings."
+            fix = "Save the rollouts again with --debug_rollout, using the same settings as this run."
             raise InputError(
-                "rollout-mismatch", f"These settings need {need}, which the file lacks.", fix, str(path)
+                "rollout-mismatch",
+                f"The settings need {need}, but the saved rollout does not match.",
+                fix,
+                str(path),
             )
-        for completion in completions_of(groups):  # these belong to the run that saved them
+        for completion in completions_of(groups):  # these values belong to the run that saved the rollout
             completion.old_logprobs = completion.reference_logprobs = None
             completion.token_advantages = completion.loss_weights = None
-        return Rollout(groups, reward_metrics(groups) | spread_metrics(groups))
+        return Rollout(groups, reward_metrics(groups) | reward_std_metrics(groups))

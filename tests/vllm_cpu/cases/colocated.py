@@ -1,13 +1,14 @@
 import pytest
 import torch
 from PIL import Image
-from vlm_grpo.interrupts import StopRequest
-from vlm_grpo.model_setup import open_model
-from vlm_grpo.ranks.world import World
-from vlm_grpo.rollout.choice import choose_rollout, opened_samplers
-from vlm_grpo.rollout.group import completions_of
-from vlm_grpo.rollout.vllm.colocated import ColocatedEngine
-from vlm_grpo.tracking.console import Console
+from vlm_grpo.config.components import SamplerConfig, SamplingConfig
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.interrupts import StopRequest
+from vlm_grpo.distributed.world import World
+from vlm_grpo.generation.choice import opened_samplers
+from vlm_grpo.generation.vllm.colocated import ColocatedVllm
+from vlm_grpo.models.group import completions_of
+from vlm_grpo.training.model_setup import open_model
 
 from tests.support.episodes import GAMES, images_of, play, whole_sequence_logprobs
 from tests.support.plain_forward import load_unmodified
@@ -22,10 +23,11 @@ def run(run):
     return run | {"rollout": "vllm"}
 
 
-def test_two_sharded_ranks_share_one_engine_over_uneven_episodes(run, train_on_two_ranks, assert_no_gap):
-    """It comes first, so that its ranks are forked before this process has had an engine."""
+def test_two_sharded_ranks_share_one_vllm_instance_over_uneven_episodes(run, train_on_two_ranks, assert_no_gap):
+    """This test comes first, so that its ranks are forked before this process has started vLLM."""
     run |= {"env": f"{GAMES}:Gallery", "max_turns": 3, "prompts_per_step": 3, "vllm_tensor_parallel_size": 2}
-    # One rank fails in the third step. It sees the other's episodes out, and both save and exit with its status.
+    # One rank fails in the third step, but keeps serving the other rank until its episodes end.
+    # Both ranks then save, and exit with the status of the failure.
     train_on_two_ranks(run, fault=["in_episodes", 1, "refuse_row", 3], status=2)
     assert_no_gap(run, steps=2)
     assert (run["output_dir"] / "checkpoint-2/checkpoint.json").exists()
@@ -35,10 +37,13 @@ def test_two_sharded_ranks_share_one_engine_over_uneven_episodes(run, train_on_t
 @torch.no_grad()
 def test_episodes_with_new_images_equal_one_pass_of_an_unmodified_model(tiny, family):
     parts = Parts(tiny(family), "generated@2", env=f"{GAMES}:Gallery", max_turns=3, rollout="vllm", beta=0)
-    settings, console = choose_rollout(parts.settings, Console()), Console()
+    settings, console = parts.settings, Console()
     around = (parts.encoder, parts.learner.engine, World(), StopRequest(), console)
-    with opened_samplers(settings, open_model(settings)[0], *around) as samplers, samplers.ready(0):
-        groups = play(parts, samplers.make(settings))
+    with (
+        opened_samplers(SamplerConfig.of(settings), open_model(settings)[0], *around) as samplers,
+        samplers.ready(0),
+    ):
+        groups = play(parts, samplers.make(SamplingConfig.of(settings)))
 
     assert any(
         len(c.episode.replies) == 3 and any(images_of(seen.messages) for seen in c.observations)
@@ -76,23 +81,25 @@ def test_lora_is_merged_with_its_vision_adapters(run, assert_no_gap):
 
 @pytest.mark.parametrize("settings", [{}, LORA | {"lora_target_modules": "q_proj"}], ids=["copied", "fused"])
 def test_a_sync_that_restores_the_first_weights_stops_the_run(run, monkeypatch, settings):
-    load, first = ColocatedEngine._load, []
+    load, first = ColocatedVllm._load, []
 
-    def load_the_first(engine, stream):
+    def load_the_first(backend, stream):
         first[:] = first or list(stream)
-        load(engine, iter(first))
+        load(backend, iter(first))
 
-    monkeypatch.setattr(ColocatedEngine, "_load", load_the_first)
+    monkeypatch.setattr(ColocatedVllm, "_load", load_the_first)
     result = command("train", **run | settings)
 
     assert (result.status, result.error["code"]) == (1, "stale-weights")
-    assert ("q_proj.weight was sent anew" if settings else "checksums differ") in result.error["message"]
+    assert ("q_proj.weight was sent with new values" if settings else "checksums differ") in result.error[
+        "message"
+    ]
     assert len(metrics_of(run)) == 1
 
 
 def test_a_prefix_cache_that_is_not_reset_raises_a_warning(run, monkeypatch):
     monkeypatch.setattr("vllm.LLM.reset_prefix_cache", lambda *_, **__: True)
-    # Falling asleep would reset it too, and only whole blocks are cached.
+    # Sleep mode would also reset the cache. The blocks are small, because only complete blocks are cached.
     result = succeed("train", **run, vllm_enable_sleep_mode=False, vllm_engine_kwargs={"block_size": 32})
 
     first, *later = (line["sampler_gap"] for line in metrics_of(run))

@@ -6,7 +6,7 @@ from tests.support.running import flags, metrics_of
 
 @pytest.fixture
 def run(run, tiny):
-    """Three steps of a tiny Qwen3-VL on the same images each time, all weights moving, at a temperature."""
+    """Three steps of a tiny Qwen3-VL on the same images each time. All weights train, and temperature is not 1."""
     return run | {
         "model_name_or_path": tiny("qwen3_vl"),
         "prompts_per_step": 6,

@@ -1,4 +1,4 @@
-"""Each family on vLLM: after a sync the sampler is the learner, and vLLM loads the export."""
+"""Each family on vLLM: after a sync the sampler matches the learner, and vLLM loads the export."""
 
 import json
 import shutil
@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from vllm import LLM, SamplingParams
-from vlm_grpo.models.gemma import Gemma3Adapter, Gemma4Adapter
+from vlm_grpo.models.families.gemma import Gemma3Family, Gemma4Family
 
 from tests.published.models import FAMILIES, grounding_settings, published_model
 from tests.support.episodes import GAMES
@@ -22,7 +22,7 @@ def run(run):
 
 
 def assert_vllm_loads(export):
-    """From its files, and to the log-probs that transformers gives."""
+    """vLLM loads the export from its files, and computes the same log-probs as transformers."""
     tokens = list(range(30, 40))
     llm = LLM(str(export), dtype="float32", max_model_len=64, language_model_only=True, skip_tokenizer_init=True)
     try:
@@ -55,38 +55,38 @@ def test_a_published_model_samples_on_a_long_video(run, shared, family, tmp_path
     assert_no_gap(run, steps=2)
 
 
-def test_a_long_video_beside_an_image(run, tiny, tmp_path, assert_no_gap):
+def test_vllm_samples_on_a_long_video_beside_an_image(run, tiny, tmp_path, assert_no_gap):
     run |= {"model_name_or_path": tiny("qwen2_5_vl"), "data_file_paths": video_rows(tmp_path, frames=120)}
     succeed("train", **run | {"prompts_per_step": 2})
     assert_no_gap(run, steps=2)
 
 
 @pytest.mark.parametrize("family", ["glm4v_moe", "qwen3_5"])
-def test_a_random_model_on_rows_of_no_one_and_two_images(run, tiny, family, assert_no_gap):
+def test_a_random_model_samples_on_rows_with_zero_one_and_two_images(run, tiny, family, assert_no_gap):
     """Its weights are large enough for any difference to show."""
     succeed("train", **run | {"model_name_or_path": tiny(family)})
     assert_no_gap(run, steps=2)
 
 
-@pytest.mark.parametrize(("family", "adapter"), [("gemma3", Gemma3Adapter), ("gemma4", Gemma4Adapter)])
+@pytest.mark.parametrize(("family", "family_class"), [("gemma3", Gemma3Family), ("gemma4", Gemma4Family)])
 def test_gemma_differs_only_by_the_causal_image_attention_of_vllms_cpu_kernel(
-    run, tiny, family, adapter, tmp_path, monkeypatch, assert_no_gap
+    run, tiny, family, family_class, tmp_path, monkeypatch, assert_no_gap
 ):
     run |= {"model_name_or_path": (model := shutil.copytree(tiny(family), tmp_path / "model"))}
     # For Gemma 4's per-layer inputs an image token counts as padding, which vLLM takes to be token 0.
     text = json.loads((model / "config.json").read_text())["text_config"]
     edit_json(model / "config.json", text_config=text | {"pad_token_id": 0})
     assert command("train", **run | {"output_dir": tmp_path / "stopped"}).error["code"] == "sampler-mismatch"
-    monkeypatch.setattr(adapter, "image_attention", lambda *_: "causal")
+    monkeypatch.setattr(family_class, "image_attention", lambda *_: "causal")
     succeed("train", **run)
     assert_no_gap(run, steps=2)
 
 
-def test_gemma3_plays_episodes_with_new_images(run, tiny, monkeypatch, assert_no_gap):
-    monkeypatch.setattr(Gemma3Adapter, "image_attention", lambda *_: "causal")  # as vLLM's CPU kernel is
+def test_gemma3_runs_episodes_with_new_images(run, tiny, monkeypatch, assert_no_gap):
+    monkeypatch.setattr(Gemma3Family, "image_attention", lambda *_: "causal")  # as vLLM's CPU kernel is
     # A random model samples the image's start marker, which vLLM would take for an image.
     monkeypatch.setattr(
-        Gemma3Adapter, "placeholder_ids", lambda self: {self.config.image_token_id, self.config.boi_token_id}
+        Gemma3Family, "placeholder_ids", lambda self: {self.config.image_token_id, self.config.boi_token_id}
     )
     run |= {"model_name_or_path": tiny("gemma3"), "data_file_paths": None, "question_template": None}
     succeed("train", **run, env=f"{GAMES}:Gallery", max_turns=3)

@@ -8,9 +8,9 @@ from contextlib import suppress
 import httpx
 import psutil
 import pytest
-from vlm_grpo.rollout.vllm.dispatch import GENERATE
-from vlm_grpo.rollout.vllm.remote import Remote
-from vlm_grpo.rollout.vllm.transfer import Transfer
+from vlm_grpo.generation.vllm.pool import GENERATE
+from vlm_grpo.generation.vllm.remote import Remote
+from vlm_grpo.generation.vllm.transfer import Transfer
 
 from tests.support.episodes import GAMES
 from tests.support.loopback_server import serving
@@ -78,7 +78,7 @@ def started(tiny, mixed, tmp_path_factory):
 
 @pytest.fixture
 def servers(started, monkeypatch):
-    """The first serves every case. The cases that kill a server each have another."""
+    """Every case uses the first server. Each case that kills a server kills a different one of the others."""
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     return started
 
@@ -90,7 +90,7 @@ def run(run, servers):
 
 @pytest.fixture
 def intercept(monkeypatch):
-    """intercept(hook) has hook(url, path, options) run before each call of the trainer's. It may give a reply."""
+    """intercept(hook) runs hook(url, path, options) before each HTTP call. The hook may return the response."""
 
     def install(hook):
         send = Remote.send
@@ -104,7 +104,7 @@ def intercept(monkeypatch):
 
 
 def test_two_servers_train_while_the_gateway_answers(run, servers, intercept, assert_no_gap):
-    port, homes, seen = free_port(), {}, {}
+    port, requests_by_url, seen = free_port(), {}, {}
     gateway = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False)
     chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3, "return_token_ids": True}
 
@@ -112,7 +112,7 @@ def test_two_servers_train_while_the_gateway_answers(run, servers, intercept, as
         if path == "/get_world_size":
             seen.setdefault("early", [gateway.get(route).status_code for route in ("/livez", "/readyz")])
         if path == GENERATE:
-            homes.setdefault(url, []).append(options["json"])
+            requests_by_url.setdefault(url, []).append(options["json"])
             if seen.setdefault("asker", options) is options:
                 seen["chat"] = gateway.post("/v1/chat/completions", json=chat).json()
                 seen["stream"] = gateway.post("/v1/chat/completions", json=chat | {"stream": True}).text
@@ -121,8 +121,8 @@ def test_two_servers_train_while_the_gateway_answers(run, servers, intercept, as
     result = succeed("train", **run, vllm_gateway_port=port)
 
     assert_no_gap(run)
-    assert [len(homes[server.url]) for server in servers[:2]] == [9, 9]
-    assert all(body["sampling_params"]["n"] == 3 for bodies in homes.values() for body in bodies)
+    assert [len(requests_by_url[server.url]) for server in servers[:2]] == [9, 9]
+    assert all(body["sampling_params"]["n"] == 3 for bodies in requests_by_url.values() for body in bodies)
     assert seen["early"] == [200, 503]
     assert seen["chat"]["choices"][0]["token_ids"] and seen["stream"].rstrip().endswith("data: [DONE]")
     written = [
@@ -155,7 +155,7 @@ def test_caches_that_are_not_reset_raise_a_warning(run, intercept):
     assert "sampler-gap" in result.codes("warning")
 
 
-def test_two_sharded_ranks_play_episodes_on_the_servers(run, train_on_two_ranks, assert_no_gap):
+def test_two_sharded_ranks_run_episodes_on_the_servers(run, train_on_two_ranks, assert_no_gap):
     train_on_two_ranks(run | {"env": f"{GAMES}:Gallery", "max_turns": 3, "prompts_per_step": 3, "max_steps": 2})
     assert_no_gap(run, steps=2)
 
@@ -187,7 +187,7 @@ def test_a_server_is_killed_mid_step_and_the_step_completes(run, servers, interc
     def kill_in_the_second_step(url, path, options):
         if (url, path) == (victim.url, GENERATE):
             asked.append(options)
-            if len(asked) > 4 and asked[4] is options:  # one request of this step is with it already
+            if len(asked) > 4 and asked[4] is options:  # the victim already has one request of this step
                 victim.kill()
 
     intercept(kill_in_the_second_step)
@@ -198,7 +198,9 @@ def test_a_server_is_killed_mid_step_and_the_step_completes(run, servers, interc
     assert victim.url in warning["message"] and len(asked) > 4
 
 
-def test_a_router_is_told_of_servers_that_come_die_and_go(run, servers, monkeypatch, assert_no_gap):
+def test_servers_are_registered_with_the_router_and_removed_on_death_or_exit(
+    run, servers, monkeypatch, assert_no_gap
+):
     monkeypatch.setenv("VLM_GRPO_ROUTER_KEY", ROUTER_KEY)
     survivor, victim, workers, generated = servers[0], servers[2], {}, []
 
@@ -213,7 +215,7 @@ def test_a_router_is_told_of_servers_that_come_die_and_go(run, servers, monkeypa
             generated.append(call)
             if len(generated) > 6 and generated[6] is call:
                 victim.kill()
-            try:  # it prefers the victim, until it is told to forget it
+            try:  # the router prefers the victim, until the victim is removed
                 url = max(workers.copy(), key=lambda url: url == victim.url) + call.path
                 reply = httpx.post(url, json=call.json, headers={"Authorization": f"Bearer {KEY}"}, timeout=300)
             except httpx.HTTPError:

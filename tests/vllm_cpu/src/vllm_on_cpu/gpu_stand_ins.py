@@ -1,4 +1,4 @@
-"""What the trainer asks of a GPU: NCCL's broadcast, done over sockets, and a sleep that loses the weights."""
+"""CPU replacements for GPU features: NCCL's broadcast (over sockets), and a sleep that discards the weights."""
 
 import socket
 import time
@@ -48,7 +48,7 @@ def _connect(address, port):
         with suppress(ConnectionRefusedError):
             return socket.create_connection((address, port))
         time.sleep(0.1)
-    raise TimeoutError("The trainer did not come.")
+    raise TimeoutError("The trainer did not start listening.")
 
 
 def _sleep(worker, level=1):

@@ -27,7 +27,7 @@ def install():
     CpuPlatform.uses_standalone_cpu_model_runner = classmethod(lambda _platform: True)
     torch.ops._C.init_cpu_memory_env = lambda _nodes: None
     torch.compiler.set_stance("force_eager")  # compiling the sampler's helpers takes half a minute
-    # A spawned engine would spend most of its start on importing everything again.
+    # A spawned vLLM process would spend most of its start on importing everything again.
     system_utils._maybe_force_spawn = lambda: os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="fork")
     # The subprocess only keeps CUDA from starting too early.
     registry._run_in_subprocess = lambda inspect: inspect()

@@ -1,1 +1,0 @@
-"""The whole journey on generated data."""

@@ -1,1 +1,0 @@
-"""What is wrong with a machine or a run."""

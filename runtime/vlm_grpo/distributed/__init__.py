@@ -1,0 +1,1 @@
+"""Training on several ranks: the engines, communication between ranks, and failure detection."""

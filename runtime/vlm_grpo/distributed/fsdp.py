@@ -1,0 +1,141 @@
+"""Sharding with FSDP2. Each layer is one FSDP unit. The embeddings, head and projector are in the root unit."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from vlm_grpo.config.components import EngineConfig, OptimizerConfig
+from vlm_grpo.distributed.mesh import Mesh
+from vlm_grpo.distributed.optimizer import Optimizer, PendingTensor, is_compensated
+from vlm_grpo.distributed.shards import Dtypes, Root
+from vlm_grpo.models.device import Placement
+
+
+class FsdpShards:
+    def __init__(
+        self,
+        model: Any,
+        dtypes: Dtypes,
+        *,
+        mesh: Mesh,
+        placement: Placement,
+        config: EngineConfig,
+        offload: bool,
+        trains: bool,
+    ) -> None:
+        self._dtypes, self._device, self._config = dtypes, placement.device, config
+        trained = {name: dtypes[name] for name, weight in model.named_parameters() if weight.requires_grad}
+        # A trained weight is sharded in fp32, so its shards also serve as its master weight.
+        masters = trained if trains and not is_compensated(config.optimizer, trained.values()) else {}
+        stored = {w: torch.float32 if name in masters else dtypes[name] for name, w in model.named_parameters()}
+        reduced = torch.bfloat16 if config.fsdp_reduce_dtype == "bf16" else torch.float32
+        options: dict[str, Any] = {
+            "mesh": mesh.device_mesh(placement.device.type),
+            "mp_policy": MixedPrecisionPolicy(placement.dtype, reduced, cast_forward_inputs=False),
+            "offload_policy": CPUOffloadPolicy(placement.device.type != "cpu") if offload else OffloadPolicy(),
+        }
+        self._root = Root(model)
+        for unit in (*layers_of(model), self._root):
+            for weight in unit.parameters():  # one layer at a time, so the complete model is never in fp32
+                if weight in stored:
+                    weight.data = weight.data.to(stored.pop(weight))
+            reshards = unit is not self._root and (config.fsdp_full_shard or not trains)
+            fully_shard(unit, reshard_after_forward=reshards, **options)
+        cast(FSDPModule, self._root).set_reshard_after_backward(False, recurse=False)
+        self.run(tuple)  # FSDP finishes its setup in the first pass, and must see which weights train
+        self.reshard()
+        self._weights: dict[str, DTensor] = dict(model.named_parameters())
+
+    def run(self, compute: Callable[[], Any]) -> Any:
+        self._root.compute = compute
+        return self._root()
+
+    def backward(self, compute: Callable[[], Tensor]) -> None:
+        self.run(compute).backward()
+
+    def reshard(self) -> None:
+        for module in self._root.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def weight(self, name: str) -> Tensor:
+        sharded = self._weights[name]
+        return _gather(sharded, sharded.to_local().detach().to(self._device, self._dtypes[name]))
+
+    @torch.no_grad()
+    def assign(self, name: str, value: Tensor) -> None:
+        self._weights[name].to_local().copy_(_own_shard(self._weights[name], value))
+
+    def make_optimizer(self, dummy_backward: Callable[[], None]) -> Optimizer:
+        trained = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
+        return ShardOptimizer(trained, self._dtypes, self._device, self._config.optimizer)
+
+
+class ShardOptimizer(Optimizer):
+    """AdamW is elementwise, so the plain optimizer works on a rank's shards.
+
+    Only the gradient norm needs communication between ranks.
+    """
+
+    def __init__(
+        self, sharded: dict[str, DTensor], dtypes: Dtypes, device: torch.device, config: OptimizerConfig
+    ) -> None:
+        self._sharded, self._dtypes, self._device = sharded, dtypes, device
+        super().__init__({name: nn.Parameter(w.to_local().detach()) for name, w in sharded.items()}, config)
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        for weight in self._sharded.values():
+            weight.grad = None
+
+    def state(self) -> dict[str, Tensor]:
+        masters = {f"master/{n}": m for n, m in self.masters.items() if m.dtype != self._dtypes[n]}
+        return super().state() | masters
+
+    def full_state(self) -> dict[str, PendingTensor]:
+        def pending(key: str, local: Tensor) -> PendingTensor:
+            like = self._sharded[key.partition("/")[2]]
+            if key.startswith("step/"):
+                return PendingTensor.of(local)
+            return PendingTensor(like.shape, local.dtype, lambda: _gather(like, local.detach().to(self._device)))
+
+        return {key: pending(key, local) for key, local in self.state().items()}
+
+    def _own_part(self, name: str, full: Tensor) -> Tensor:
+        return _own_shard(self._sharded[name], full)
+
+    def _gradients(self) -> dict[str, Tensor]:
+        for name, weight in self._sharded.items():
+            self.masters[name].grad = None if weight.grad is None else cast(DTensor, weight.grad).to_local()
+        return super()._gradients()
+
+    def _norm(self, gradients: dict[str, Tensor]) -> Tensor:
+        own = super()._norm(gradients)
+        square = own.square().to(self._device)
+        dist.all_reduce(square, group=next(iter(self._sharded.values())).device_mesh.get_group("shard"))
+        return square.sqrt().to(own.device)
+
+
+def layers_of(module: nn.Module, names: frozenset[str] = frozenset()) -> Iterator[nn.Module]:
+    names |= set(getattr(module, "_no_split_modules", None) or ())
+    for child in module.children():
+        is_layer = isinstance(child, GradientCheckpointingLayer) or type(child).__name__ in names
+        if is_layer and isinstance(module, nn.ModuleList):
+            yield child
+        else:
+            yield from layers_of(child, names)
+
+
+def _gather(like: DTensor, local: Tensor) -> Tensor:
+    parts = DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    return parts.full_tensor()
+
+
+def _own_shard(like: DTensor, full: Tensor) -> Tensor:
+    return distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None).to_local()

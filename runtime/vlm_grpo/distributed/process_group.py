@@ -1,0 +1,206 @@
+"""A world of several processes, over torch.distributed."""
+
+import json
+import os
+import secrets
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+from vlm_grpo.config.components import WorldConfig
+from vlm_grpo.core import interrupts as outcomes
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Failure, RunError, describe
+from vlm_grpo.core.interrupts import Interrupted, as_failure
+from vlm_grpo.distributed.watchdog import Verdict, Watchdog, silence_limit
+from vlm_grpo.distributed.world import World
+from vlm_grpo.models.device import choose_device
+
+# A collective may wait for as long as another rank makes progress. The watchdog ends a stalled run.
+_NO_TIMEOUT = timedelta(days=7)
+_SHORT_MESSAGE = 248  # a message of up to this many bytes is sent with its length, in one collective
+_MIN_JOIN_SECONDS = 300  # some ranks take much longer than others to import torch
+_MIN_CONNECT_SECONDS = 300
+# NCCL chooses its algorithm by a message's size, and connects each algorithm when it is first used.
+_FIRST_ALL_REDUCE_SIZES = (1, 1 << 24)
+
+
+class ProcessGroupWorld(World):
+    def __init__(self, device: torch.device, timeout: float, console: Console) -> None:
+        self._device, self._timeout, self._console = device, timeout, console
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.local_rank = int(os.environ["LOCAL_RANK"])
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        # Control messages use their own process group on the host, separate from the engines' collectives.
+        self._control = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_NO_TIMEOUT))
+        self._shared_cause: BaseException | None = None
+        job = torch.tensor(secrets.randbits(62))  # a restarted job may reuse the previous job's store
+        dist.broadcast(job, 0, group=self._control)
+
+        def connect() -> Any:
+            address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+            client = dist.TCPStore(*address, timeout=timedelta(seconds=silence_limit(timeout)))
+            return dist.PrefixStore(f"vlm-grpo/{int(job)}", client)
+
+        self.watchdog = Watchdog(connect, self.rank, self.size, timeout, console.abandon)
+        dist.barrier(self._control)
+        self.watchdog.start()
+
+    def gather(self, value: Any) -> list[Any]:
+        message = json.dumps(value).encode()
+        heads = self._gather_bytes(len(message).to_bytes(8, "big") + message[:_SHORT_MESSAGE], 8 + _SHORT_MESSAGE)
+        lengths = [int.from_bytes(head[:8], "big") for head in heads]
+        bodies = [head[8:] for head in heads]
+        if max(lengths) > _SHORT_MESSAGE:
+            bodies = self._gather_bytes(message, max(lengths))
+        return [json.loads(body[:length]) for body, length in zip(bodies, lengths, strict=True)]
+
+    def run_and_gather(self, work: Callable[[], Any]) -> list[Any]:
+        own: Verdict | None = None
+        try:
+            outcome = {"value": work()}
+        except (Failure, Interrupted) as cause:
+            if cause is self.watchdog.verdict:
+                raise
+            own, outcome = cause, {"cause": outcomes.to_json(cause)}
+        found = self.gather(outcome)
+        if failed := [rank for rank, one in enumerate(found) if "cause" in one]:
+            first = own if own and failed[0] == self.rank else outcomes.from_json(found[failed[0]]["cause"])
+            self._shared_cause = first
+            raise first
+        return [one["value"] for one in found]
+
+    def raised_on_all_ranks(self, cause: BaseException) -> bool:
+        return cause is self._shared_cause or self.size == 1
+
+    def connect_devices(self) -> None:
+        self.announce("connecting devices")
+        limit = max(_MIN_CONNECT_SECONDS, self._timeout / 6)
+        # A collective that hangs cannot be interrupted.
+        timer = threading.Timer(limit, self._console.abandon, [self._connect_error(f"no answer in {limit:g} s")])
+        timer.start()
+        try:
+            for size in _FIRST_ALL_REDUCE_SIZES[:1] if self._device.type == "cpu" else _FIRST_ALL_REDUCE_SIZES:
+                ones = torch.ones(size, device=self._device)
+                dist.all_reduce(ones)
+                if not (ones == self.size).all():
+                    raise self._connect_error("the sum is wrong")
+        except RuntimeError as error:
+            raise self.watchdog.await_verdict() or self._connect_error(describe(error)) from error
+        finally:
+            timer.cancel()
+
+    def announce(self, phase: str) -> None:
+        self.tick()
+        self.watchdog.announce(phase)
+
+    @contextmanager
+    def using_disk(self) -> Iterator[None]:
+        self.watchdog.set_disk_user(self.rank)
+        try:
+            yield
+        finally:
+            self.watchdog.set_disk_user(None)
+
+    def tick(self) -> None:
+        self.watchdog.ticks += 1
+        if self.watchdog.verdict:
+            raise self.watchdog.verdict
+
+    def _connect_error(self, problem: str) -> RunError:
+        message = (
+            f"The rendezvous succeeded, but the first all-reduce failed on rank {self.rank}, "
+            f"device {self._device} ({problem})."
+        )
+        fix = (
+            "Set NCCL_DEBUG=INFO to see the transport. Set NCCL_SOCKET_IFNAME to the network interface, or try "
+            "NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1. If you use a container, start it with --shm-size 16g."
+        )
+        return RunError("nccl-failed", message, fix)
+
+    def _gather_bytes(self, own: bytes, length: int) -> list[bytes]:
+        self.tick()
+        parts = list(torch.empty(self.size, length, dtype=torch.uint8))
+        padded = torch.frombuffer(bytearray(own.ljust(length)), dtype=torch.uint8)
+        work: Any = dist.all_gather(parts, padded, group=self._control, async_op=True)
+        done = threading.Event()
+        work.get_future().add_done_callback(lambda _: done.set())
+        self.watchdog.is_waiting = True
+        while not done.wait(0.2):
+            if self.watchdog.verdict:
+                raise self.watchdog.verdict
+        self.watchdog.is_waiting = False
+        work.wait()
+        return [part.numpy().tobytes() for part in parts]
+
+
+def wait_without_limit(group: Any) -> None:
+    """Removes torch's default timeout from a process group that a library created."""
+    dist.distributed_c10d._set_pg_timeout(_NO_TIMEOUT, group)
+
+
+def backend_for(device: torch.device) -> str:
+    return (
+        "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    )
+
+
+@contextmanager
+def joined_process_group(config: WorldConfig, console: Console) -> Iterator[World]:
+    owns_group, device = not dist.is_initialized(), choose_device(config.device)
+    if owns_group:
+        _join(device, config.ddp_timeout)
+    world = ProcessGroupWorld(device, config.ddp_timeout, console)
+    console.on_progress = world.tick
+    try:
+        yield world
+        world.barrier()
+    except BaseException as error:
+        if threading.current_thread() is threading.main_thread():
+            # torchrun sends SIGTERM before this rank has reported its error.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        # A dead rank causes a backend error, which names neither the rank nor its phase.
+        verdict = world.watchdog.await_verdict() if isinstance(error, RuntimeError) else None
+        world.watchdog.leave(verdict or _as_verdict(error, world.rank))
+        if verdict:
+            raise verdict from error
+        raise
+    finally:
+        console.on_progress = lambda: None
+    world.watchdog.stop()
+    if owns_group:
+        dist.destroy_process_group()
+
+
+def _join(device: torch.device, timeout: float) -> None:
+    master = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+    try:
+        wait = timedelta(seconds=max(timeout, _MIN_JOIN_SECONDS))
+        store, rank, size = next(dist.rendezvous("env://", timeout=wait))
+        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store.set(f"here/{rank}", "")
+        store.wait([f"here/{other}" for other in range(size)], wait)
+        dist.init_process_group(backend_for(device), store=store, rank=rank, world_size=size, timeout=_NO_TIMEOUT)
+    except (RuntimeError, ValueError) as error:
+        fix = (
+            "Start every node with the same master address and node count. "
+            "`vlm-grpo env --help` shows how to test the connection."
+        )
+        raise RunError(
+            "rendezvous-failed", f"The rendezvous of the ranks at {master} failed ({describe(error)}).", fix
+        ) from error
+
+
+def _as_verdict(error: BaseException, rank: int) -> Verdict:
+    if isinstance(error, (Failure, Interrupted)):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return Interrupted(signal.SIGINT)
+    message = f"Rank {rank} crashed ({describe(error)})."
+    return as_failure(error) or RunError("rank-crashed", message, "See the traceback in that rank's log.")

@@ -1,1 +1,0 @@
-"""How the weights, gradients and optimizer state are spread over the ranks."""

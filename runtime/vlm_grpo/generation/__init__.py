@@ -1,0 +1,1 @@
+"""Samplers: they take `Request`s and return sampled tokens."""

@@ -1,0 +1,1 @@
+"""The built-in sampler, which decodes with the policy itself."""

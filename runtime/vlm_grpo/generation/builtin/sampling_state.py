@@ -1,0 +1,143 @@
+"""Samples the next token of many sequences. Each sequence has its own random stream."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from vlm_grpo.config.components import SamplingConfig
+from vlm_grpo.core.findings import RunError
+from vlm_grpo.data.example import Origin
+from vlm_grpo.generation.sampler import Request
+from vlm_grpo.models.distribution import TokenDistribution
+from vlm_grpo.models.group import Completion
+
+
+class SamplingState:
+    """The replies to a batch of requests while they are sampled. Sequences are numbered request by request.
+
+    Sampling a token takes three calls: `noise` on the host, `choose` on the device, and `record` on the host.
+    """
+
+    def __init__(
+        self, requests: Sequence[Request], distribution: TokenDistribution, config: SamplingConfig, version: int
+    ) -> None:
+        self._distribution = distribution
+        self._requests = [request for request in requests for _ in range(request.count)]
+        self._limits = [request.max_tokens or config.max_completion_length for request in self._requests]
+        self._penalty = config.repetition_penalty
+        self._logits_processors = _logits_processors(config)
+        self._streams = [
+            None if request.seed is None else np.random.default_rng([*request.seed, sample])
+            for request in requests
+            for sample in range(request.count)
+        ]
+        self._vocabulary = 0  # known from the first logits
+        self.completions = [Completion([], [], [], False, version) for _ in self._requests]
+
+    def tokens_left(self, sequence: int) -> int:
+        """The maximum number of tokens that the sequence may still get."""
+        completion = self.completions[sequence]
+        return 0 if completion.finished else self._limits[sequence] - len(completion.token_ids)
+
+    def is_done(self, sequence: int) -> bool:
+        return not self.tokens_left(sequence)
+
+    def draw(self, logits: Tensor, sequences: Sequence[int]) -> Tensor:
+        """Append one token to each sequence. `logits` has one row per sequence."""
+        if not self._vocabulary:
+            self._prepare(logits.shape[1], logits.device)
+        numbers, places = self.numbers_and_places(sequences, logits.device)
+        tokens, logprobs = self.choose(logits, numbers, places, self.noise(sequences, 1)[0].to(logits.device))
+        self.record(sequences, tokens[None], logprobs[None])
+        return tokens
+
+    def numbers_and_places(self, sequences: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
+        """The sequences' numbers, and the index of the next token in each reply."""
+        places = [len(self.completions[sequence].token_ids) for sequence in sequences]
+        return torch.tensor(list(sequences), device=device), torch.tensor(places, device=device)
+
+    def noise(self, sequences: Sequence[int], steps: int) -> Tensor:
+        """[steps, sequences, 2, side], on the host. A stream's values do not depend on `steps`."""
+        shape = (steps, 2, _side(self._vocabulary))
+        streams = [self._streams[sequence] for sequence in sequences]
+        drawn = [np.zeros(shape) if stream is None else stream.gumbel(size=shape) for stream in streams]
+        return torch.from_numpy(np.stack(drawn, axis=1).astype(np.float32))
+
+    def choose(self, logits: Tensor, numbers: Tensor, places: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens and their log-probs. It never waits for the device, so a CUDA graph can capture it."""
+        scores = logprobs = self._distribution.logprobs(logits, places)
+        if self._penalty != 1:
+            penalised = torch.where(logits < 0, logits * self._penalty, logits / self._penalty)
+            seen = self._seen.index_select(0, numbers)
+            scores = self._distribution.logprobs(torch.where(seen, penalised, logits), places)
+        for processor in self._logits_processors:
+            scores = processor(None, scores)
+        tokens = _gumbel_max(scores, noise, self._is_greedy.index_select(0, numbers))
+        if self._penalty != 1:
+            self._seen.view(-1).index_fill_(0, numbers * self._vocabulary + tokens, True)
+        return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
+
+    def record(self, sequences: Sequence[int], tokens: Tensor, logprobs: Tensor) -> None:
+        """Both tensors are [steps, sequences]. Tokens sampled after the end of a sequence are dropped."""
+        for sequence, own, scores in zip(sequences, tokens.T.tolist(), logprobs.T.tolist(), strict=True):
+            completion = self.completions[sequence]
+            for token, logprob in zip(own, scores, strict=True):
+                if self.is_done(sequence):
+                    break
+                if not math.isfinite(logprob):
+                    raise _non_finite(self._requests[sequence].prompt.example.origin)
+                completion.token_ids.append(token)
+                completion.loss_mask.append(True)
+                completion.sampler_logprobs.append(logprob)
+                completion.finished = token in self._distribution.end_ids
+
+    def _prepare(self, vocabulary: int, device: torch.device) -> None:
+        self._vocabulary = vocabulary
+        self._is_greedy = torch.tensor([stream is None for stream in self._streams], device=device)
+        if self._penalty != 1:
+            seen = torch.zeros(len(self._requests), vocabulary, dtype=torch.bool)
+            for row, request in zip(seen, self._requests, strict=True):
+                known = (*request.prompt.token_ids.tolist(), *request.history)
+                row[[token for token in known if token < vocabulary]] = True  # a placeholder may have no logit
+            self._seen = seen.to(device)
+
+
+def _side(vocabulary: int) -> int:
+    return math.isqrt(vocabulary - 1) + 1
+
+
+def _gumbel_max(scores: Tensor, noise: Tensor, is_greedy: Tensor) -> Tensor:
+    """Exact sampling in two stages: first a block of the vocabulary, then a token in that block.
+
+    It needs 2*sqrt(V) random numbers, few enough to take from each sequence's own stream on the host.
+    Unlike a search of the cumulative sum, it is robust to rounding differences between batch shapes.
+    """
+    rows, vocabulary = scores.shape
+    side = _side(vocabulary)
+    blocks = torch.nn.functional.pad(scores, (0, side * side - vocabulary), value=-torch.inf).view(
+        rows, side, side
+    )
+    block = (torch.where(is_greedy[:, None], blocks.amax(-1), blocks.logsumexp(-1)) + noise[:, 0]).argmax(-1)
+    within = blocks.gather(1, block[:, None, None].expand(-1, 1, side))[:, 0]
+    return block * side + (within + noise[:, 1]).argmax(-1)
+
+
+def _non_finite(origin: Origin) -> RunError:
+    message = "The model's logits for this row are not finite, so its weights have diverged or are broken."
+    fix = "Resume from an earlier checkpoint with a lower --learning_rate."
+    return RunError("non-finite", message, fix, origin.file, origin.line)
+
+
+def _logits_processors(config: SamplingConfig) -> list[LogitsProcessor]:
+    processors = []
+    if config.top_k and config.top_k > 0:
+        processors.append(TopKLogitsWarper(config.top_k))
+    if config.top_p < 1:
+        processors.append(TopPLogitsWarper(config.top_p))
+    if config.min_p:
+        processors.append(MinPLogitsWarper(config.min_p))
+    return processors

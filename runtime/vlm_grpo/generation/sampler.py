@@ -1,0 +1,157 @@
+"""The interface between the rollout worker and every sampler: `Request` in, groups out.
+
+To add a sampler, implement `Sampler`, or only `TurnGenerator` and wrap it in `TurnSampler`. Then open it in
+`generation/choice.py`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Protocol
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from vlm_grpo.data.example import Example, Message
+from vlm_grpo.envs.pool import Session
+from vlm_grpo.models.encoding import PROBE, Encoder, EpisodePart, Prompt
+from vlm_grpo.models.group import Completion, Episode, Group
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    count: int
+    # Each reply is seeded with this and its index in the group. None means greedy decoding.
+    seed: tuple[int, ...] | None
+    # An episode's tokens after the prompt, as the learner sees them: placeholders are expanded.
+    history: tuple[int, ...] = ()
+    max_tokens: int | None = None  # None: max_completion_length
+    history_images: tuple[Image.Image, ...] = ()  # the images in `history`, as the processor gets them
+
+
+@dataclass(frozen=True)
+class SampledTurn:
+    token_ids: list[int]  # with the end token, if it finished
+    logprobs: list[float]
+    finished: bool
+    # With routing replay: [the context and all new tokens but the last, MoE layers, experts per token].
+    experts: Tensor | None = None
+
+
+class TurnGenerator(Protocol):
+    def generate(self, requests: Sequence[Request]) -> list[list[SampledTurn]]:
+        """Continues each request by one turn, `count` times."""
+
+
+# An episode in progress, as samplers see it.
+
+
+@dataclass(eq=False)
+class LiveEpisode:
+    group: Group
+    member: int
+    seed: tuple[int, ...] | None  # the seed of its group
+    session: Session
+    max_tokens: int  # the maximum number of tokens in its next turn
+    tokens_read: int = 0  # how many of the completion's tokens the model has had as input
+
+    @property
+    def completion(self) -> Completion:
+        return self.group.completions[self.member]
+
+    @property
+    def episode(self) -> Episode:
+        assert self.completion.episode is not None
+        return self.completion.episode
+
+    @property
+    def unread(self) -> list[EpisodePart]:
+        """The end of the last reply, and the observation."""
+        return self.group.episode_parts(self.completion, self.tokens_read)
+
+
+# Takes one sampled turn per episode, and returns the episodes that continue, with their observations appended.
+Advance = Callable[[Sequence[LiveEpisode], Sequence[SampledTurn]], list[LiveEpisode]]
+
+
+def turn_requests(episodes: Sequence[LiveEpisode]) -> list[tuple[LiveEpisode, Request]]:
+    """The requests' samples come in the order of the episodes. A group's first turn is a single request."""
+    requests = []
+    for episode in episodes:
+        prompt, turn = episode.group.prompt, len(episode.episode.replies)
+        if turn:
+            seed = None if episode.seed is None else (*episode.seed, episode.member, turn)
+            requests.append(
+                (episode, Request(prompt, 1, seed, tuple(episode.completion.token_ids), episode.max_tokens))
+            )
+        elif episode.member == 0:
+            requests.append(
+                (episode, Request(prompt, len(episode.group.completions), episode.seed, (), episode.max_tokens))
+            )
+    return requests
+
+
+def observed(prompt: Prompt, messages: tuple[Message, ...], encoder: Encoder) -> Prompt:
+    """The observation's tensors, cached on the prompt so that its group shares them."""
+    if messages not in prompt.observations:
+        prompt.observations[messages] = encoder.encode_observation(prompt.example, messages)
+    return prompt.observations[messages]
+
+
+class Sampler(Protocol):
+    def sample(self, requests: Sequence[Request], policy_version: int) -> list[Group]: ...
+
+    def sample_episodes(self, episode_groups: Sequence[Sequence[LiveEpisode]], advance: Advance) -> None:
+        """Sample turns until `advance` returns no episode. Each inner sequence holds one group's episodes."""
+
+
+@dataclass(frozen=True)
+class TurnSampler:
+    """A complete sampler, made from a library that can only continue token sequences, such as vLLM."""
+
+    generator: TurnGenerator
+    encoder: Encoder
+
+    def sample(self, requests: Sequence[Request], policy_version: int) -> list[Group]:
+        answers = self.generator.generate(requests)
+        groups = []
+        for request, turns in zip(requests, answers, strict=True):
+            length, experts = len(request.prompt), turns[0].experts
+            group = Group(request.prompt, [self._completion(turn, length, policy_version) for turn in turns])
+            group.prompt_experts = None if experts is None else experts[:length]
+            groups.append(group)
+        return groups
+
+    def sample_episodes(self, episode_groups: Sequence[Sequence[LiveEpisode]], advance: Advance) -> None:
+        """The generator's prefix cache carries an episode from turn to turn."""
+        live = [episode for members in episode_groups for episode in members]
+        images_of = cache(lambda messages: self.encoder.images_of(Example(messages, "", "", PROBE)))
+        while live:
+            requests = []
+            for episode, request in turn_requests(live):
+                images = tuple(
+                    image for seen in episode.completion.observations for image in images_of(seen.messages)
+                )
+                requests.append(replace(request, history_images=images))
+            turns = [turn for answers in self.generator.generate(requests) for turn in answers]
+            for episode, turn in zip(live, turns, strict=True):
+                if turn.experts is not None:
+                    _extend_experts(episode, turn.experts)
+            live = advance(live, turns)
+
+    def _completion(self, turn: SampledTurn, prompt_length: int, version: int) -> Completion:
+        text = self.encoder.reply_text(turn.token_ids)
+        experts = None if turn.experts is None else turn.experts[prompt_length:]
+        mask = [True] * len(turn.token_ids)
+        return Completion(turn.token_ids, mask, turn.logprobs, turn.finished, version, text, experts=experts)
+
+
+def _extend_experts(episode: LiveEpisode, experts: Tensor) -> None:
+    """Each token keeps the experts of the turn that first read it."""
+    group, completion, length = episode.group, episode.completion, len(episode.group.prompt)
+    if group.prompt_experts is None:
+        group.prompt_experts = experts[:length]
+    known = experts[:0] if completion.experts is None else completion.experts
+    completion.experts = torch.cat([known, experts[length + len(known) :]])

@@ -1,0 +1,105 @@
+"""The learner's weights as vLLM takes them, and the checksums that verify their arrival."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from vlm_grpo.core.findings import RunError
+from vlm_grpo.distributed.engine import Engine
+
+Digests = dict[str, str]
+
+
+class Weights:
+    def __init__(self, engine: Engine, device: torch.device, checksum_steps: int, run_id: str) -> None:
+        self._engine, self._device, self._checksum_steps, self._run_id = engine, device, checksum_steps, run_id
+        self.version = 0
+
+    @property
+    def label(self) -> str:
+        """vLLM attaches this label to every reply. It distinguishes this run from others on the same server."""
+        return f"{self.version}-{self._run_id}"
+
+    def wants_checksums(self, is_first_sync: bool) -> bool:
+        return self._checksum_steps > 0 and (is_first_sync or self.version % self._checksum_steps == 0)
+
+    def stream(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """One tensor at a time, named and laid out as in a checkpoint. All ranks iterate together, to the end."""
+        for name, tensor in self._engine.file_tensors(for_vllm=True):
+            sent_as = dtype if tensor.ndim > 1 else tensor.dtype  # vLLM keeps some vectors in fp32
+            # A copy, since vLLM may hold it until its layer is complete, and the engine may free it sooner.
+            yield name, tensor.to(self._device, sent_as, copy=True).contiguous()
+
+
+def digesting(
+    stream: Iterator[tuple[str, Tensor]], dtype: torch.dtype, into: Digests
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields the tensors unchanged, and stores in `into` the checksum that vLLM would compute for each."""
+    for name, tensor in stream:
+        into[name] = hashlib.sha256(tensor.to(dtype).cpu().reshape(-1).view(torch.uint8).numpy().data).hexdigest()
+        yield name, tensor
+
+
+class Audit:
+    """Tracks the parameter checksums of one vLLM instance from sync to sync.
+
+    vLLM fuses and shards many tensors, so not all checksums can be compared directly. Two rules are checked.
+    If a parameter equalled one of the learner's tensors after the first sync, it must equal that tensor after
+    every sync. If a layer changed in the learner, it must also have changed in vLLM.
+    """
+
+    def __init__(self, blank: Digests) -> None:
+        """`blank` holds vLLM's checksums before its first sync, with the weights zeroed."""
+        self._held = blank
+        self._sent: Digests = {}
+        self._copies: dict[str, list[str]] = {}
+
+    def verify(self, sent: Digests, held: Digests, where: str) -> None:
+        wrong = [key for key, names in self._copies.items() if held.get(key) not in {sent[name] for name in names}]
+        if wrong:
+            name = self._copies[wrong[0]][0]
+            raise stale_weights(
+                f"after the sync, {len(wrong)} checksums differ in {where}, such as that of {name}"
+            )
+        unchanged = {_layer(key) for key in held} - {_layer(key) for key in _changed(self._held, held)}
+        if missed := [name for name in _changed(self._sent, sent) if _layer(name) in unchanged]:
+            raise stale_weights(
+                f"{missed[0]} was sent with new values, but no checksum of its layer changed in {where}"
+            )
+        if not self._sent:
+            self._copies = _copies(sent, held)
+        self._sent, self._held = sent, held
+
+
+def stale_weights(evidence: str) -> RunError:
+    fix = (
+        "Make sure that no other client changes vLLM's weights, and read vLLM's log. --rollout builtin needs no "
+        "sync."
+    )
+    return RunError("stale-weights", f"vLLM does not hold the learner's weights: {evidence}.", fix)
+
+
+def _changed(before: Digests, after: Digests) -> list[str]:
+    return [name for name, digest in after.items() if before.get(name) != digest]
+
+
+def _layer(name: str) -> str:
+    """The part such as `layers.3`, without the prefix, which differs in vLLM. Empty outside the layers."""
+    found = re.search(r"\w+\.\d+(?=\.)", name)
+    return found[0] if found else ""
+
+
+def _copies(sent: Digests, held: Digests) -> dict[str, list[str]]:
+    """For each of vLLM's parameters that is a plain copy, the tensors that it may be a copy of."""
+
+    def identity(name: str, digest: str) -> tuple[str, ...]:
+        return _layer(name), *name.split(".")[-2:], digest
+
+    names = defaultdict(list)
+    for name, digest in sent.items():
+        names[identity(name, digest)].append(name)
+    return {key: found for key, digest in held.items() if (found := names.get(identity(key, digest)))}

@@ -1,0 +1,1 @@
+"""Optimizations for the CPU only. None of them changes the results."""

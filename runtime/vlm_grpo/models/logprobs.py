@@ -1,0 +1,82 @@
+"""The log-probabilities of the sampled tokens."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from vlm_grpo.models.group import Group, MicroBatch, completions_of
+from vlm_grpo.models.packing import Segment
+from vlm_grpo.models.policy import FeatureSource, Policy
+
+
+def completion_logprobs(policy: Policy, batch: MicroBatch, features: FeatureSource, chunk_size: int) -> Tensor:
+    """Returns fp32 log-probs of shape [completions, longest], with zeros for padding and observations.
+
+    Logits are computed only for sampled tokens, and for at most `chunk_size` tokens at a time.
+    """
+    completions = completions_of(batch)
+    places = [place for completion in completions for place in completion.positions_in_turn]
+    tokens = torch.tensor([token for one in completions for token in one.token_ids], device=policy.device)
+    positions = torch.tensor(places, device=policy.device)
+    sampled = (positions >= 0).nonzero()[:, 0] if min(places) < 0 else slice(None)
+    if policy.shares_prompt:
+        row = policy.pack([_segment(policy, group) for group in batch])
+        pieces = [piece for group in batch for piece in group.pieces]
+        states = policy.run_packed(row, pieces, features).index_select(0, row.predictors[sampled])
+    else:
+        states = torch.cat([_plain_states(policy, group, features) for group in batch])[sampled]
+
+    def score(chunk: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
+        return policy.distribution.logprobs_of(tokens, policy.head(chunk), positions)
+
+    *chunks, last = zip(*(t.split(chunk_size) for t in (states, tokens[sampled], positions[sampled])), strict=True)
+    # Autograd would keep every chunk's logits. So all chunks but the last are recomputed in the backward pass.
+    recomputed = partial(checkpoint, score, use_reentrant=False) if torch.is_grad_enabled() else score
+    scored = [*(recomputed(*chunk) for chunk in chunks), score(*last)]
+    logprobs = scored[0].new_zeros(len(tokens))
+    logprobs[sampled] = torch.cat(scored)
+    return pad_sequence(list(logprobs.split([len(one.token_ids) for one in completions])), batch_first=True)
+
+
+def replayed_routing(policy: Policy, batch: MicroBatch) -> AbstractContextManager[None]:
+    """Forces the routers to use the sampler's experts, arranged in the same order as the batch's tokens."""
+    if policy.routing is None:
+        return nullcontext()
+    pieces: list[Tensor] = []
+    for group in batch:
+        prompt = group.prompt_experts
+        tails = [c.experts for c in group.completions if c.experts is not None]
+        assert prompt is not None and len(tails) == len(group.completions)
+        if policy.shares_prompt:
+            pieces += [prompt, *tails]
+        else:
+            longest = max(map(len, tails))
+            pieces += [p for tail in tails for p in (prompt, tail, prompt[:1].expand(longest - len(tail), -1, -1))]
+    return policy.routing.replaying(torch.cat(pieces).to(policy.device))
+
+
+def _segment(policy: Policy, group: Group) -> Segment:
+    segment = policy.segment(group.prompt, [completion.token_ids for completion in group.completions])
+    if not any(completion.observations for completion in group.completions):
+        return segment
+    axes = segment.prompt_positions.shape[:-1]
+    positions = [policy.positions(group.episode_parts(completion), axes) for completion in group.completions]
+    return replace(segment, completion_positions=positions)
+
+
+def _plain_states(policy: Policy, group: Group, features: FeatureSource) -> Tensor:
+    replies = [torch.tensor(completion.token_ids) for completion in group.completions]
+    # Padding on the right comes after every real token, so it needs no mask.
+    tails = pad_sequence(replies, batch_first=True, padding_value=policy.distribution.end_ids[0])[:, :-1]
+    if not any(completion.observations for completion in group.completions):
+        inputs = policy.plain_inputs(group.prompt, tails, features)
+    else:
+        rows = [[group.prompt, *group.episode_parts(c, stop=len(c.token_ids) - 1)] for c in group.completions]
+        inputs = policy.episode_inputs(rows, features, pad_left=False)
+    states = policy.runner.head_inputs(tails.shape[1] + 1, **inputs)
+    return torch.cat([row[: len(reply)] for row, reply in zip(states, replies, strict=True)])

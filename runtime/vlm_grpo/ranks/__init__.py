@@ -1,1 +1,0 @@
-"""What ranks tell each other, and how they notice that one is gone."""

@@ -1,1 +1,0 @@
-"""Serving a model, and asking one."""

@@ -1,0 +1,1 @@
+"""`vlm-grpo check` and `vlm-grpo contract`."""

@@ -1,0 +1,1 @@
+"""`vlm-grpo demo`: the complete workflow, on generated data."""

@@ -1,0 +1,1 @@
+"""Exports a checkpoint as a Hugging Face model folder."""

@@ -1,0 +1,1 @@
+"""The training loop, with its learner, checkpoints, validation and logs."""

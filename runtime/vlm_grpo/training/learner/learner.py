@@ -1,0 +1,215 @@
+"""Computing gradients from groups with advantages. Every rank receives all groups and processes its share."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlm_grpo.algorithms.averaging import token_shares
+from vlm_grpo.algorithms.kl import kl_estimate
+from vlm_grpo.algorithms.losses import LossOptions, policy_loss
+from vlm_grpo.config.components import LearnerConfig
+from vlm_grpo.core.interrupts import StopRequest
+from vlm_grpo.distributed.engine import Engine, Pass
+from vlm_grpo.distributed.optimizer import Update
+from vlm_grpo.models.group import Completion, Group, MicroBatch, completions_of
+from vlm_grpo.models.logprobs import completion_logprobs, replayed_routing
+from vlm_grpo.models.policy import FeatureSource, Policy
+from vlm_grpo.rollout.sharing import WorkSplitter
+from vlm_grpo.training.learner.advantages import padded
+from vlm_grpo.training.learner.micro_batches import plan_micro_batches
+from vlm_grpo.training.learner.vision_gradients import VisionGradients
+
+
+class Learner:
+    def __init__(
+        self,
+        engine: Engine,
+        reference: Policy | None,
+        config: LearnerConfig,
+        splitter: WorkSplitter,
+        stop: StopRequest | None = None,
+    ) -> None:
+        self.engine, self.policy, self.reference, self.config = engine, engine.policy, reference, config
+        loss = config.loss
+        self.beta = loss.beta  # kl_type adaptive changes it during the run
+        self._splitter, self._stop = splitter, stop or StopRequest()
+        self._trains_vision = self.policy.trains_vision
+        self._has_kl_term = reference is not None and loss.use_kl_loss
+        self._loss_options = LossOptions(
+            loss.loss_type,
+            loss.epsilon,
+            loss.epsilon_high,
+            loss.clip_ratio_dual,
+            loss.tau_positive,
+            loss.tau_negative,
+            (loss.log_prob_diff_min, loss.log_prob_diff_max),
+        )
+
+    @cached_property
+    def optimizer(self) -> Any:
+        """Created on first use, because a run that only samples does not need master weights."""
+        return self.engine.make_optimizer()
+
+    def score_with_reference(self, groups: Sequence[Group]) -> None:
+        if self.reference is not None:
+            for completion, row in zip(completions_of(groups), self.logprobs(self.reference, groups), strict=True):
+                completion.reference_logprobs = row
+
+    @torch.no_grad()
+    def score_locally_with_reference(self, groups: Sequence[Group]) -> None:
+        """Score groups that this rank sampled and has not yet sent to other ranks. Not for a sharded model."""
+        assert self.reference is not None and not self.engine.is_sharded
+        with self.engine.scoring(self.reference):
+            rows = self._score(self.reference, self._micro_batches(groups))
+        for completion, row in zip(completions_of(groups), rows, strict=True):
+            completion.reference_logprobs = row
+
+    def score_with_old_policy(self, groups: Sequence[Group]) -> None:
+        """Call before the rollout's first update."""
+        for completion, row in zip(completions_of(groups), self.logprobs(self.policy, groups), strict=True):
+            completion.old_logprobs = row
+
+    @torch.no_grad()
+    def logprobs(self, policy: Policy, groups: Sequence[Group]) -> list[list[float]]:
+        """The log-probs of each reply's tokens, under the policy or the reference."""
+        return self._over_ranks(groups, partial(self.engine.scoring, policy), partial(self._score, policy))
+
+    def contributing(self, groups: Sequence[Group]) -> list[Group]:
+        """The groups that have a gradient."""
+        return [g for g in groups if self._has_kl_term or any(c.has_signal for c in g.completions)]
+
+    def accumulate_gradients(self, groups: Sequence[Group]) -> dict[str, float]:
+        """Backpropagate the loss of one update."""
+        self.optimizer.zero_grad()
+        kept = [sum(weight > 0 for weight in completion.weights) for completion in completions_of(groups)]
+        counts = (sum(kept), sum(map(bool, kept)))
+        totals, groups = {"loss": 0.0, "clip_ratio": 0.0}, self.contributing(groups)
+        backpropagate = partial(self._backpropagate, counts=counts, totals=totals)
+        rows = self._over_ranks(groups, self.engine.accumulating, backpropagate)
+        for completion, row in zip(completions_of(groups), rows, strict=True):
+            completion.old_logprobs = row
+        by_rank = self.engine.mesh.gather(totals)
+        names = dict.fromkeys(name for one in by_rank for name in one)
+        return {name: sum(one.get(name, 0.0) for one in by_rank) for name in names}
+
+    def apply_gradients(self, learning_rate: float) -> Update:
+        update = self.optimizer.step(learning_rate)
+        if self._trains_vision and not update.skipped:
+            self.policy.features.weights_changed()
+        return update
+
+    @torch.no_grad()
+    def move_reference(self, policy_share: float) -> None:
+        assert self.reference is not None
+        for name in self.policy.trainable():
+            moved = self.reference.runner.weight(name).lerp(self.engine.weight(name), policy_share)
+            self.reference.runner.set_weight(name, moved)
+        if self._trains_vision:
+            self.reference.features.weights_changed()
+
+    def end_rollout(self) -> None:
+        for policy in filter(None, (self.policy, self.reference)):
+            policy.features.end_batch()
+
+    def _over_ranks(
+        self,
+        groups: Sequence[Group],
+        context: Callable[[], AbstractContextManager[None]],
+        work: Callable[[list[MicroBatch]], list[list[float]]],
+    ) -> list[list[float]]:
+        """Run `work` on this rank's share of the replies, and gather the per-token values of all replies."""
+        positions = {id(completion): position for position, completion in enumerate(completions_of(groups))}
+        own = self._splitter.own_parts(groups)
+
+        def work_on_own() -> list[tuple[int, list[float]]]:
+            with context():
+                parts = [self._splitter.with_tensors(*part) for part in own]
+                rows = work(self._micro_batches(parts))
+            return [(positions[id(c)], row) for c, row in zip(completions_of(parts), rows, strict=True)]
+
+        found = dict(pair for pairs in self.engine.mesh.run_and_gather(work_on_own) for pair in pairs)
+        return [found[position] for position in range(len(positions))]
+
+    def _score(self, policy: Policy, batches: list[MicroBatch]) -> list[list[float]]:
+        found = []
+        for batch in batches:
+            self._stop.check()
+            with replayed_routing(policy, batch):
+                rows = completion_logprobs(policy, batch, policy.features.get, self.config.logprob_chunk_size)
+            found += _unpadded(completions_of(batch), rows)
+        return found
+
+    def _backpropagate(
+        self, batches: list[MicroBatch], counts: tuple[int, int], totals: dict[str, float]
+    ) -> list[list[float]]:
+        """Adds to `totals`, and returns the old log-probs."""
+        policy = self.policy
+        vision = VisionGradients(policy.features, partial(self.engine.backward, Pass.VISION))
+        features = vision.features if self._trains_vision else policy.features.get
+        uses_left = Counter(key for batch in batches for key in _media_keys(batch))
+        for batch in batches:
+            self._stop.check()
+            for media in (media for group in batch for media in group.media if policy.shares_media):
+                features(media)  # encode now, because a vision pass cannot start inside another pass
+            inputs = (name for group in batch for piece in group.pieces for name in piece.inputs)
+            has_pixels = not policy.shares_media and any(name.startswith("pixel_") for name in inputs)
+            with replayed_routing(policy, batch):
+                loss = partial(self._loss, batch, features, counts, totals)
+                self.engine.backward(Pass.BOTH if has_pixels else Pass.LANGUAGE, loss)
+            uses_left -= Counter(_media_keys(batch))
+            vision.finish(still_needed=uses_left)
+        return [completion.old_logprobs or [] for batch in batches for completion in completions_of(batch)]
+
+    def _loss(
+        self, batch: MicroBatch, features: FeatureSource, counts: tuple[int, int], totals: dict[str, float]
+    ) -> Tensor:
+        completions = completions_of(batch)
+        logprobs = completion_logprobs(self.policy, batch, features, self.config.logprob_chunk_size)
+        # The first update on a rollout uses the weights that sampled it, so these are also the old log-probs.
+        for completion, row in zip(completions, _unpadded(completions, logprobs), strict=True):
+            completion.old_logprobs = completion.old_logprobs or row
+        terms = self._loss_terms(completions, logprobs, counts)
+        for name, value in terms.items():
+            totals[name] = totals.get(name, 0.0) + value.item()
+        return terms["loss"]
+
+    def _micro_batches(self, groups: Sequence[Group]) -> list[MicroBatch]:
+        size, tokens = self.config.micro_batch_size, self.config.pack_max_length
+        return plan_micro_batches(groups, size, tokens, self.policy.shares_prompt)
+
+    def _loss_terms(
+        self, completions: list[Completion], logprobs: Tensor, counts: tuple[int, int]
+    ) -> dict[str, Tensor]:
+        def tensor(rows: Sequence[Any]) -> Tensor:
+            return padded(rows, torch.float32).to(logprobs.device)
+
+        config = self.config.loss
+        weights = tensor([c.weights for c in completions])
+        mask = (weights > 0).float()
+        shares = token_shares(mask, config.loss_avg_mode, *counts)
+        advantages = tensor([c.token_advantages or [c.advantage] * len(c.token_ids) for c in completions])
+        tokens = policy_loss(
+            logprobs, tensor([c.old_logprobs for c in completions]), advantages, mask, self._loss_options
+        )
+        terms = {
+            "loss": (tokens.losses * weights * shares).sum(),
+            "clip_ratio": ((tokens.clipped | tokens.dual_clipped) * shares).sum(),
+        }
+        if self._has_kl_term:
+            kl = kl_estimate(logprobs, tensor([c.reference_logprobs for c in completions]), config.kl_penalty)
+            terms["kl"] = (kl * shares).sum()
+            terms["loss"] = terms["loss"] + self.beta * terms["kl"]
+        return terms
+
+
+def _unpadded(completions: list[Completion], rows: Tensor) -> list[list[float]]:
+    return [row[: len(c.token_ids)] for c, row in zip(completions, rows.tolist(), strict=True)]
+
+
+def _media_keys(batch: MicroBatch) -> list[str]:
+    return [media.key for group in batch for media in group.media]

@@ -1,0 +1,100 @@
+"""The rows of a run, filtered by successive passes of checks before any weight loads. No torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from vlm_grpo.config.batch import count_steps
+from vlm_grpo.config.schema import Settings
+from vlm_grpo.core.console import Console
+from vlm_grpo.core.findings import Finding
+from vlm_grpo.data.dataset import Dataset
+from vlm_grpo.resolver.rules import longer_than_the_run
+from vlm_grpo.training.preflight.overlap import overlap_findings
+from vlm_grpo.training.preflight.scan import ImageSizes, Problems, RowCheck, scan_rows
+
+
+@dataclass(frozen=True)
+class RunRows:
+    training: Dataset
+    held_out: Dataset
+    image_sizes: ImageSizes = field(default_factory=ImageSizes)
+    columns: frozenset[str] = frozenset()
+    fingerprint: str = ""
+    skipped: int = 0
+    # The keys of the rows that val_split_ratio holds out. A resumed run starts with its checkpoint's keys.
+    split_keys: tuple[int, ...] = ()
+
+    def passing(self, checks: Sequence[RowCheck], activity: str, settings: Settings, console: Console) -> RunRows:
+        """The rows that pass. The others are reported: as errors, or as warnings when they are to be skipped."""
+        problems = Problems()
+        training, held_out = (
+            scan_rows(rows, checks, self.image_sizes, problems, console, activity)
+            for rows in (self.training, self.held_out)
+        )
+        rejected = training.rejected + held_out.rejected
+        _report(problems.findings(), rejected, len(self.training) + len(self.held_out), settings, console)
+        for finding in (finding for check in checks for finding in check.conclusions()):
+            console.report(finding)
+        columns = frozenset(training.columns | held_out.columns)
+        return RunRows(
+            training.usable,
+            held_out.usable,
+            self.image_sizes,
+            columns,
+            training.fingerprint,
+            self.skipped + rejected,
+            self.split_keys,
+        )
+
+    def for_training(self, settings: Settings, console: Console) -> RunRows:
+        """Split off the held-out rows before resampling, so that no copy of a held-out row is trained on."""
+        training, held_out, split_keys = self.training, self.held_out, ()
+        if settings.val_split_ratio and len(training):
+            keys = training.keys()
+            if not (chosen := np.isin(keys, np.array(self.split_keys, np.uint64))).any():
+                chosen = training.held_out_share(settings.val_split_ratio, settings.order_seed)
+            training, held_out = training.select(~chosen), training.select(chosen)
+            split_keys = tuple(keys[chosen].tolist())
+        training = training.resampled(settings.order_seed)
+        if len(training) < (settings.prompts_per_step or 1) and not (console.errors or settings.val_only):
+            message = f"{len(training)} training rows are usable, but a step needs {settings.prompts_per_step}."
+            console.report(Finding("error", "too-few-rows", message, "Add rows, or lower --prompts_per_step."))
+        fix = (
+            "Remove these rows from the training data or from the held-out data, or use --val_split_ratio to "
+            "split the training data."
+        )
+        if settings.val_split_ratio:
+            fix = "The data has these rows more than once. Remove the copies."
+        for finding in overlap_findings(training, held_out, fix):
+            console.report(finding)
+        if not (settings.val_only or settings.max_steps > 0):
+            for finding in longer_than_the_run(settings, count_steps(settings, len(training))):
+                console.report(finding)
+        return replace(self, training=training, held_out=held_out, split_keys=split_keys)
+
+    def without_task_template(self) -> RunRows:
+        return replace(
+            self, training=self.training.without_task_template(), held_out=self.held_out.without_task_template()
+        )
+
+
+def _is_skipped(finding: Finding, settings: Settings) -> bool:
+    return settings.skip_bad_rows or (settings.skip_overlong_prompts and finding.code == "prompt-too-long")
+
+
+def _report(findings: list[Finding], rejected: int, total: int, settings: Settings, console: Console) -> None:
+    errors = [finding for finding in findings if finding.level == "error" and not _is_skipped(finding, settings)]
+    for finding in findings:
+        if finding.level == "error" and _is_skipped(finding, settings):
+            finding = replace(finding, level="warning")
+        elif errors and finding is errors[-1]:
+            rows = "this row" if rejected == 1 else f"these {rejected:,} rows"
+            finding = replace(finding, fix=f"{finding.fix} --skip_bad_rows trains without {rows}.")
+        console.report(finding)
+    if rejected and not errors:
+        message = f"Skipped {rejected:,} of {total:,} rows."
+        console.report(Finding("warning", "rows-skipped", message, "Fix the rows above to train on them."))
