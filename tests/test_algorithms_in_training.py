@@ -24,6 +24,7 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", list(dict.fromkeys([*PRESETS, *VARIANTS])))
+@pytest.mark.slow
 def test_each_algorithm_learns_a_task_that_needs_the_image(run, tmp_path, variant):
     for answer, colour in enumerate(("red", "blue")):
         Image.new("RGB", (32, 32), colour).save(tmp_path / f"{answer}.png")
@@ -45,6 +46,7 @@ def test_each_algorithm_learns_a_task_that_needs_the_image(run, tmp_path, varian
     ],
     ids=["token", "gspo", "reinforce"],
 )
+@pytest.mark.slow
 def test_token_budgets_and_the_plain_path_give_the_same_run(run, tmp_path, values):
     def outcome(name, **batching):
         own = (
@@ -147,6 +149,7 @@ def test_long_replies_are_penalised_and_truncated_replies_are_masked(run):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_each_kind_of_state_survives_a_resume(run, tiny, tmp_path, values):
     run |= {"model_name_or_path": tiny("qwen3_vl_moe"), "max_steps": 6, "save_steps": 3, **values}
     succeed("train", **run)

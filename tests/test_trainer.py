@@ -45,6 +45,7 @@ def test_the_saved_config_repeats_the_run(run, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_the_model_learns_a_task_that_needs_the_image(run, tiny, tmp_path, family):
     for answer, colour in enumerate(("red", "blue")):
         Image.new("RGB", (32, 32), colour).save(tmp_path / f"{answer}.png")
@@ -81,6 +82,7 @@ def is_vision(name):
     return any(part in name for part in ("visual", "vision_model", "connector"))
 
 
+@pytest.mark.slow
 def test_any_micro_batch_size_gives_the_same_run(run, tmp_path):
     def norms(size):
         succeed(

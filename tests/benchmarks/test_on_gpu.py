@@ -59,6 +59,7 @@ def test_the_script_collects_the_gpu_tests_and_times_our_plain_path(bare):
     assert benchmark["work"]["prompt_lengths"] > 4
 
 
+@pytest.mark.slow
 def test_a_stage_that_fails_or_hangs_is_recorded_and_the_next_still_runs(tmp_path):
     stages = on_gpu.Stages(60 + on_gpu.CLOSING_SECONDS, tmp_path, tmp_path / "result.json")
     stages.run("first", "-c", "raise SystemExit('no kernel image')")

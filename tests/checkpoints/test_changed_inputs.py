@@ -50,6 +50,7 @@ def assert_resumes_with_its_optimizer(settings, named):
 
 
 @pytest.mark.parametrize("named", ["the column 'weight'", "the images or videos", "temperature was"])
+@pytest.mark.slow
 def test_a_change_is_refused_by_name_until_the_user_accepts_it(stopped, tmp_path, named):
     if "column" in named:
         write_rows(tmp_path, weight=-1)
@@ -112,6 +113,7 @@ def test_the_fingerprint_of_a_partial_covers_its_function_and_arguments():
     assert len(set(found)) == 3 and found[0] == found[3]
 
 
+@pytest.mark.slow
 def test_held_out_rows_stay_held_out_when_a_row_is_lost(run, tmp_path):
     rows = [row(f"Is it {n}?") for n in range(40)]
     run |= {"data_file_paths": write_jsonl(tmp_path / "rows.jsonl", rows), "val_split_ratio": 0.2, "beta": 0}

@@ -72,6 +72,7 @@ def test_a_save_that_fails_says_how_many_steps_are_lost(run, monkeypatch):
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "training/optimizer.safetensors"])
+@pytest.mark.slow
 def test_every_command_detects_a_partly_zeroed_checkpoint_file(run, tmp_path, file):
     succeed("train", **run, save_steps=1)
     checkpoint = run["output_dir"] / "checkpoint-2"

@@ -31,6 +31,7 @@ def test_resuming_with_a_different_chat_template_is_refused(run, tmp_path):
 
 
 @pytest.mark.parametrize("cause", ["signal", "memory"])
+@pytest.mark.slow
 def test_a_run_stopped_during_validation_validates_and_exports_on_resume(run, mixed, monkeypatch, cause):
     run |= {"val_file_paths": mixed, "eval_steps": 1, "hf_interval": 2, "max_steps": 3}
     evaluate = Validator.evaluate

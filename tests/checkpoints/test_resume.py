@@ -91,6 +91,7 @@ def test_a_run_killed_while_saving_resumes_to_the_same_weights(run, tiny, tmp_pa
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_going_back_to_an_earlier_checkpoint_repeats_the_run_and_loses_nothing(run, tmp_path, values):
     run |= values
     succeed("train", **run)
@@ -131,6 +132,7 @@ def test_a_run_resumes_after_its_checkpoint_data_and_model_have_moved(run, tmp_p
     assert_same_weights(tmp_path / "second", run["output_dir"])
 
 
+@pytest.mark.slow
 def test_resuming_with_different_settings_rows_or_weights_is_refused(run, tiny, tmp_path):
     succeed("train", **run)
     before = snapshot(run["output_dir"])
@@ -174,6 +176,7 @@ def test_other_peoples_folders_and_busy_ones_are_left_alone(run, tmp_path):
         assert "Another run" in command("train", **run).error["message"]
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_skipped_with_a_warning(run, tmp_path):
     succeed("train", **run)
     (run["output_dir"] / "checkpoint-5/model.safetensors").write_bytes(b"cut")
@@ -182,6 +185,7 @@ def test_a_damaged_checkpoint_is_skipped_with_a_warning(run, tmp_path):
     assert_same_as_uninterrupted(run, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_no_earlier_checkpoint(run, monkeypatch, tmp_path):
     write = weights.write_safetensors
 

@@ -25,6 +25,7 @@ def test_required_settings_are_named_together():
     assert command("train").codes() == ["setting-missing"] * 3
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_find_the_others_does_not_train_alone(run):
     environment = {**os.environ, "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
     words = [*PROGRAM[:2], "vlm_grpo.train", *flags(**run)]

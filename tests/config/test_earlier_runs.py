@@ -23,6 +23,7 @@ def remove_stored_setting(setting, folder):
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
 
 
+@pytest.mark.slow
 def test_a_run_that_began_with_text_labels_keeps_them(run, tmp_path):
     (tmp_path / "mine.py").write_text(NEEDS_TEXT)
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": f"{n} + 2?", "answer": n + 2} for n in range(2)])

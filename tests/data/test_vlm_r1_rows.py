@@ -79,6 +79,7 @@ BAD_LINES = {
 
 
 @pytest.mark.parametrize("case", BAD_LINES)
+@pytest.mark.slow
 def test_a_bad_row_is_reported_with_its_line_before_any_model_loads(tmp_path, case):
     line, code = BAD_LINES[case]
     complete = picture(tmp_path / "cut.jpg", size=(300, 300)).read_bytes()

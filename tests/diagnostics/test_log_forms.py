@@ -213,6 +213,7 @@ def test_expect_turns_the_verdict_into_the_exit_status(tmp_path):
     assert command("diagnose", tmp_path / "train.log", expect="no_signal").status == 0
 
 
+@pytest.mark.slow
 def test_the_commands_do_not_import_torch(tmp_path):
     folder = str(logs.run_folder(tmp_path, RUNS["learning"], model_name_or_path="no/such-model"))
     (tmp_path / "rollouts").mkdir()

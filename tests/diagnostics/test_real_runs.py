@@ -45,6 +45,7 @@ def course(run, tmp_path):
     ],
     ids=["healthy", "no signal", "format only", "runaway", "overflow", "random reward"],
 )
+@pytest.mark.slow
 def test_the_folder_and_the_console_log_get_the_right_verdict(course, tmp_path, values, verdict, code):
     values = json.loads(json.dumps(values).replace("{tmp}", str(tmp_path)))
     live = command("train", **course | values)

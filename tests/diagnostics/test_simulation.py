@@ -6,6 +6,7 @@ from tests.diagnostics import simulation
 from tests.support.running import ROOT
 
 
+@pytest.mark.slow
 def test_at_most_2_percent_are_confidently_wrong_and_long_runs_are_decided():
     counts = simulation.tally(seed=77, runs=25)
     wrong = sum(simulation.wrong(truth, verdicts) for (truth, _), verdicts in counts.items())

@@ -233,6 +233,7 @@ def test_the_gymnasium_wrapper(gym):
         episode([], VisGym, row={"visgym_env_id": "os:Corridor-v0"})
 
 
+@pytest.mark.slow
 def test_a_misbehaving_environment_fails_only_its_own_episode_and_is_closed(tmp_path):
     name, log = f"{GAMES}:Misbehaving", tmp_path / "closed"
     settings = settings_of(env=name, env_config={"log": str(log)}, env_timeout=6)
@@ -257,6 +258,7 @@ def test_a_misbehaving_environment_fails_only_its_own_episode_and_is_closed(tmp_
     assert sorted(log.read_text().splitlines()) == list(map(repr, closed))
 
 
+@pytest.mark.slow
 def test_a_hung_environment_is_closed_when_the_trainer_is_killed(tmp_path):
     log = tmp_path / "closed"
     words = flags(env=f"{GAMES}:Misbehaving", env_config={"log": str(log)}, replies="hang")
@@ -332,12 +334,14 @@ def test_the_example_in_the_manual_runs(tmp_path):
     assert (report["ending"], report["reward"], report["metrics"]) == ("done", 0.5, {"success": 0})
 
 
+@pytest.mark.slow
 def test_the_play_command_imports_no_torch():
     code = "import sys; from vlm_grpo.cli import play; play.run(['--env', 'maze'], play.Console())"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
 
 
 @pytest.mark.parametrize("script", ["try_environment.sh", "prepare_geometry3k.sh"])
+@pytest.mark.slow
 def test_the_scripts_reach_their_commands(script, tmp_path):
     done = subprocess.run([ROOT / "scripts" / script, "--help"], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0 and done.stdout.startswith("usage: vlm-grpo p"), done.stderr

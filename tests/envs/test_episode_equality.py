@@ -56,6 +56,7 @@ def assert_as_unmodified(parts, groups, folder, early_ends=(0, ())):
         *((family, False) for family in ("qwen3_vl", "idefics3", "gemma3")),
     ],
 )
+@pytest.mark.slow
 def test_sampler_and_learner_equal_one_pass_over_the_complete_episode(tiny, rewards, family, share_prompt):
     parts = gallery(tiny(family), share_prompt=share_prompt, per_device_train_batch_size=6)
     groups = play(parts, rewards=rewards)

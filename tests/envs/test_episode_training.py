@@ -22,6 +22,7 @@ def groups_of(run):
     ]
 
 
+@pytest.mark.slow
 def test_the_model_learns_to_read_the_image_of_the_second_turn(run):
     run |= {"env": f"{GAMES}:Recall", "val_file_paths": "generated@4", "beta": 0, "learning_rate": 2e-3}
     run |= {"prompts_per_step": 4, "num_generations": 16, "max_completion_length": 1, "max_steps": 50}
@@ -33,6 +34,7 @@ def test_the_model_learns_to_read_the_image_of_the_second_turn(run):
     assert max(metrics["sampler_gap"] for metrics in metrics_of(run)) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_run_resumes_within_a_rollout_and_trains_on_saved_rollouts(run, tmp_path):
     run |= {"env": f"{GAMES}:Gallery", "lr_scheduler_type": "constant", "adv_estimator": "remax", "beta": 0}
     succeed("train", **run | {"max_steps": 3}, num_iterations=2)
@@ -77,6 +79,7 @@ def test_single_turn_rows_train_together_with_episodes(run, tmp_path):
     assert result.json["validation"][0]["rewards/env/first_attempt_accuracy"] == 0
 
 
+@pytest.mark.slow
 def test_the_maze_recipe_is_checked_and_trains_without_a_data_file(run):
     run |= {"recipe": "skyrl-maze-sft", "prompts_per_update": 1, "val_max_rows": 2, "eval_on_start": False}
     result = succeed("check", "--rehearse", **run)

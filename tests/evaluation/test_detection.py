@@ -78,6 +78,7 @@ def scenes():
     }
 
 
+@pytest.mark.slow
 def test_ap_on_bccd_equals_pycocotools_own_from_rows_and_from_the_coco_file(shared, tmp_path):
     folder = shared / "data/bccd"
     annotations = json.loads((folder / "coco_val.json").read_text())

@@ -34,6 +34,7 @@ def eval_settings(trained, tiny, mixed):
     return values | {"reward_funcs": trained[0].parent / "even.py", "use_cpu": True}
 
 
+@pytest.mark.slow
 def test_evaluating_a_run_matches_its_validation_and_records_the_settings(trained, tmp_path):
     run, (before, after) = trained
     result = succeed("eval", run, "--baseline_model", output_dir=tmp_path)
@@ -70,6 +71,7 @@ def test_results_do_not_depend_on_the_batch_size(eval_settings, tmp_path):
     assert len({str(one) for one in results(tmp_path / "1")}) > 2
 
 
+@pytest.mark.slow
 def test_an_interrupted_evaluation_continues_and_never_mixes_results(eval_settings, tiny, tmp_path, monkeypatch):
     eval_settings |= SAMPLED
     uninterrupted = succeed("eval", **eval_settings, output_dir=tmp_path / "whole").json
@@ -145,6 +147,7 @@ def test_a_server_is_asked_about_a_coco_file_and_a_failure_loses_nothing(tmp_pat
     assert '["blue", "red"]' in calls[-1].json["messages"][0]["content"][1]["text"]
 
 
+@pytest.mark.slow
 def test_episodes_run_as_in_validation_and_only_with_a_local_model(tiny, tmp_path):
     values = {"model_name_or_path": tiny("qwen2_5_vl"), "env": f"{ROOT}/tests/envs/games.py:Recall"}
     values |= {"max_completion_length": 2, "val_file_paths": "generated@5", **SAMPLED}

@@ -48,6 +48,7 @@ def copy(full, tmp_path):
 
 
 @pytest.mark.parametrize("part", [".", "checkpoint-2", "hf-step-2"])
+@pytest.mark.slow
 def test_an_export_is_the_trained_model_with_all_that_it_needs(full, tiny, tmp_path, part):
     before, out = contents(full), tmp_path / "out"
     result = export(full / part, out)
@@ -131,6 +132,7 @@ def test_an_adapter_on_an_adapter_is_kept_only_with_a_base_that_holds_the_first(
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_vl_moe", "qwen3_5_moe", "internvl"])
+@pytest.mark.slow
 def test_a_bf16_run_exports_its_bf16_weights_or_its_fp32_master_weights(train, tmp_path, model_type):
     run = train(model_type, bf16=True, question_template="{Question}")
     assert export(run / "checkpoint-1", tmp_path / "auto").json["dtype"] == "bfloat16"

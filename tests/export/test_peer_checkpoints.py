@@ -225,6 +225,7 @@ def test_an_old_adapter_on_a_tied_head_is_merged_or_kept(old_adapter, base, tmp_
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("use_peft", [False, True])
+@pytest.mark.slow
 def test_a_run_starts_from_an_old_adapter_whose_base_has_moved(old_adapter, base, run, tmp_path, use_peft):
     folder, trained = old_adapter
     config = json.loads((path := folder / "adapter_config.json").read_text())

@@ -36,6 +36,7 @@ def published(tiny, tmp_path):
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_a_run_and_its_export_keep_the_layout(published, run, tmp_path, family, lora):
     base, folder = published(family), run["output_dir"]
     run |= {"model_name_or_path": base, "use_peft": lora, "prompts_per_step": 6, "save_total_limit": 1}
@@ -88,6 +89,7 @@ def test_glms_flat_config_is_read_and_exported_nested(tiny, run, tmp_path):
     assert json.loads((tmp_path / "out/config.json").read_text())["text_config"]["hidden_size"] == 64
 
 
+@pytest.mark.slow
 def test_reading_many_tensors_does_not_map_their_file_for_each(tmp_path):
     write_weights(tmp_path, {f"w{number}": torch.zeros(50_000) for number in range(200)})
     program = f"""

@@ -56,6 +56,7 @@ def test_loss_and_gradients_equal_an_unmodified_forward_pass(tiny, mixed, family
 
 @pytest.mark.parametrize("share_prompt", [True, False])
 @pytest.mark.parametrize("family", [*FAMILIES, "smolvlm"])
+@pytest.mark.slow
 def test_sampler_and_learner_logprobs_equal_the_plain_ones(tiny, mixed, family, share_prompt):
     parts = Parts(tiny(family), mixed, temperature=0.6, min_completion_length=3, share_prompt=share_prompt)
     groups = parts.sample()
@@ -72,6 +73,7 @@ def test_sampler_and_learner_logprobs_equal_the_plain_ones(tiny, mixed, family, 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_any_micro_batch_size_and_the_plain_path_give_the_same_gradients(tiny, mixed, family, mode):
     def outcome(**values):
         parts = Parts(tiny(family), mixed, **MODES[mode], **values).disturb()

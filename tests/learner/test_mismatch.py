@@ -15,6 +15,7 @@ MOE = ["qwen3_vl_moe", "qwen3_5_moe"]
 
 
 @pytest.mark.parametrize("family", MOE)
+@pytest.mark.slow
 def test_replay_changes_nothing_when_the_routers_agree(tiny, mixed, family):
     values = {"gradient_checkpointing": True, "per_device_train_batch_size": 7, "sampling_batch_size": 8}
     replayed, not_replayed = (

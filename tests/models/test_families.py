@@ -19,6 +19,7 @@ def test_every_family_has_a_tiny_model():
 
 
 @pytest.mark.parametrize("family", BUILDERS)
+@pytest.mark.slow
 def test_every_family_keeps_the_contract(tiny, family):
     clauses = succeed("contract", model_name_or_path=tiny(family), use_cpu=True).json["clauses"]
     assert len(clauses) == (7 if family in TEXT_ONLY else 9) and all(clause["holds"] for clause in clauses)
@@ -31,6 +32,7 @@ def test_every_family_keeps_the_contract(tiny, family):
         *(pytest.param(family, {"use_peft": True, "bf16": True}, id=f"{family}-lora-bf16") for family in BUILDERS),
     ],
 )
+@pytest.mark.slow
 def test_every_family_trains_two_steps(run, tiny, tmp_path, family, values):
     run |= {"model_name_or_path": tiny(family), "prompts_per_step": 6}
     if family in TEXT_ONLY:
@@ -45,6 +47,7 @@ def test_every_family_trains_two_steps(run, tiny, tmp_path, family, values):
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "llava"])
 @pytest.mark.parametrize("frozen", ["vision_tower", "projector", "language_model"])
+@pytest.mark.slow
 def test_parts_freeze_separately_and_are_counted(run, tiny, family, frozen):
     run |= {"model_name_or_path": tiny(family), "per_device_train_batch_size": 4, "prompts_per_step": 6}
     shown = succeed("train", **run, **{f"freeze_{frozen}": True}).stderr
@@ -118,6 +121,7 @@ def test_a_family_can_come_from_an_entry_point(run, tiny, tmp_path, monkeypatch)
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_contract_catches_a_wrong_family_class(tiny, tmp_path, family, body, broken):
     imports = (
         "from vlm_grpo.models.adapter import Adapter\nfrom vlm_grpo.models.families.registry import FAMILIES\n"

@@ -35,6 +35,7 @@ def test_the_mask_follows_its_definition(is_image, earlier, window, images):
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "gemma4_unified"])
 @pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.slow
 def test_replies_longer_than_the_window_equal_the_plain_path(tiny, mixed, family, replay):
     values = {"min_completion_length": 26, "max_completion_length": 40, "num_generations": 2, "beta": 0}
     fast = Parts(tiny(family), mixed, replay_decoding=replay, per_device_train_batch_size=6, **values)

@@ -75,6 +75,7 @@ def test_the_export_is_the_same_model_in_the_hf_format(original, tmp_path, trust
 
 
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.slow
 def test_an_original_checkpoint_trains_and_resumes_as_its_export_does(original, run, tmp_path, lora):
     succeed("checkpoint", "export", original[0], output_dir=tmp_path / "converted")
     run |= {"use_peft": lora, "lr_scheduler_type": "constant", "prompts_per_step": 6}

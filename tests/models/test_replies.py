@@ -48,6 +48,7 @@ def test_an_end_token_that_closes_a_tag_stays_in_the_reply(glm_ending_at, mixed,
 
 
 @pytest.mark.parametrize(("end", "codes"), [("</answer>", []), ("</think>", ["reward-unreachable"])])
+@pytest.mark.slow
 def test_the_ideal_reply_stops_where_a_sampled_one_would(glm_ending_at, tmp_path, end, codes):
     model = {"model_name_or_path": glm_ending_at(end)}
     rows = write_jsonl(tmp_path / "rows.jsonl", [row("How many?", "3")])

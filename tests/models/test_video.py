@@ -16,6 +16,7 @@ def videos(tmp_path):
 
 
 @pytest.mark.parametrize("family", QWEN_VL)
+@pytest.mark.slow
 def test_video_on_the_fast_path_equals_the_plain_one(tiny, videos, run, family):
     fast, plain = (Parts(tiny(family), videos, share_prompt=share, beta=0) for share in (True, False))
     assert fast.prompts[0].inputs["video_grid_thw"][0, 0] == 4  # 4 s at 2 frames per second, in pairs

@@ -83,6 +83,7 @@ def test_the_prompt_limit_counts_image_tokens_and_the_suggested_pixels_fit(check
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+@pytest.mark.slow
 def test_a_truncated_image_is_found_and_skipped_only_on_request(check, tmp_path, suffix):
     complete = picture(tmp_path / f"cut.{suffix}", size=(300, 300)).read_bytes()
     (tmp_path / f"cut.{suffix}").write_bytes(complete[: len(complete) * 4 // 5])
@@ -211,6 +212,7 @@ def test_the_memory_estimate_counts_logits_and_names_what_to_change(check):
         ([row()], {"reward_function_kwargs": {"format_weight": 0.3}}, "setting-no-effect"),
     ],
 )
+@pytest.mark.slow
 def test_likely_mistakes_get_one_finding(check, rows, values, code):
     assert check(rows, family=None, **values).codes() == [code]
 
@@ -219,6 +221,7 @@ def test_likely_mistakes_get_one_finding(check, rows, values, code):
 @pytest.mark.parametrize(
     "rewards", [["accuracy"], ["accuracy", "format", "length", "repetition"]], ids=["alone", "all"]
 )
+@pytest.mark.slow
 def test_every_methods_ideal_reply_is_reachable(check, method, rewards):
     assert check([row(answer=2)], family="qwen3_5", reward_method=method, reward_funcs=rewards).status == 0
 
@@ -278,6 +281,7 @@ def test_a_rehearsal_catches_a_model_that_ignores_the_image(run, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "values"), [("rec", REC), ("ovd", {"task_type": "odLength", "reward_method": "odLength"})]
 )
+@pytest.mark.slow
 def test_real_micrographs_check_clean_and_train(shared, run, tmp_path, name, values):
     path = shared / f"data/bccd/{name}_train.jsonl"
     run |= {"data_file_paths": path, "reward_funcs": None, "question_template": None, **values}

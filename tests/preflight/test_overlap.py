@@ -80,6 +80,7 @@ def test_episodes_are_told_apart_by_their_state(tmp_path):
     assert finding["message"].startswith("1 of 2")
 
 
+@pytest.mark.slow
 def test_training_warns_and_so_does_a_later_evaluation(run, tmp_path):
     write_jsonl(tmp_path / "val.jsonl", [row("<image>What is it?", image=f"{n}.png") for n in (3, 2)])
     write_jsonl(tmp_path / "new.jsonl", [row("<image>What is it?", image="3.png")])
@@ -92,6 +93,7 @@ def test_training_warns_and_so_does_a_later_evaluation(run, tmp_path):
     assert "overlap-unchecked" in succeed("eval", run["output_dir"]).codes("note")
 
 
+@pytest.mark.slow
 def test_eval_on_the_runs_own_split_finds_duplicates_too(run):
     run |= {"data_file_paths": "train.jsonl:train.jsonl", "val_split_ratio": 0.1, "reward_funcs": "all_match"}
     (in_training,) = overlaps("train", **run | {"max_steps": 1})

@@ -27,6 +27,7 @@ def scored(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_score_reproduces_every_vlm_r1_value_without_torch():
     code = "import sys; sys.modules['torch'] = None; from vlm_grpo.cli.main import run; run()"
     done = subprocess.run(
@@ -60,6 +61,7 @@ def test_a_row_names_only_built_in_methods(scored, method):
     assert (error["code"], error["line"]) == ("reward-unknown", 2)
 
 
+@pytest.mark.slow
 def test_a_hung_verifier_is_killed_off_the_main_thread_too(scored):
     results = []
     rows = [("math", ENDLESS, "4"), ("math", r"\frac{8}{2}", "4"), ("math", "5", "4")]
@@ -86,6 +88,7 @@ def compute_score(one, bonus):
 
 
 @pytest.mark.parametrize("kind", EASYR1_FILES)
+@pytest.mark.slow
 def test_easyr1_reward_files_run_unchanged(scored, run, tmp_path, kind):
     (tmp_path / "mine.py").write_text(EASYR1_FILES[kind])
     values = {"reward_funcs": f"{tmp_path}/mine.py:compute_score", "reward_function_kwargs": {"bonus": 0.5}}

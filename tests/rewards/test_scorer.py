@@ -89,6 +89,7 @@ def test_none_means_that_a_reward_does_not_apply(tmp_path):
         ("time.sleep(60)", "reward-timeout", None, "2 s"),
     ],
 )
+@pytest.mark.slow
 def test_a_failing_reward_stops_the_run_and_its_file_and_line_are_reported(
     run, tmp_path, body, code, line, fragment
 ):

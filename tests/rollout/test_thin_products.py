@@ -40,6 +40,7 @@ def test_every_shape_equals_a_linear_layer(notes):
 
 
 @pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.slow
 def test_the_samples_are_those_of_the_plain_path(tiny, mixed, notes, replay, recwarn):
     values = {"use_peft": True, "beta": 0}
     ours = Parts(tiny("qwen2_5_vl"), mixed, replay_decoding=replay, **values).disturb().sample()

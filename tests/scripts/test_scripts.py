@@ -26,6 +26,7 @@ def test_every_script_is_executable():
     assert all(os.access(path, os.X_OK) for path in (ROOT / "scripts").iterdir())
 
 
+@pytest.mark.slow
 def test_the_launcher_prints_a_quoted_command_and_runs_nothing(run, tmp_path):
     words = flags(**run | {"question_template": "{Question} it's $(touch ran) `x`"})
     done = launch(tmp_path, *words)
@@ -33,6 +34,7 @@ def test_the_launcher_prints_a_quoted_command_and_runs_nothing(run, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_launcher_prints_no_command_for_bad_input(run, tmp_path):
     done = launch(tmp_path, *flags(**run, image_folders="nowhere"))
     assert (done.returncode, done.stdout) == (2, "") and "rows.jsonl:2" in done.stderr
