@@ -61,7 +61,7 @@ def sbatch_file(settings: Settings, hosts: Sequence[Host], port: int | None, wor
 def as_flags(file: ConfigFile) -> list[str]:
     """The values of a flat config file as flags, so that no node needs the file."""
     if isinstance(file.values.get("env"), dict):
-        message = "The `env` mapping may contain secret keys, so it cannot be printed as flags."
+        message = "The `env` mapping may contain API keys, so it cannot be printed as flags."
         fix = "Pass the file after the `--`, as --config FILE, with a path that every node can read."
         raise InputError("bad-config", message, fix, file.path, file.lines["env"])
     return [word for name, value in file.values.items() if value is not None for word in _flag(name, value)]

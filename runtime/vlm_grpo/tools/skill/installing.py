@@ -67,7 +67,7 @@ def _digest_at(folder: Path, name: str) -> str | None:
         raise InputError(
             "skill-blocked",
             message,
-            ("Move the file or folder that is in the way, or install into another folder."),
+            "Move the file or folder that is in the way, or install into another folder.",
             str(path),
         ) from error
 
