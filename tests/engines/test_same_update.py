@@ -67,6 +67,10 @@ def test_one_group_is_split_over_three_ranks(assert_same_update):
     assert_same_update("zero3", {"prompts_per_step": 1, "max_steps": 2}, ranks=3)
 
 
+def test_deepspeed_uses_all_ranks_whatever_fsdp_size_says(assert_same_update):
+    assert_same_update("zero2", {"max_steps": 2}, ranks=3, fsdp_size=2)
+
+
 def test_hybrid_sharding_with_offload(assert_same_update):
     own = {"fsdp_size": 2, "fsdp_cpu_offload": True, "fsdp_full_shard": False, "offload_optimizer": True}
     assert_same_update("fsdp", {"max_steps": 2}, ranks=4, **own)
