@@ -30,6 +30,11 @@ def test_a_missing_example_file_is_replaced_by_its_preset():
     assert zero.offloads_weights and codes == ["example-replaced"]
 
 
+@pytest.mark.parametrize(("written", "meant"), [("false", False), ("True", True), (1, True), (False, False)])
+def test_the_precision_may_be_written_as_text_or_a_number(written, meant):
+    assert read(STAGE | {"bf16": {"enabled": written}})[0].bf16 is meant
+
+
 def test_keys_without_effect_are_reported():
     values = {"zero_optimization": {"stage": 1}, "train_batch_size": 8, "scheduler": {"type": "WarmupLR"}}
     zero, codes = read(values | {"bf16": {"enabled": True}})
@@ -43,6 +48,7 @@ def test_keys_without_effect_are_reported():
         ('{"zero_optimization": {"stage": 3},}', "bad-config", "trailing"),
         ({"bf16": {}}, "bad-config", "stage"),
         (STAGE | {"bf16": True}, "bad-config", "bf16"),
+        (STAGE | {"bf16": {"enabled": "maybe"}}, "bad-config", "boolean"),
         (STAGE | {"fp16": {"enabled": True}}, "setting-unsupported", "fp16"),
         (STAGE | {"optimizer": {"type": "Lamb"}}, "setting-unsupported", "Lamb"),
         (STAGE | {"gradient_cliping": 1}, "setting-unsupported", "gradient_clipping"),

@@ -32,6 +32,11 @@ def test_ranks_on_a_non_data_axis_share_their_groups():
     assert (meshes[0].data_size, meshes[0].gather(None)) == (4, [0, 2, 4, 6])
 
 
+def test_a_mesh_that_leaves_out_ranks_is_refused():
+    with pytest.raises(ValueError, match="8 ranks"):
+        Mesh.sharded(RankOfEight(0), 3)
+
+
 @torch.no_grad()
 def test_the_inference_copy_runs_only_while_its_weights_are_gathered(tiny):
     policy = Parts(tiny("qwen3_vl"), "generated@2", env="maze").policy

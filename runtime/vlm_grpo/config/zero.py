@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vlm_grpo.config.fields import boolean_word
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.files import read_text
 from vlm_grpo.core.findings import Finding, InputError, did_you_mean, excerpt, raise_errors
@@ -88,11 +89,15 @@ def _parsed(text: str, file: str | None) -> dict[str, Any]:
     sections["params"] = values["optimizer"].get("params", {}) if type(values.get("optimizer")) is dict else {}
     for key in (key for key, section in sections.items() if not isinstance(section, dict)):
         raise InputError("bad-config", f"{key} is not a JSON object.", "See DeepSpeed's config reference.", file)
+    if not isinstance(_precision(values), bool | None):
+        message = f"bf16.enabled is {excerpt(_precision(values))}, which is not a boolean."
+        raise InputError("bad-config", message, 'Set it to true, false or "auto".', file)
     return values
 
 
-def _precision(values: dict[str, Any]) -> bool | None:
-    return values.get("bf16", values.get("bfloat16", {})).get("enabled")
+def _precision(values: dict[str, Any]) -> Any:
+    enabled = values.get("bf16", values.get("bfloat16", {})).get("enabled")
+    return None if enabled is None else boolean_word(str(enabled))
 
 
 def _check_values(values: dict[str, Any], settings: Settings) -> Iterator[Finding]:

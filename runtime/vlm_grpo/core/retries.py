@@ -3,11 +3,10 @@
 import threading
 
 from tenacity import (
+    RetryCallState,
     Retrying,
     retry_if_exception,
-    sleep_using_event,
     stop_after_attempt,
-    stop_when_event_set,
     wait_exponential,
 )
 
@@ -30,13 +29,19 @@ class HttpFailure(Exception):
 def retrying(retries: int, cancelled: threading.Event | None = None) -> Retrying:
     """Calls a function again after each transient `HttpFailure`, with doubling pauses. Raises the last failure.
 
-    Setting `cancelled` ends the current pause, and makes the next attempt the last.
+    Setting `cancelled` ends the current pause, and no further attempt is made.
     """
-    cancelled = cancelled or threading.Event()
+    event = cancelled or threading.Event()
+
+    def pause(state: RetryCallState) -> None:
+        if event.wait(state.upcoming_sleep) and state.outcome:
+            state.outcome.result()  # raises the failure
+
     return Retrying(
         retry=retry_if_exception(lambda error: isinstance(error, HttpFailure) and error.is_transient),
-        stop=stop_after_attempt(retries + 1) | stop_when_event_set(cancelled),
+        stop=stop_after_attempt(retries + 1),
         wait=wait_exponential(multiplier=FIRST_PAUSE_SECONDS),
-        sleep=sleep_using_event(cancelled),
+        before_sleep=pause,
+        sleep=lambda _: None,
         reraise=True,
     )

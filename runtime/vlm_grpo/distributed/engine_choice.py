@@ -34,7 +34,8 @@ def start_engine(
         raise InputError("setting-unsupported", message, "Remove --ds3_gather_for_generation false, or use vLLM.")
     if not dist.is_initialized():
         dist.init_process_group(backend_for(placement.device), store=dist.HashStore(), rank=0, world_size=1)
-    mesh, zero = Mesh.sharded(world, config.fsdp_size), plan.zero
+    zero = plan.zero
+    mesh = Mesh.sharded(world, None if zero else config.fsdp_size)  # DeepSpeed always shards over all ranks
     fsdp = partial(FsdpShards, mesh=mesh, placement=placement, config=config)
     offloads = zero.offloads_weights if zero else config.fsdp_cpu_offload
     shard_policy: Sharder = partial(fsdp, offload=offloads, trains=plan.trains)

@@ -22,6 +22,10 @@ class Mesh:
     world: World
     axes: Mapping[str, int]  # the size of each axis, outermost first. The data axes come before all others
 
+    def __post_init__(self) -> None:
+        if math.prod(self.axes.values()) != self.world.size:
+            raise ValueError(f"The axes {dict(self.axes)} do not cover the {self.world.size} ranks.")
+
     @classmethod
     def replicated(cls, world: World) -> Self:
         return cls(world, {"replicate": world.size})

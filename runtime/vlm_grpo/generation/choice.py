@@ -27,6 +27,8 @@ from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.families.base import ModelFamily
 from vlm_grpo.models.source import ModelSource
 
+_VLLM = ("vllm", "vllm_server")
+
 
 @dataclass(frozen=True)
 class Samplers:
@@ -43,7 +45,7 @@ class Samplers:
 def choose_sampler(config: SamplerConfig, console: Console) -> str:
     """The name of the sampler that will run on this machine. Call it before any weight is loaded."""
     name = "builtin" if config.debug_train else config.sampler
-    if name != "builtin" and (obstacle := vllm_obstacle(choose_device(config.device))):
+    if name in _VLLM and (obstacle := vllm_obstacle(choose_device(config.device))):
         fix = f"On a machine with a GPU, install vLLM {SUPPORTED}: pip install 'vllm=={SUPPORTED}.*'."
         if config.sampler_is_required:
             message = f"--rollout {name} needs vLLM, which cannot run: {obstacle}."
@@ -81,7 +83,7 @@ def opened_samplers(
     console: Console,
     has_video: bool = False,
 ) -> Iterator[Samplers]:
-    if config.sampler not in ("vllm", "vllm_server"):
+    if config.sampler == "builtin":
         yield Samplers(
             lambda own: BuiltinSampler(
                 engine.policy, encoder, own, stop, console.report, engine.samples_on_shards
@@ -90,6 +92,8 @@ def opened_samplers(
             engine.sampling_batch,
         )
         return
+    if config.sampler not in _VLLM:
+        raise NotImplementedError(f"opened_samplers has no branch for the sampler {config.sampler}.")
     _report_filters(config, console)
     placement = choose_placement(config.device, console.report)
     dtype = str(placement.dtype).removeprefix("torch.")
