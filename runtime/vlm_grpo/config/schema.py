@@ -59,7 +59,10 @@ class ModelSettings(Section):
     """Model"""
 
     model_name_or_path: str | None = setting(
-        None, "The model to train: a Hugging Face Hub name or a local folder. Required.", may_change=True
+        None,
+        "The model to train: a Hugging Face Hub name or a local folder. Required. On resume, the path may "
+        "change, but the weights must be the same.",
+        may_change=True,
     )
     processor_name_or_path: str | None = setting(
         None,
@@ -366,8 +369,9 @@ class BatchSettings(Section):
     per_device_train_batch_size: int | None = setting(
         None,
         "The number of replies in one forward pass on one rank. If you set prompts_per_step, this setting only "
-        "limits memory use and does not change the update. Default: 8, or one group if prompts_per_step is set "
-        "(no limit if pack_max_length is also set).",
+        "limits memory use and does not change the update. Without prompts_per_step, the default is 8 replies. "
+        "With prompts_per_step, the default is num_generations replies. With both prompts_per_step and "
+        "pack_max_length, the default is to limit only the tokens of a pass.",
         ge=1,
         may_change=True,
     )
@@ -419,7 +423,8 @@ class OptimizerSettings(Section):
         None,
         "Stop before the first update if sampler_gap, the mean absolute difference between the sampler's and the "
         "learner's log-probs, is above this value. 0 turns the check off. Default: 0.01 in fp32 and 0.2 in half "
-        "precision, adjusted for the sampling settings.",
+        "precision. A temperature below 1 divides the default. If vLLM samples, top_p adds -log(top_p) to the "
+        "default, and top_k, min_p or repetition_penalty turns the default check off.",
         ge=0,
         may_change=True,
     )
@@ -470,7 +475,7 @@ class MemorySettings(Section):
     sampling_batch_size: int = setting(
         128,
         "The number of replies that the built-in sampler decodes together. A group is never split between "
-        "batches.",
+        "batches. An evaluation has one reply per row by default, so there this is also the number of rows.",
         ge=1,
         may_change=True,
     )
@@ -569,8 +574,8 @@ class OutputSettings(Section):
     )
     resume_with_changes: bool = setting(
         False,
-        "Resume with the saved optimizer state, even if the rows have changed, or settings that normally may not "
-        "change on resume.",
+        "Resume with the saved optimizer state, even after a change that would normally be refused. This "
+        "covers changed rows and most changed settings.",
         may_change=True,
     )
     overwrite_output_dir: bool = setting(False, "Delete the run in output_dir and start again.", may_change=True)
