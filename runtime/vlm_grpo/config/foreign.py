@@ -39,7 +39,7 @@ FOREIGN: dict[str, Foreign] = {
         "gradient_checkpointing_kwargs gradient_checkpointing_use_reentrant",
         Foreign("note", "checkpointing is always non-reentrant"),
     ),
-    "per_device_eval_batch_size": Foreign("note", "evaluation decodes sampling_batch_size rows at a time"),
+    "per_device_eval_batch_size": Foreign("note", "evaluation decodes sampling_batch_size replies at a time"),
     "push_to_hub": Foreign("warning", "nothing is uploaded; use `hf upload` on the run folder", _OFF),
     "fp16": Foreign("error", "float16 overflows in the policy ratio; use bf16", _OFF),
     "vllm_guided_decoding_regex": Foreign("error", "the sampler has no guided decoding", _OFF),
