@@ -165,6 +165,7 @@ class PolicyConfig(Config):
     frozen_parts: set[str]
     use_peft: bool
     lora: AdapterConfig
+    load_in_4bit: bool
     seed: int
     share_prompt: bool
     gradient_checkpointing: bool
@@ -221,7 +222,7 @@ class SamplingConfig(Config):
     repetition_penalty: float
     has_unbounded_filters: bool
     routing_replay: bool
-    sampling_batch_size: int
+    sampling_batch_size: int | None
     replay_decoding: bool
     sampler: str
 

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+CPU_SAMPLING_BATCH_SIZE = 128  # the default of sampling_batch_size where free memory is not measured
+
 
 def split_on_colons(value: Any) -> Any:
     """The colon of a slice, as in `rows.jsonl@train[:90%]`, is not a separator."""

@@ -17,6 +17,7 @@ from vlm_grpo.config.episode_settings import (
     EpisodeSettings,
 )
 from vlm_grpo.config.fields import (
+    CPU_SAMPLING_BATCH_SIZE,
     ColonList,
     JsonObject,
     Numbers,
@@ -148,6 +149,9 @@ class LoraSettings(Section):
     )
     use_rslora: bool = setting(
         False, "Scale the LoRA adapter's output by lora_alpha / sqrt(lora_r) instead of lora_alpha / lora_r."
+    )
+    load_in_4bit: bool = setting(
+        False, "QLoRA: keep the frozen language model in 4 bits. Needs use_peft and the package bitsandbytes."
     )
 
 
@@ -472,10 +476,10 @@ class MemorySettings(Section):
         ge=0,
         may_change=True,
     )
-    sampling_batch_size: int = setting(
-        128,
-        "The number of replies that the built-in sampler decodes together. A group is never split between "
-        "batches. An evaluation has one reply per row by default, so there this is also the number of rows.",
+    sampling_batch_size: int | None = setting(
+        None,
+        "The most replies that the built-in sampler decodes together. When replies end, waiting groups take their "
+        f"place. Default: as many as fit in a GPU's free memory, and {CPU_SAMPLING_BATCH_SIZE} on the CPU.",
         ge=1,
         may_change=True,
     )

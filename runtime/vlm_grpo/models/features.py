@@ -1,6 +1,7 @@
 """Caches vision features, so that each distinct image is encoded once per version of the weights."""
 
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -28,6 +29,12 @@ class FeatureStore:
             with torch.no_grad():
                 self._current[media.key] = self.encode(media)
         return self._current[media.key]
+
+    def prefetch(self, media: Sequence[EncodedMedia], check_stop: Callable[[], None]) -> None:
+        """Encodes those that are not stored yet. `check_stop` is called before each pass."""
+        for one in media:
+            check_stop()
+            self.get(one)
 
     def encode(self, media: EncodedMedia) -> Features:
         inputs = {name: tensor.to(self._runner.model.device) for name, tensor in media.inputs.items()}

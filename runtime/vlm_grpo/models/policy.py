@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from vlm_grpo.core.findings import Finding
 from vlm_grpo.models.attention import AttentionPlan
+from vlm_grpo.models.cpu.thin_products import thin_products
 from vlm_grpo.models.distribution import TokenDistribution
 from vlm_grpo.models.encoding import EncodedMedia, EpisodePart, Prompt
 from vlm_grpo.models.families.base import Features, ModelFamily
@@ -50,6 +52,10 @@ class Policy:
     @property
     def head(self) -> Callable[[Tensor], Tensor]:
         return self.runner.head
+
+    def decoding(self, report: Callable[[Finding], None]) -> AbstractContextManager[None]:
+        """Wraps the built-in sampler's decoding. The weights do not change inside, and no gradient is computed."""
+        return thin_products(self.model, report)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}

@@ -16,7 +16,6 @@ from vlm_grpo.generation.builtin.multi_step import decode_multi_step
 from vlm_grpo.generation.builtin.routed_experts import ExpertRecorder
 from vlm_grpo.generation.builtin.sampling_state import SamplingState
 from vlm_grpo.models.attention import AttentionPlan
-from vlm_grpo.models.cpu.thin_products import thin_products
 from vlm_grpo.models.encoding import Prompt
 from vlm_grpo.models.packing import PackedRow, Segment
 from vlm_grpo.models.policy import Policy
@@ -50,9 +49,7 @@ class Decoder:
 
     def read(self, row: PackedRow, pieces: Sequence[Prompt], plan: AttentionPlan) -> Tensor:
         """The head's input at the end of each of the row's segments."""
-        for media in (media for piece in pieces for media in piece.media):
-            self.stop.check()
-            self.policy.features.get(media)
+        self.policy.features.prefetch([media for piece in pieces for media in piece.media], self.stop.check)
         self.stop.check()
         return self.policy.run_packed(row, pieces, self.policy.features.get, plan)[row.prompt_ends]
 
@@ -74,7 +71,7 @@ class Decoder:
 
         self.stop.check()
         tokens = state.draw(logits, cache.sequences)
-        with thin_products(policy.model, self.report):
+        with policy.decoding(self.report):
             if self.graph_runner and not self.graph_runner.obstacle:
                 decode_multi_step(forward, tokens, positions, cache, state, self.graph_runner, self.stop)
                 return

@@ -46,7 +46,7 @@ class BuiltinSampler:
 
     @torch.no_grad()
     def sample(self, requests: Sequence[Request], policy_version: int) -> list[Group]:
-        budget = self._config.sampling_batch_size if self._policy.shares_prompt else 0
+        budget = (self._config.sampling_batch_size or 128) if self._policy.shares_prompt else 0
         groups = []
         for span in spans([request.count for request in requests], budget):
             batch = requests[span]
@@ -70,7 +70,8 @@ class BuiltinSampler:
     def sample_episodes(self, episode_groups: Sequence[Sequence[LiveEpisode]], advance: Advance) -> None:
         shared = self._policy.shares_prompt
         for span in spans(
-            [len(members) for members in episode_groups], self._config.sampling_batch_size if shared else 0
+            [len(members) for members in episode_groups],
+            (self._config.sampling_batch_size or 128) if shared else 0,
         ):
             live = [episode for members in episode_groups[span] for episode in members]
             expert_recorder = ExpertRecorder(self._routing)

@@ -15,7 +15,7 @@ from vlm_grpo.models.families.base import Features, ModelFamily
 _POSITION_INPUTS = ("input_ids", "mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts")
 _PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
-_STACKED_EXPERTS = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+STACKED_EXPERTS = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
 
 
 class GridFamily(ModelFamily):
@@ -77,7 +77,7 @@ class Qwen3VLFamily(GridFamily):
     model_types = ("qwen3_vl", "qwen3_vl_moe")
     projector = ("model.visual.merger", "model.visual.deepstack_merger_list")
     video_starts_with_text = True
-    transposed_in_files = _STACKED_EXPERTS
+    transposed_in_files = STACKED_EXPERTS
 
     def encode_media(self, model: Any, kind: str, inputs: Mapping[str, Tensor]) -> Features:
         output = getattr(model.base_model, f"get_{kind}_features")(**inputs, return_dict=True)
@@ -86,18 +86,6 @@ class Qwen3VLFamily(GridFamily):
     def encoder_output(self, features: Sequence[Features]) -> Any:
         embeddings, *layers = (list(parts) for parts in zip(*features, strict=True))
         return BaseModelOutputWithDeepstackFeatures(pooler_output=embeddings, deepstack_features=layers)
-
-
-class Qwen35Family(GridFamily):
-    """Linear-attention layers carry state from token to token, so this family shares images but not prompts."""
-
-    model_types = ("qwen3_5", "qwen3_5_moe")
-    video_starts_with_text = True
-    unconverted_in_files = _STACKED_EXPERTS
-    gpu_kernel_packages: ClassVar[dict[str, str]] = {
-        "fla": "flash-linear-attention",
-        "causal_conv1d": "causal-conv1d",
-    }
 
 
 def _rope_index(base: Any, input_ids: Tensor, mm_token_type_ids: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:

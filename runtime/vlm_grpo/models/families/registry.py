@@ -16,7 +16,8 @@ from vlm_grpo.models.families.glm import Glm4vFamily, Glm4vMoeFamily
 from vlm_grpo.models.families.idefics3 import Idefics3Family, SmolVLM2Family
 from vlm_grpo.models.families.internvl import InternVLFamily
 from vlm_grpo.models.families.llava import LlavaOnevisionFamily
-from vlm_grpo.models.families.qwen import Qwen2VLFamily, Qwen3VLFamily, Qwen25VLFamily, Qwen35Family
+from vlm_grpo.models.families.qwen import Qwen2VLFamily, Qwen3VLFamily, Qwen25VLFamily
+from vlm_grpo.models.families.qwen35 import Qwen35Family
 from vlm_grpo.models.families.text import TextFamily
 
 ENTRY_POINT_GROUP = "vlm_grpo.adapters"

@@ -117,7 +117,7 @@ class MemoryEstimator:
         per_layer = tokens * max(map(_activations_per_token, layer_configs)) + (
             2 * batch * prompt * keys if shared else 0
         )
-        sampled = min(completions, max(group, settings.sampling_batch_size)) if shared else group
+        sampled = min(completions, max(group, settings.sampling_batch_size or 128)) if shared else group
         cached_tokens = (sampled // group if shared else sampled) * prompt + sampled * reply
         chunked = family.shares_media
         head_tokens = min(settings.logprob_chunk_size, batch * reply) if chunked else batch * reply

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import compress
 
 from vlm_grpo.config.components import ValidationConfig
+from vlm_grpo.config.fields import CPU_SAMPLING_BATCH_SIZE
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.findings import raise_errors
 from vlm_grpo.core.stopwatch import Stopwatch
@@ -28,7 +29,7 @@ _ROWS_AT_ONCE = 32  # per rank; limits the images in memory, and the work lost o
 def ask_model(name: str, collector: Collector) -> list[Prediction]:
     settings = held_out_sampling(collector.inputs.settings.with_values(model_name_or_path=name))
     source, encoder, measured = measured_rows(settings, collector)
-    at_once = max(1, settings.sampling_batch_size // settings.val_num_generations)
+    at_once = max(1, (settings.sampling_batch_size or CPU_SAMPLING_BATCH_SIZE) // settings.val_num_generations)
     at_once = at_once if settings.changed("sampling_batch_size") else min(at_once, _ROWS_AT_ONCE)
     asking = _asking(settings, source, encoder, measured, collector)
     return collector.collect(

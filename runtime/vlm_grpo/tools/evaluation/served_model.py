@@ -29,7 +29,7 @@ _REQUESTS_AT_ONCE = 16
 def ask_server(url: str, model: str | None, collector: Collector) -> tuple[str, list[Prediction]]:
     """The served model's name, and its predictions."""
     settings = collector.inputs.settings
-    at_once = settings.sampling_batch_size if settings.changed("sampling_batch_size") else _REQUESTS_AT_ONCE
+    at_once = settings.sampling_batch_size or _REQUESTS_AT_ONCE
     with closing(Endpoint(url, model, usage=_usage(settings))) as endpoint:
         rows, encoder = _rows(collector)
         if encoder:  # only an export records these values, so take them from the encoder
