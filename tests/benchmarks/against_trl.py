@@ -94,6 +94,8 @@ def compare(name, folder, arguments):
         runs["plain"] = [run("plain", 1, steps=steps)]
     if baseline and not failures and deadline - time.monotonic() > 1.5 * took:
         runs["ours"].append(run("ours", 1, steps=steps + 2))
+    if arguments.untuned:
+        runs["untuned"] = [run("untuned", 1, steps=steps + 2)]
     runs = {side: done for side, tried in runs.items() if (done := list(filter(None, tried)))}
     return result | figures(workload, work, runs) | {"work": work}
 
@@ -112,6 +114,11 @@ def figures(workload, work, runs):
     ratios = {"trl": "speedup", "plain": "speedup_over_plain"}
     return {
         **{key: sides[side]["median_seconds"] / seconds for side, key in ratios.items() if side in sides},
+        **(
+            {"untuned_speedup": sides["trl"]["median_seconds"] / sides["untuned"]["median_seconds"]}
+            if {"trl", "untuned"} <= sides.keys()
+            else {}
+        ),
         "times_the_floor": seconds / floor,
         **sides,
         "floor": {"seconds": floor, "gflops": rate["operations"] / 1e9, "gb_a_second": rate["bytes"] / 1e9},
@@ -128,8 +135,11 @@ def main():
     parser.add_argument("--trl_default_heap", action="store_true", help="slower, and takes less memory")
     parser.add_argument("--optimizer", choices=("fp32", "bf16"), help="on a GPU. Default: fp32 where it fits")
     parser.add_argument("--without_trl", action="store_true", help="only ours and the floor")
+    parser.add_argument("--untuned", action="store_true", help="also time ours without the code in models/cpu")
     parser.add_argument("--seconds", type=float, help="a time limit for each workload. Steps taken by then count")
     arguments = parser.parse_args()
+    if arguments.untuned and any(WORKLOADS[name].on_gpu for name in arguments.workloads):
+        parser.error("--untuned is for the CPU's workloads")
     if arguments.steps < 2:
         parser.error("--steps must be at least 2")
     if (arguments.trl or arguments.trl_default_heap) and (

@@ -46,30 +46,39 @@ def _operations(workload, config, matrices, ids):
     prompt, image_tokens = len(ids), ids.count(config.image_token_id)
     text, vision, group, tail = config.text_config, config.vision_config, workload.group, workload.tokens - 1
     pairs = prompt * (prompt + 1) / 2 + group * (tail * prompt + tail * (tail + 1) / 2)
+    # The recurrence of a linear-attention layer is not counted.
+    attention_layers = text.num_hidden_layers - (getattr(text, "layer_types", None) or []).count(
+        "linear_attention"
+    )
+    head_width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     language = (
         2 * matrices["language"] * (prompt + group * tail)
         + 2 * matrices["head"] * (1 + group * tail)
-        + 4 * text.num_hidden_layers * text.hidden_size * pairs
+        + 4 * attention_layers * text.num_attention_heads * head_width * pairs
     )
     if hasattr(vision, "window_size"):
         patches, full = image_tokens * vision.spatial_merge_size**2, len(vision.fullatt_block_indexes)
         seen = full * patches + (vision.depth - full) * (vision.window_size // vision.patch_size) ** 2
+    elif hasattr(vision, "spatial_merge_size"):
+        patches = image_tokens * vision.spatial_merge_size**2
+        seen = vision.depth * patches
     else:
         patches = image_tokens * config.scale_factor**2
         seen = vision.num_hidden_layers * patches
     image = 2 * (matrices["tower"] * patches + matrices["projector"] * image_tokens)
     image += 4 * vision.hidden_size * patches * seen
     # Language: sampling, the reference, and the update's forward and backward (2). Trained vision: all but one.
-    return 5 * language + (1 if workload.frozen else 4) * image
+    # With LoRA, the backward pass computes no gradients for the weights. The adapters are not counted.
+    return (4 if workload.lora else 5) * language + (1 if workload.frozen else 4) * image
 
 
 def _sizes(config):
-    adapter, matrices = family_for(config), Counter()
+    family, matrices = family_for(config), Counter()
     with torch.device("meta"):
-        model = adapter.auto_class.from_config(config)
+        model = family.auto_class.from_config(config)
     for name, module in model.named_modules():
         if isinstance(module, (torch.nn.Linear, torch.nn.Conv2d, torch.nn.Conv3d)):
-            matrices["head" if module is adapter.head(model) else adapter.part_of(name)] += module.weight.numel()
+            matrices["head" if module is family.head(model) else family.part_of(name)] += module.weight.numel()
     return matrices, model.num_parameters()
 
 

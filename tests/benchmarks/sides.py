@@ -1,6 +1,7 @@
 """One job of a benchmark, in a process of its own: a trainer's run, or something that must not stay in memory."""
 
 import json
+import math
 import os
 import resource
 import shutil
@@ -12,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from tests.benchmarks.reward import place_in_batch
-from tests.benchmarks.workloads import BETA, LEARNING_RATE, QUESTION, Workload, prepare
+from tests.benchmarks.workloads import BETA, LEARNING_RATE, LORA_ALPHA, LORA_R, QUESTION, Workload, prepare
 
 RATED_STEPS = 12
 
@@ -56,9 +57,10 @@ def write_result(folder, result):
     (folder / "result.part").replace(folder / "result.json")
 
 
-def run_ours(workload, folder, steps, share_prompt=True):
+def run_ours(workload, folder, steps, share_prompt=True, cpu_tuning=True):
     import torch
     from vlm_grpo.cli.main import main
+    from vlm_grpo.models.cpu import host_heap, thin_products
     from vlm_grpo.models.varlen import use_windowed_attention
     from vlm_grpo.models.varlen_kernels import choose_kernel
     from vlm_grpo.training import model_setup
@@ -102,6 +104,9 @@ def run_ours(workload, folder, steps, share_prompt=True):
 
     Trainer._after_step = measure_between_steps
     Saver.final_model = lambda *_: None  # writing it would only use up the time limit
+    if not cpu_tuning:
+        thin_products.MIN_WEIGHT = host_heap.MIN_PARAMETERS = math.inf
+        model_setup.store_in_bf16 = lambda *_: None
     if not share_prompt:
         load = model_setup.load_weights
         model_setup.load_weights = lambda settings, *arguments: with_fast_windows(load(settings, *arguments))
@@ -125,6 +130,8 @@ def run_ours(workload, folder, steps, share_prompt=True):
         "share_prompt": share_prompt,
         "save_strategy": "no",
         "use_cpu": not workload.on_gpu,
+        **({} if cpu_tuning else {"replay_decoding": False}),
+        **({"use_peft": True, "lora_r": LORA_R, "lora_alpha": LORA_ALPHA} if workload.lora else {}),
         **({} if workload.fp32_optimizer else {"optim": "adamw_bf16"}),
     }
     if main(["train", *(f"--{name}={value}" for name, value in flags.items())]):
@@ -136,8 +143,10 @@ def run_trl(workload, folder, steps, options):
     import torch
     from datasets import Dataset
     from datasets import Image as ImageColumn
+    from peft import LoraConfig
     from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
+    from vlm_grpo.models.families.registry import family_for
     from vlm_grpo.models.varlen import use_windowed_attention
     from vlm_grpo.models.varlen_kernels import flash_attn_kernel, obstacle_to, torch_kernel
 
@@ -176,9 +185,12 @@ def run_trl(workload, folder, steps, options):
     # On one device, TRL's way to an fp32 optimizer is fp32 weights under autocast.
     dtype = torch.float32 if workload.fp32_optimizer else torch.bfloat16
     model = AutoModelForImageTextToText.from_pretrained(path, dtype=dtype, **attention)
+    family = family_for(model.config)
     if workload.frozen:
-        model.model.vision_model.requires_grad_(False)
-        model.model.connector.requires_grad_(False)
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(family.part_of(name) == "language")
+    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    targets = [name for name in linear if family.part_of(name) == "language" and name != "lm_head"]
     placeholders = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
     rows = [
         {"prompt": [{"role": "user", "content": QUESTION}], "image": str(folder / f"{index}.jpg")}
@@ -218,6 +230,7 @@ def run_trl(workload, folder, steps, options):
         # As TRL loads it. It pads prompts of unequal length on the left, and expects that of the processor too.
         processing_class=AutoProcessor.from_pretrained(path, padding_side="left", **workload.processor_kwargs),
         callbacks=[Clock()],
+        peft_config=LoraConfig(r=LORA_R, lora_alpha=LORA_ALPHA, target_modules=targets) if workload.lora else None,
     )
     if workload.on_gpu:  # as ours is. Its buffers stay in fp32
         trainer.ref_model.set_attn_implementation(attention["attn_implementation"])
@@ -228,7 +241,7 @@ def run_trl(workload, folder, steps, options):
             for one in (model, trainer.ref_model):
                 use_windowed_attention(one, torch_kernel)
         torch.cuda.reset_peak_memory_stats()
-    assert trainer.ref_model.dtype == (torch.bfloat16 if workload.on_gpu else torch.float32)
+    assert workload.lora or trainer.ref_model.dtype == (torch.bfloat16 if workload.on_gpu else torch.float32)
     trainer.train()
     logs = [row for row in trainer.state.log_history if "grad_norm" in row]
     return {
@@ -272,9 +285,13 @@ def get_ready(workload, folder, steps):
 
 def main():
     job, fields, folder, arguments = json.loads(sys.argv[1])
-    run = {"ours": run_ours, "plain": partial(run_ours, share_prompt=False), "trl": run_trl, "ready": get_ready}[
-        job
-    ]
+    run = {
+        "ours": run_ours,
+        "plain": partial(run_ours, share_prompt=False),
+        "untuned": partial(run_ours, cpu_tuning=False),
+        "trl": run_trl,
+        "ready": get_ready,
+    }[job]
     result = run(Workload(**fields | {"picture": tuple(fields["picture"])}), Path(folder), **arguments)
     write_result(Path(folder), result)
 

@@ -11,6 +11,7 @@ QUESTION = (
     "Please provide the bounding box coordinate of the region this sentence describes: the white blood cell."
 )
 BETA, LEARNING_RATE = 0.04, 1e-6
+LORA_R, LORA_ALPHA = 16, 32
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
@@ -23,6 +24,7 @@ class Workload:
     picture: tuple[int, int] = (640, 480)
     model: str = SMOLVLM  # or a shape of random_qwen
     checkpointing: bool = False
+    lora: bool = False  # on every linear layer of the language model
     on_gpu: bool = False
     fp32_optimizer: bool = True
     many_sizes: bool = False  # then `picture` has the mean area
@@ -49,6 +51,8 @@ WORKLOADS = {
     "A": Workload(frozen=True, tokens=32),
     "B": Workload(frozen=False, tokens=32),
     "C": Workload(frozen=True, tokens=256),
+    "L": Workload(frozen=True, tokens=32, lora=True),
+    "Q": Workload(frozen=True, tokens=32, model="qwen3_5"),
     "G": Workload(
         False, 128, prompts=4, picture=(840, 812), model="3B", checkpointing=True, on_gpu=True, many_sizes=True
     ),
@@ -75,10 +79,30 @@ def random_qwen(shape):
     """The config and processor. With "3B" every matrix has its size in Qwen2.5-VL-3B; a token is still a byte."""
     from tests.support.tiny_models import qwen
 
-    config, processor = qwen("qwen2_5_vl")
+    config, processor = qwen("qwen3_5" if shape == "qwen3_5" else "qwen2_5_vl")
     processor.image_processor.size["longest_edge"] = 1 << 21
     values = config.to_dict()
     values["text_config"] |= {"attention_dropout": 0.0, "initializer_range": 0.02}
+    if shape == "qwen3_5":  # the widths of Qwen3.5-0.8B, with a third of its layers and a smaller vocabulary
+        values["text_config"] |= {
+            "vocab_size": 32768,
+            "hidden_size": 1024,
+            "intermediate_size": 3584,
+            "num_hidden_layers": 8,
+            "layer_types": [*["linear_attention"] * 3, "full_attention"] * 2,
+            "num_attention_heads": 8,
+            "head_dim": 256,
+            **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 128),
+            **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 16),
+        }
+        values["text_config"]["rope_parameters"] |= {"mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25}
+        values["vision_config"] |= {
+            "depth": 4,
+            "hidden_size": 768,
+            "intermediate_size": 3072,
+            "num_heads": 12,
+            "out_hidden_size": 1024,
+        }
     if shape == "3B":
         values["text_config"] |= {
             "vocab_size": 151936,

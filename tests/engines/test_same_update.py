@@ -59,6 +59,12 @@ def test_only_vision_trains(assert_same_update, engine, tiny):
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+def test_a_prompt_is_shared_through_recurrent_layers(assert_same_update, engine, tiny):
+    changes = {"model_name_or_path": tiny("qwen3_5"), "gradient_checkpointing": True, "max_steps": 2}
+    assert_same_update(engine, changes, ds3_gather_for_generation=engine == "zero3")
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_the_plain_path_of_a_model_with_recurrent_layers(assert_same_update, engine, tiny):
     assert_same_update(engine, {"model_name_or_path": tiny("qwen3_5"), "share_prompt": False, "max_steps": 2})
 

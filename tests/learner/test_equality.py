@@ -32,7 +32,7 @@ def unmodified_copy(parts, folder):
 
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["", "checkpointing"])
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, pytest.param("qwen3_5", marks=pytest.mark.slow)])
 def test_loss_and_gradients_equal_an_unmodified_forward_pass(tiny, mixed, family, mode, checkpointing):
     values = {"temperature": 0.7, "beta": 0.3, "per_device_train_batch_size": 8, "logprob_chunk_size": 16}
     parts = Parts(tiny(family), mixed, gradient_checkpointing=checkpointing, **values, **MODES[mode]).disturb()
@@ -55,7 +55,7 @@ def test_loss_and_gradients_equal_an_unmodified_forward_pass(tiny, mixed, family
 
 
 @pytest.mark.parametrize("share_prompt", [True, False])
-@pytest.mark.parametrize("family", [*FAMILIES, "smolvlm"])
+@pytest.mark.parametrize("family", [*FAMILIES, "smolvlm", "qwen3_5"])
 @pytest.mark.slow
 def test_sampler_and_learner_logprobs_equal_the_plain_ones(tiny, mixed, family, share_prompt):
     parts = Parts(tiny(family), mixed, temperature=0.6, min_completion_length=3, share_prompt=share_prompt)

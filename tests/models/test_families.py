@@ -11,7 +11,7 @@ from tests.support.rows import read_jsonl, row, write_jsonl
 from tests.support.running import ROOT, Parts, command, succeed
 from tests.support.tiny_models import BUILDERS, QWEN_VL, TEXT_ONLY
 
-PLAIN = {"qwen3_5", "qwen3_5_moe", "llava", "mistral", "gemma2"}
+PLAIN = {"llava", "mistral", "gemma2"}
 
 
 def test_every_family_has_a_tiny_model():
@@ -113,7 +113,7 @@ def test_a_family_can_come_from_an_entry_point(run, tiny, tmp_path, monkeypatch)
         ("qwen2_5_vl", "positions = Adapter.positions", "fast = plain"),
         ("qwen3_vl", "projector = ()", "frozen stays frozen"),
         ("qwen2_5_vl", "tower = ('model.visual.blocks',)", "frozen stays frozen"),
-        ("qwen3_5", "prompt_sharing_obstacle = None", "alone = batched"),
+        ("qwen3_5", "def prepare_model(self, model): pass", "alone = batched"),
         (
             "qwen2_5_vl",
             "def encode_media(self, *a): return tuple(0 * f for f in super().encode_media(*a))",

@@ -42,7 +42,7 @@ def test_each_family_passes_check_trains_on_cuda_earns_rewards_and_exports(job, 
     assert not succeed("check", **job).codes("warning")
     result = on_pretend_cuda("train", **job)
     assert result.status == 0 and "on cuda:0 in bfloat16" in result.stderr, result.stderr
-    assert ("plain-path" in result.codes()) == family.startswith("qwen3_5")
+    assert "plain-path" not in result.codes()
     steps = metrics_of(job)
     assert len(steps) == 2 and all(step["grad_norm"] > 0 and step["rewards/accuracy"] > 0 for step in steps)
     assert min(step["rewards/format"] for step in steps) >= 0.75

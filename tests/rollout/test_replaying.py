@@ -20,7 +20,7 @@ from tests.support.episodes import GAMES, play
 from tests.support.rows import row, write_jsonl
 from tests.support.running import Parts
 
-FAMILIES = ["idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v", "internvl"]
+FAMILIES = ["idefics3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v", "internvl", "qwen3_5"]
 LOGITS_PROCESSORS = {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.5}
 
 
@@ -106,9 +106,10 @@ def test_replayed_decoding_matches_for_a_text_moe_model(tiny, tmp_path, device):
     assert_same(replayed.sample(requests_of(parts), 0), plain.sample(requests_of(parts), 0))
 
 
-def test_tokens_decoded_after_the_end_of_a_turn_do_not_affect_the_episode(tiny, device):
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_tokens_decoded_after_the_end_of_a_turn_do_not_affect_the_episode(tiny, family, device):
     values = {"env": f"{GAMES}:Gallery", "max_turns": 3, "max_completion_length": 20, "beta": 0}
-    parts = Parts(tiny("qwen3_vl"), "generated@2", **values, **device)
+    parts = Parts(tiny(family), "generated@2", **values, **device)
     replayed, plain, notes = samplers(parts)
     groups = play(parts, replayed)
     assert max(len(one.episode.replies) for one in completions_of(groups)) == 3 and not notes
@@ -194,5 +195,5 @@ def test_in_bf16_the_host_waits_per_multi_step_decode_and_not_per_token(tiny, mi
         return sum("synchronizing CUDA operation" in str(one.message) for one in caught)
 
     waits(33)  # warm-up: the first run may synchronise more often
-    # Each multi-step decode waits three times: to send its noise, and to fetch its tokens and their log-probs.
-    assert waits(33 + 160) - waits(33) <= 3 * 160 / graph_runner.CudaGraphs.steps_per_read
+    # Each multi-step decode waits twice: to fetch its tokens, and to fetch their log-probs.
+    assert waits(33 + 160) - waits(33) <= 2 * 160 / graph_runner.CudaGraphs.steps_per_read

@@ -132,7 +132,8 @@ def qwen(model_type):
             "layer_types": ["linear_attention", "full_attention"],
             "rope_parameters": mrope([2, 1, 1], mrope_interleaved=True, partial_rotary_factor=0.5),
             **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16),
-            **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,  # as in the published models from 4B up, a key head serves several
         }
     if model_type.endswith("moe"):
         text |= {**EXPERTS, "shared_expert_intermediate_size": 32, "norm_topk_prob": True}
@@ -313,6 +314,9 @@ def save_tiny_model(model_type, folder, seed=0):
     )
     if model_type == "gemma3":  # it starts at zero, which would hide the image
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # as initialised, a recurrent state forgets each token within the next few
+            weight.data = torch.linspace(-6, -1, len(weight))
     for name, buffer in model.named_buffers():  # saved with the weights, and not at their defaults when published
         if name.endswith(("e_score_correction_bias", "layer_scalar")):
             buffer += 0.2 * torch.rand_like(buffer)

@@ -1,6 +1,7 @@
 """Timing the phases of a step."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,6 +14,7 @@ class Stopwatch:
         self._start = time.perf_counter()
         self._seconds = dict.fromkeys(phases, 0.0)
         self.current = ""
+        self.counts: Counter[str] = Counter()  # of the work that this rank did in the timed phases
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:

@@ -5,7 +5,7 @@ To add a sampler, implement `Sampler`, or only `TurnGenerator` and wrap it in `T
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Protocol
 
@@ -100,7 +100,25 @@ def observed(prompt: Prompt, messages: tuple[Message, ...], encoder: Encoder) ->
     return prompt.observations[messages]
 
 
+@dataclass
+class Occupancy:
+    """Counts for the metric decode_occupancy. A reply's first token comes from prefill, and is not counted."""
+
+    tokens: int = 0  # that the decoding passes sampled
+    capacity: int = 0  # the tokens that those passes would have sampled with a full batch
+
+    def take(self) -> dict[str, int]:
+        """Returns both counts, and resets them."""
+        counts = {"decoded_tokens": self.tokens, "decode_capacity": self.capacity}
+        self.tokens = self.capacity = 0
+        return counts
+
+
 class Sampler(Protocol):
+    @property
+    def occupancy(self) -> Occupancy:
+        """The counts stay 0 if the sampler cannot see its batches."""
+
     def sample(self, requests: Sequence[Request], policy_version: int) -> list[Group]: ...
 
     def sample_episodes(self, episode_groups: Sequence[Sequence[LiveEpisode]], advance: Advance) -> None:
@@ -113,6 +131,7 @@ class TurnSampler:
 
     generator: TurnGenerator
     encoder: Encoder
+    occupancy: Occupancy = field(default_factory=Occupancy)
 
     def sample(self, requests: Sequence[Request], policy_version: int) -> list[Group]:
         answers = self.generator.generate(requests)

@@ -10,6 +10,7 @@ from transformers import AttentionInterface
 
 from vlm_grpo.models.families.base import ModelFamily
 from vlm_grpo.models.masks import AttentionPattern
+from vlm_grpo.models.recurrent import DeltaRule
 
 # No mask function is registered under this name, so transformers builds no mask for it.
 NAME = "vlm_grpo_shared_prompt"
@@ -20,6 +21,9 @@ class AttentionPlan(Protocol):
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, pattern: AttentionPattern
     ) -> Tensor:
         """From [batch, heads, tokens, width] to [batch, tokens, heads, width]."""
+
+    def recur(self, layer: int, rule: DeltaRule, inputs: Tensor) -> Tensor:
+        """Runs a linear-attention layer's rule. From [batch, tokens, inputs] to [batch, tokens, heads, width]."""
 
 
 def use_planned_attention(model: Any, family: ModelFamily) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vlm_grpo.models.masks import CAUSAL, AttentionPattern, attend_causally, attend_masked, is_among
+from vlm_grpo.models.recurrent import DeltaRule, RecurrentState
 from vlm_grpo.models.varlen import Kernel, Spans, attend_shared_prompts, shared_prompt_spans, suits_width
 
 
@@ -111,6 +112,23 @@ class PackedRow:
             if layout.tail_length:
                 outputs.append(_attend_completions(layout, prompt, tail, tail_mask, scale))
         return torch.cat(outputs)[None]
+
+    def recur(self, layer: int, rule: DeltaRule, inputs: Tensor) -> Tensor:
+        return self.recur_with_states(rule, inputs)[0]
+
+    def recur_with_states(self, rule: DeltaRule, inputs: Tensor) -> tuple[Tensor, list[RecurrentState]]:
+        """Runs each prompt once, and starts its completions from its final state. Also returns those states."""
+        pieces, outputs, states = inputs[0].split(self._sizes), [], []
+        for layout, prompt, tail in zip(self._layouts, pieces[::2], pieces[1::2], strict=True):
+            of_prompt, state = rule.run(prompt[None], None, keeps_state=True)
+            outputs.append(of_prompt[0])
+            states.append(state)
+            if layout.tail_length:
+                # Padding is on the right, so it does not affect any real token.
+                padded = tail.index_select(0, layout.padded.flatten()).unflatten(0, layout.padded.shape)
+                of_tails, _ = rule.run(padded, state.repeated(len(padded)), keeps_state=False)
+                outputs.append(of_tails.flatten(0, 1).index_select(0, layout.unpadded))
+        return torch.cat(outputs)[None], states
 
     @property
     def _sizes(self) -> list[int]:

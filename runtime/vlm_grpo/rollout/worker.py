@@ -102,6 +102,7 @@ class LocalRolloutWorker:
         )
         replies = iter(self._replies(single_turn, version, reward_seed, clock) if single_turn else [])
         episodes = iter(self._episodes(multi_turn, version, reward_seed, clock) if multi_turn else [])
+        clock.counts.update(self.sampler.occupancy.take())
         return [next(episodes if example.env else replies) for example in examples]
 
     def _replies(self, pairs: _Pairs, version: int, reward_seed: int, clock: Stopwatch) -> list[Group]:

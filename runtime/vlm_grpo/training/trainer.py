@@ -185,8 +185,15 @@ class Trainer:
         self.stop.release()
         if not self._is_mid_rollout():
             learner.end_rollout()
-        peaks = self.world.gather(peak_memory(learner.policy.device, self.workers_peak_gb()))
-        return metrics | clock.metrics() | {name: max(one[name] for one in peaks) for name in peaks[0]}, updates
+        return metrics | self._resource_metrics(clock), updates
+
+    def _resource_metrics(self, clock: Stopwatch) -> Metrics:
+        own = peak_memory(self.learner.policy.device, self.workers_peak_gb())
+        peaks, counts = zip(*self.world.gather([own, clock.counts]), strict=True)
+        metrics = clock.metrics() | {name: max(one[name] for one in peaks) for name in own}
+        if capacity := sum(one.get("decode_capacity", 0) for one in counts):
+            metrics["decode_occupancy"] = sum(one.get("decoded_tokens", 0) for one in counts) / capacity
+        return metrics
 
     def _after_failed_pass(self, updates: int) -> None:
         self._updates_of_failed_step = updates

@@ -12,7 +12,7 @@ from vlm_grpo.core.findings import Finding
 from vlm_grpo.core.interrupts import StopRequest
 from vlm_grpo.generation.builtin.decode_cache import DecodeCache, PromptRecorder
 from vlm_grpo.generation.builtin.graph_runner import GraphRunner
-from vlm_grpo.generation.builtin.multi_step import decode_multi_step
+from vlm_grpo.generation.builtin.multi_step import DecodeBatch
 from vlm_grpo.generation.builtin.routed_experts import ExpertRecorder
 from vlm_grpo.generation.builtin.sampling_state import SamplingState
 from vlm_grpo.models.attention import AttentionPlan
@@ -29,8 +29,7 @@ class Decoder:
     stop: StopRequest
     max_new_tokens: int
     report: Callable[[Finding], None]
-    # A graph runner enables multi-step decode. Without one, the host reads each token before the next step.
-    graph_runner: GraphRunner | None = None
+    graph_runner: GraphRunner
 
     def prefill(
         self,
@@ -53,35 +52,38 @@ class Decoder:
         self.stop.check()
         return self.policy.run_packed(row, pieces, self.policy.features.get, plan)[row.prompt_ends]
 
-    def decode(
-        self,
-        logits: Tensor,
-        positions: Tensor,
-        axes: Sequence[int],
-        cache: DecodeCache,
-        state: SamplingState,
-        after_step: Callable[[Sequence[int]], None],
-    ) -> None:
-        """Decode to the end, starting from each sequence's first logits and the largest position it has used."""
+    def new_batch(self, axes: Sequence[int], cache: DecodeCache, state: SamplingState) -> DecodeBatch:
+        """A batch with no rows yet. `axes` is the shape of a token's position."""
         policy = self.policy
 
         def forward(tokens: Tensor, positions: Tensor) -> Tensor:
             step = {"input_ids": tokens[:, None], "position_ids": positions[:, None].expand(*axes, -1, -1)}
             return policy.head(policy.runner.head_inputs(1, **step, attention_plan=cache)[:, 0])
 
+        empty = torch.empty(0, dtype=torch.long, device=policy.device)
+        return DecodeBatch(forward, cache, state, self.graph_runner, empty, empty)
+
+    def decode(
+        self,
+        batch: DecodeBatch,
+        after_step: Callable[[Sequence[int]], None],
+        can_refill: Callable[[list[int]], bool] = lambda _: False,
+    ) -> None:
+        """Decodes until all rows have ended, or until `can_refill` is true of the live sequences.
+
+        `after_step` gets the batch's sequences each time that the host has read their tokens.
+        """
+
+        def after_read(live: list[int]) -> bool:
+            after_step(batch.cache.sequences)
+            self.stop.check()
+            return can_refill(live)
+
         self.stop.check()
-        tokens = state.draw(logits, cache.sequences)
-        with policy.decoding(self.report):
-            if self.graph_runner and not self.graph_runner.obstacle:
-                decode_multi_step(forward, tokens, positions, cache, state, self.graph_runner, self.stop)
-                return
-            while rows := cache.keep([not state.is_done(sequence) for sequence in cache.sequences]):
-                self.stop.check()
-                positions = positions[rows] + 1
-                cache.advance()
-                logits = forward(tokens[rows], positions)
-                after_step(cache.sequences)
-                tokens = state.draw(logits, cache.sequences)
+        batch.drop_finished()
+        while batch.cache.sequences and not can_refill(batch.cache.sequences):
+            batch.decode(after_read)
+            batch.drop_finished()
 
     def generate(
         self,
@@ -89,8 +91,11 @@ class Decoder:
         state: SamplingState,
         after_prefill: Callable[[], None],
         after_step: Callable[[Sequence[int]], None],
-    ) -> None:
-        """transformers' generate runs the model. We sample each token, and force it by masking the others."""
+    ) -> int:
+        """transformers' generate runs the model. We sample each token, and force it by masking the others.
+
+        Returns the number of decoding passes.
+        """
         model, end_ids = self.policy.model, self.policy.distribution.end_ids
         count, length = inputs["input_ids"].shape
 
@@ -119,6 +124,7 @@ class Decoder:
             model.generate(**inputs, logits_processor=LogitsProcessorList([force_sampled_token]))
         finally:
             model.generation_config = original
+        return max(len(completion.token_ids) for completion in state.completions) - 1
 
 
 def spans(sizes: Sequence[int], budget: int) -> Iterator[slice]:

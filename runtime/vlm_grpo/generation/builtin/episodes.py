@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vlm_grpo.generation.builtin.decode_cache import DecodeCache, PromptRecorder
+from vlm_grpo.generation.builtin.decode_cache import DecodeCache, PromptRecorder, key_dtype
 from vlm_grpo.generation.builtin.decoder import PREFILL_TOKENS, Decoder, spans
 from vlm_grpo.generation.builtin.routed_experts import ExpertRecorder
 from vlm_grpo.generation.builtin.sampling_state import SamplingState
@@ -17,6 +17,7 @@ from vlm_grpo.models.encoding import Prompt
 from vlm_grpo.models.group import Completion
 from vlm_grpo.models.masks import AttentionPattern, attend_causally, attend_masked
 from vlm_grpo.models.packing import Segment
+from vlm_grpo.models.recurrent import DeltaRule, RecurrentState
 
 
 class CachedTurns:
@@ -38,7 +39,8 @@ class CachedTurns:
             for episode in members
         }
 
-    def take(self, episodes: Sequence[LiveEpisode], state: SamplingState) -> None:
+    def take(self, episodes: Sequence[LiveEpisode], state: SamplingState) -> int:
+        """Samples one turn of each episode, and returns the number of decoding passes."""
         self._pasts = {episode: self._pasts[episode] for episode in episodes}
         pasts, numbers = list(self._pasts.values()), [self._numbers[episode] for episode in episodes]
         if episodes[0].completion.token_ids:
@@ -48,17 +50,14 @@ class CachedTurns:
         else:
             logits = self._policy.head(self._prompt_states)[[past.prompt for past in pasts]]
         positions = torch.tensor([past.next_position - 1 for past in pasts], device=logits.device)
-        cache = TurnCache(self._prompts, pasts, state.completions, self._decoder.max_new_tokens)
-        self._decoder.decode(
-            logits,
-            positions,
-            self._axes,
-            cache,
-            state,
-            lambda rows: self._expert_recorder.after_step([numbers[r] for r in rows]),
-        )
+        cache = TurnCache(self._prompts, pasts, state.completions, logits.device)
+        batch = self._decoder.new_batch(self._axes, cache, state)
+        batch.start(cache.sequences, logits, positions)
+        with self._policy.decoding(self._decoder.report):
+            self._decoder.decode(batch, lambda rows: self._expert_recorder.after_step([numbers[r] for r in rows]))
         for past, drawn in zip(pasts, state.completions, strict=True):
             past.next_position += len(drawn.token_ids) - 1
+        return batch.passes
 
     def _read(self, episodes: Sequence[LiveEpisode], lengths: list[int]) -> Tensor:
         """Run the model on the episodes' observations, packed into one row."""
@@ -86,7 +85,7 @@ class PlainTurns:
     ) -> None:
         self._decoder, self._expert_recorder = decoder, expert_recorder
 
-    def take(self, episodes: Sequence[LiveEpisode], state: SamplingState) -> None:
+    def take(self, episodes: Sequence[LiveEpisode], state: SamplingState) -> int:
         policy, expert_recorder, group = self._decoder.policy, self._expert_recorder, episodes[0].group
         members = [episode.member for episode in episodes]
 
@@ -102,7 +101,7 @@ class PlainTurns:
 
         rows = [[group.prompt, *group.episode_parts(episode.completion)] for episode in episodes]
         inputs = policy.episode_inputs(rows, policy.features.get, pad_left=True)
-        self._decoder.generate(inputs, state, after_prefill, after_step)
+        return self._decoder.generate(inputs, state, after_prefill, after_step)
 
 
 # The KV cache that is kept between turns. It stores each prompt once, and each episode's tokens separately.
@@ -110,11 +109,12 @@ class PlainTurns:
 
 @dataclass
 class Past:
-    """The cached keys and values of one episode."""
+    """What the cache holds of one episode, after its prompt."""
 
     prompt: int  # the index of its prompt in the PromptRecorder
     next_position: int
     own: dict[int, list[Tensor]] = field(default_factory=dict)  # keys and values, [kv heads, tokens, width]
+    states: dict[int, RecurrentState] = field(default_factory=dict)  # empty until the first turn has ended
 
     def __len__(self) -> int:
         return next((keys.shape[1] for keys, _ in self.own.values()), 0)
@@ -151,37 +151,52 @@ class ObservationPlan:
             outputs.append(attended[0].transpose(0, 1))
         return torch.cat(outputs)[None]
 
+    def recur(self, layer: int, rule: DeltaRule, inputs: Tensor) -> Tensor:
+        outputs = []
+        for past, own in zip(self.pasts, inputs.split(self.lengths, dim=1), strict=True):
+            output, state = rule.run(own, past.states[layer], keeps_state=True)
+            past.states[layer] = state._replace(window=state.window.clone())
+            outputs.append(output)
+        return torch.cat(outputs, dim=1)
+
 
 class TurnCache(DecodeCache):
-    """Decodes one turn. It takes over the pasts, padded on the left, and returns each when its row ends."""
+    """Decodes one turn. It takes over the pasts, and returns each past when its row ends."""
 
     def __init__(
-        self, prompts: PromptRecorder, pasts: Sequence[Past], turns: Sequence[Completion], max_length: int
+        self, prompts: PromptRecorder, pasts: Sequence[Past], turns: Sequence[Completion], device: torch.device
     ) -> None:
+        super().__init__(device)
         counts = {prompt: len(list(run)) for prompt, run in itertools.groupby(past.prompt for past in pasts)}
-        live = PromptRecorder()
-        live.has_windows = prompts.has_windows
-        for layer, (keys, values) in prompts.by_layer.items():
-            live.by_layer[layer] = ([keys[prompt] for prompt in counts], [values[prompt] for prompt in counts])
-        self._longest = longest = max(map(len, pasts))
-        super().__init__(live, list(counts.values()), longest + max_length)
-        self._pasts, self._turns, self._starts = pasts, turns, [longest - len(past) for past in pasts]
-        self._length = self._capacity = longest
-        self._gaps = torch.tensor(self._starts, device=self._device)
+        self.add(prompts.of_prompts(list(counts)), list(counts.values()))
+        self._pasts, self._turns, self._earlier = pasts, turns, [len(past) for past in pasts]
         for layer in list(pasts[0].own):
             rows = [
-                [pad(tensor, (0, 0, gap, 0)) for tensor in past.own.pop(layer)]
-                for past, gap in zip(pasts, self._starts, strict=True)
+                [pad(tensor, (0, 0, 0, max(self._earlier) - length)) for tensor in past.own.pop(layer)]
+                for past, length in zip(pasts, self._earlier, strict=True)
             ]
-            own_keys, own_values = (torch.stack(tensors) for tensors in zip(*rows, strict=True))
-            self._own[layer] = [own_keys.float(), own_values]
+            keys, values = (torch.stack(tensors) for tensors in zip(*rows, strict=True))
+            self._own[layer] = [keys.to(key_dtype(keys.dtype, device)), values]
+        for layer in list(pasts[0].states):
+            states = [past.states.pop(layer) for past in pasts]
+            self._states[layer] = [torch.cat(parts) for parts in zip(*states, strict=True)]
+
+    def earlier_tokens(self, sequence: int) -> int:
+        return self._earlier[sequence]
 
     def keep(self, alive: Sequence[bool]) -> list[int]:
         for row, sequence in enumerate(self.sequences):
             if not alive[row]:
-                # In multi-step decode, the row may have been decoded past its end.
-                used = slice(self._starts[sequence], self._longest + len(self._turns[sequence].token_ids) - 1)
-                self._pasts[sequence].own = {
-                    layer: [tensor[row, :, used].clone() for tensor in pair] for layer, pair in self._own.items()
+                past, length = (
+                    self._pasts[sequence],
+                    self._earlier[sequence] + len(self._turns[sequence].token_ids) - 1,
+                )
+                past.own = {
+                    layer: [tensor[row, :, :length].clone() for tensor in pair]
+                    for layer, pair in self._own.items()
+                }
+                past.states = {
+                    layer: RecurrentState(*(part[row : row + 1].clone() for part in parts))
+                    for layer, parts in self._states.items()
                 }
         return super().keep(alive)

@@ -1,7 +1,6 @@
 """Recording a decoding step once and replaying it: as a CUDA graph, or on the CPU from a tape."""
 
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -13,13 +12,16 @@ from vlm_grpo.models.cpu.tape import Tape
 
 Step = Callable[[], None]
 
+_FREE_ROWS = 8  # a step reads every weight at any batch size, so this many idle rows cost almost nothing
 _WAITS = "called a synchronizing CUDA operation"
 
 
-class GraphRunner(ABC):
-    steps_per_read: int  # how many steps run before the host reads the tokens
-    idle_share: float  # the fraction of finished rows at which recording a smaller step is worthwhile
-    growth: int  # the cache grows by at least this many tokens, because growing also needs a new recording
+class GraphRunner:
+    """Runs a step repeatedly. This base class records nothing, so the host takes part in every step."""
+
+    steps_per_read = 1  # how many steps run before the host reads the tokens
+    idle_share = 0.0  # the fraction of finished rows at which recording a smaller step is worthwhile
+    growth = 64  # the cache grows by at least this many tokens, because growing also needs a new recording
 
     def __init__(self, device: torch.device, report: Callable[[Finding], None]) -> None:
         self._device, self._report = device, report
@@ -33,9 +35,13 @@ class GraphRunner(ABC):
             step()
             yield
 
-    @abstractmethod
+    def max_idle(self, rows: int) -> float:
+        """The number of finished rows at which the batch is rebuilt."""
+        return max(_FREE_ROWS, self.idle_share * rows) if self.idle_share and not self.obstacle else 1
+
     def _replayed(self, step: Step) -> Iterator[None]:
         """The iterator ends if the step cannot be replayed."""
+        return iter(())
 
     def _give_up(self, obstacle: str) -> None:
         self.obstacle = obstacle
@@ -50,9 +56,9 @@ class GraphRunner(ABC):
         )
 
 
-def graph_runner_for(device: torch.device, report: Callable[[Finding], None]) -> GraphRunner | None:
-    kinds: dict[str, Callable[..., GraphRunner]] = {"cpu": Tapes, "cuda": CudaGraphs}
-    return kinds[device.type](device, report) if device.type in kinds else None
+def graph_runner_for(device: torch.device, report: Callable[[Finding], None], replays: bool) -> GraphRunner:
+    kinds: dict[str, type[GraphRunner]] = {"cpu": Tapes, "cuda": CudaGraphs} if replays else {}
+    return kinds.get(device.type, GraphRunner)(device, report)
 
 
 class Tapes(GraphRunner):

@@ -1,4 +1,4 @@
-"""Samples the next token of many sequences. Each sequence has its own random stream."""
+"""Samples the next token of many sequences. A token's random numbers depend only on its seed and position."""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from transformers import LogitsProcessor, MinPLogitsWarper, TopKLogitsWarper, To
 from vlm_grpo.config.components import SamplingConfig
 from vlm_grpo.core.findings import RunError
 from vlm_grpo.data.example import Origin
+from vlm_grpo.generation.builtin.noise import gumbel_noise, random_key
 from vlm_grpo.generation.sampler import Request
 from vlm_grpo.models.distribution import TokenDistribution
 from vlm_grpo.models.group import Completion
@@ -19,7 +20,7 @@ from vlm_grpo.models.group import Completion
 class SamplingState:
     """The replies to a batch of requests while they are sampled. Sequences are numbered request by request.
 
-    Sampling a token takes three calls: `noise` on the host, `choose` on the device, and `record` on the host.
+    Sampling a token takes two calls: `choose` on the device, and `record` on the host.
     """
 
     def __init__(
@@ -30,8 +31,8 @@ class SamplingState:
         self._limits = [request.max_tokens or config.max_completion_length for request in self._requests]
         self._penalty = config.repetition_penalty
         self._logits_processors = _logits_processors(config)
-        self._streams = [
-            None if request.seed is None else np.random.default_rng([*request.seed, sample])
+        self._seeds = [
+            None if request.seed is None else (*request.seed, sample)
             for request in requests
             for sample in range(request.count)
         ]
@@ -51,7 +52,7 @@ class SamplingState:
         if not self._vocabulary:
             self._prepare(logits.shape[1], logits.device)
         numbers, places = self.numbers_and_places(sequences, logits.device)
-        tokens, logprobs = self.choose(logits, numbers, places, self.noise(sequences, 1)[0].to(logits.device))
+        tokens, logprobs = self.choose(logits, numbers, places)
         self.record(sequences, tokens[None], logprobs[None])
         return tokens
 
@@ -60,14 +61,7 @@ class SamplingState:
         places = [len(self.completions[sequence].token_ids) for sequence in sequences]
         return torch.tensor(list(sequences), device=device), torch.tensor(places, device=device)
 
-    def noise(self, sequences: Sequence[int], steps: int) -> Tensor:
-        """[steps, sequences, 2, side], on the host. A stream's values do not depend on `steps`."""
-        shape = (steps, 2, _side(self._vocabulary))
-        streams = [self._streams[sequence] for sequence in sequences]
-        drawn = [np.zeros(shape) if stream is None else stream.gumbel(size=shape) for stream in streams]
-        return torch.from_numpy(np.stack(drawn, axis=1).astype(np.float32))
-
-    def choose(self, logits: Tensor, numbers: Tensor, places: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def choose(self, logits: Tensor, numbers: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens and their log-probs. It never waits for the device, so a CUDA graph can capture it."""
         scores = logprobs = self._distribution.logprobs(logits, places)
         if self._penalty != 1:
@@ -76,28 +70,41 @@ class SamplingState:
             scores = self._distribution.logprobs(torch.where(seen, penalised, logits), places)
         for processor in self._logits_processors:
             scores = processor(None, scores)
-        tokens = _gumbel_max(scores, noise, self._is_greedy.index_select(0, numbers))
+        is_greedy = self._is_greedy.index_select(0, numbers)
+        noise = gumbel_noise(self._keys.index_select(0, numbers), places, 2 * _side(self._vocabulary))
+        tokens = _gumbel_max(scores, noise.masked_fill_(is_greedy[:, None], 0), is_greedy)
         if self._penalty != 1:
             self._seen.view(-1).index_fill_(0, numbers * self._vocabulary + tokens, True)
         return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
 
+    def continues(self, tokens: Tensor, numbers: Tensor, lengths: Tensor) -> Tensor:
+        """The opposite of `is_done`, on the device, for replies with these last tokens and lengths."""
+        is_end = (tokens[:, None] == self._end_ids).any(dim=1)
+        return ~is_end & (lengths < self._limits_on_device.index_select(0, numbers))
+
     def record(self, sequences: Sequence[int], tokens: Tensor, logprobs: Tensor) -> None:
         """Both tensors are [steps, sequences]. Tokens sampled after the end of a sequence are dropped."""
-        for sequence, own, scores in zip(sequences, tokens.T.tolist(), logprobs.T.tolist(), strict=True):
-            completion = self.completions[sequence]
-            for token, logprob in zip(own, scores, strict=True):
-                if self.is_done(sequence):
-                    break
-                if not math.isfinite(logprob):
-                    raise _non_finite(self._requests[sequence].prompt.example.origin)
-                completion.token_ids.append(token)
-                completion.loss_mask.append(True)
-                completion.sampler_logprobs.append(logprob)
-                completion.finished = token in self._distribution.end_ids
+        drawn, scores = tokens.T.cpu().numpy(), logprobs.T.cpu().numpy()
+        is_end, steps = np.isin(drawn, self._distribution.end_ids), drawn.shape[1]
+        counts = np.where(is_end.any(axis=1), is_end.argmax(axis=1) + 1, steps)
+        counts = np.minimum(counts, [self.tokens_left(sequence) for sequence in sequences])
+        is_broken = (~np.isfinite(scores) & (np.arange(steps) < counts[:, None])).any(axis=1)
+        if is_broken.any():
+            raise _non_finite(self._requests[sequences[int(is_broken.argmax())]].prompt.example.origin)
+        for sequence, count, ids, values in zip(sequences, counts.tolist(), drawn, scores, strict=True):
+            if count:
+                completion = self.completions[sequence]
+                completion.token_ids += ids[:count].tolist()
+                completion.loss_mask += [True] * count
+                completion.sampler_logprobs += values[:count].tolist()
+                completion.finished = completion.token_ids[-1] in self._distribution.end_ids
 
     def _prepare(self, vocabulary: int, device: torch.device) -> None:
         self._vocabulary = vocabulary
-        self._is_greedy = torch.tensor([stream is None for stream in self._streams], device=device)
+        self._is_greedy = torch.tensor([seed is None for seed in self._seeds], device=device)
+        self._keys = torch.tensor([random_key(seed or ()) for seed in self._seeds], device=device)
+        self._limits_on_device = torch.tensor(self._limits, device=device)
+        self._end_ids = torch.tensor(self._distribution.end_ids, device=device)
         if self._penalty != 1:
             seen = torch.zeros(len(self._requests), vocabulary, dtype=torch.bool)
             for row, request in zip(seen, self._requests, strict=True):
@@ -113,7 +120,7 @@ def _side(vocabulary: int) -> int:
 def _gumbel_max(scores: Tensor, noise: Tensor, is_greedy: Tensor) -> Tensor:
     """Exact sampling in two stages: first a block of the vocabulary, then a token in that block.
 
-    It needs 2*sqrt(V) random numbers, few enough to take from each sequence's own stream on the host.
+    It needs only 2*sqrt(V) random numbers per token.
     Unlike a search of the cumulative sum, it is robust to rounding differences between batch shapes.
     """
     rows, vocabulary = scores.shape
@@ -121,9 +128,9 @@ def _gumbel_max(scores: Tensor, noise: Tensor, is_greedy: Tensor) -> Tensor:
     blocks = torch.nn.functional.pad(scores, (0, side * side - vocabulary), value=-torch.inf).view(
         rows, side, side
     )
-    block = (torch.where(is_greedy[:, None], blocks.amax(-1), blocks.logsumexp(-1)) + noise[:, 0]).argmax(-1)
+    block = (torch.where(is_greedy[:, None], blocks.amax(-1), blocks.logsumexp(-1)) + noise[:, :side]).argmax(-1)
     within = blocks.gather(1, block[:, None, None].expand(-1, 1, side))[:, 0]
-    return block * side + (within + noise[:, 1]).argmax(-1)
+    return block * side + (within + noise[:, side:]).argmax(-1)
 
 
 def _non_finite(origin: Origin) -> RunError:
