@@ -67,7 +67,9 @@ class ObjectiveSettings(Section):
         "default", "The policy loss. `default` is PPO's clipped loss."
     )
     loss_avg_mode: Literal["seq", "token"] = setting(
-        "seq", "How the loss is averaged: seq weights all replies equally, and token weights all tokens equally."
+        "seq",
+        "How the loss is averaged. With `seq`, every reply has the same weight. With `token`, every token has the "
+        "same weight.",
     )
     epsilon: float = setting(0.2, "The lower clip bound of the probability ratio is 1 - epsilon.", ge=0, le=1)
     epsilon_high: float | None = setting(
@@ -206,8 +208,8 @@ class MismatchSettings(Section):
     )
     rollout_is_mode: Literal["truncate", "mask", "both"] = setting(
         "truncate",
-        "What happens to an importance weight outside its bounds: truncate clamps the weight, mask leaves the "
-        "token out of the loss, and both masks first and then clamps.",
+        "What happens to an importance weight outside its bounds. `truncate` clamps the weight. `mask` leaves the "
+        "token out of the loss. `both` applies `mask` first, and then `truncate`.",
     )
     rollout_is_mask_threshold: Numbers = setting(
         [],

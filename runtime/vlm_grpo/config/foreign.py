@@ -40,7 +40,7 @@ FOREIGN: dict[str, Foreign] = {
         Foreign("note", "checkpointing is always non-reentrant"),
     ),
     "per_device_eval_batch_size": Foreign("note", "evaluation decodes sampling_batch_size replies at a time"),
-    "push_to_hub": Foreign("warning", "nothing is uploaded; use `hf upload` on the run folder", _OFF),
+    "push_to_hub": Foreign("warning", "nothing is uploaded; use `vlm-grpo checkpoint export` with --upload", _OFF),
     "fp16": Foreign("error", "float16 overflows in the policy ratio; use bf16", _OFF),
     "vllm_guided_decoding_regex": Foreign("error", "the sampler has no guided decoding", _OFF),
     "lora_modules_to_save": Foreign("error", "with LoRA, only the adapter is trained", _OFF),

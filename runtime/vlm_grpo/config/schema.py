@@ -122,8 +122,8 @@ class ModelSettings(Section):
     freeze_language_model: bool = setting(False, "Freeze the language model.")
     model_adapter: str | None = setting(
         None,
-        "Your own Adapter class, which adds support for a model family: FILE.py or FILE.py:Class. This is not a "
-        "LoRA adapter.",
+        "Your own subclass of ModelFamily, which adds support for a model family: FILE.py or FILE.py:Class. This "
+        "is not a LoRA adapter.",
         may_change=True,
     )
 
@@ -371,7 +371,7 @@ class BatchSettings(Section):
         "The number of replies in one forward pass on one rank. If you set prompts_per_step, this setting only "
         "limits memory use and does not change the update. Without prompts_per_step, the default is 8 replies. "
         "With prompts_per_step, the default is num_generations replies. With both prompts_per_step and "
-        "pack_max_length, the default is to limit only the tokens of a pass.",
+        "pack_max_length, there is no default limit on the replies, and only pack_max_length limits a pass.",
         ge=1,
         may_change=True,
     )
@@ -423,8 +423,9 @@ class OptimizerSettings(Section):
         None,
         "Stop before the first update if sampler_gap, the mean absolute difference between the sampler's and the "
         "learner's log-probs, is above this value. 0 turns the check off. Default: 0.01 in fp32 and 0.2 in half "
-        "precision. A temperature below 1 divides the default. If vLLM samples, top_p adds -log(top_p) to the "
-        "default, and top_k, min_p or repetition_penalty turns the default check off.",
+        "precision. If temperature is below 1, the default is divided by temperature. If vLLM samples with top_p, "
+        "-log(top_p) is added to the default. If vLLM samples with top_k, min_p or repetition_penalty, the check "
+        "is off by default.",
         ge=0,
         may_change=True,
     )
@@ -475,7 +476,7 @@ class MemorySettings(Section):
     sampling_batch_size: int = setting(
         128,
         "The number of replies that the built-in sampler decodes together. A group is never split between "
-        "batches. An evaluation has one reply per row by default, so there this is also the number of rows.",
+        "batches. By default, an evaluation samples one reply per row, so each of its batches has this many rows.",
         ge=1,
         may_change=True,
     )
