@@ -123,8 +123,8 @@ class ModelSettings(Section):
     freeze_language_model: bool = setting(False, "Freeze the language model.")
     model_adapter: str | None = setting(
         None,
-        "Your own Adapter class, which adds support for a model family: FILE.py or FILE.py:Class. This is not a "
-        "LoRA adapter.",
+        "Your own subclass of ModelFamily, which adds support for a model family: FILE.py or FILE.py:Class. This "
+        "is not a LoRA adapter.",
         may_change=True,
     )
 
@@ -375,7 +375,7 @@ class BatchSettings(Section):
         "The number of replies in one forward pass on one rank. If you set prompts_per_step, this setting only "
         "limits memory use and does not change the update. Without prompts_per_step, the default is 8 replies. "
         "With prompts_per_step, the default is num_generations replies. With both prompts_per_step and "
-        "pack_max_length, the default is to limit only the tokens of a pass.",
+        "pack_max_length, there is no default limit on the replies, and only pack_max_length limits a pass.",
         ge=1,
         may_change=True,
     )
@@ -427,8 +427,9 @@ class OptimizerSettings(Section):
         None,
         "Stop before the first update if sampler_gap, the mean absolute difference between the sampler's and the "
         "learner's log-probs, is above this value. 0 turns the check off. Default: 0.01 in fp32 and 0.2 in half "
-        "precision. A temperature below 1 divides the default. If vLLM samples, top_p adds -log(top_p) to the "
-        "default, and top_k, min_p or repetition_penalty turns the default check off.",
+        "precision. If temperature is below 1, the default is divided by temperature. If vLLM samples with top_p, "
+        "-log(top_p) is added to the default. If vLLM samples with top_k, min_p or repetition_penalty, the check "
+        "is off by default.",
         ge=0,
         may_change=True,
     )
