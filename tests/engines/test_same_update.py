@@ -37,6 +37,10 @@ def test_lora_with_frozen_vision_and_checkpointing(assert_same_update, engine, t
     assert_same_update(engine, changes | {"model_name_or_path": tiny("qwen3_vl"), "max_steps": 2})
 
 
+def test_qlora(assert_same_update):
+    assert_same_update("ddp", {"use_peft": True, "load_in_4bit": True, "max_steps": 2})
+
+
 @pytest.mark.parametrize("engine", ["fsdp", "zero2", "zero3"])
 def test_a_rank_or_an_entire_step_without_any_advantage(assert_same_update, engine, tmp_path):
     changes = {"reward_funcs": f"{REWARDS}:only_two_images", "beta": 0, "prompts_per_step": 2, "shuffle": False}

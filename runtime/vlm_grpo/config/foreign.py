@@ -45,8 +45,8 @@ FOREIGN: dict[str, Foreign] = {
     "vllm_guided_decoding_regex": Foreign("error", "the sampler has no guided decoding", _OFF),
     "lora_modules_to_save": Foreign("error", "with LoRA, only the adapter is trained", _OFF),
     **_each(
-        "load_in_4bit load_in_8bit use_dora",
-        Foreign("error", "quantised loading and DoRA are not supported", _OFF),
+        "load_in_8bit use_dora",
+        Foreign("error", "8-bit loading and DoRA are not supported", _OFF),
     ),
     "peft_config": Foreign("error", "LoRA is set by --use_peft, --lora_r and the other lora_ settings", _OFF),
     "vllm_device": Foreign(

@@ -15,6 +15,7 @@ from vlm_grpo.distributed.optimizer import AnyOptimizer, Optimizer, ReplicatedOp
 from vlm_grpo.models.device import reporting_out_of_memory
 from vlm_grpo.models.file_layout import in_file_layout
 from vlm_grpo.models.policy import Policy
+from vlm_grpo.models.quantization import QuantizedLinear
 
 
 class Pass(IntEnum):
@@ -89,17 +90,22 @@ class Engine:
     def merged_weights(self, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Yields each complete weight with LoRA merged, under the name that it has without LoRA.
 
-        All ranks must iterate together, and must not stop early.
+        4-bit weights are dequantized. All ranks must iterate together, and must not stop early.
         """
         model: Any = self.policy.model
         for name, weight in model.named_parameters():
-            layer = name.removesuffix(".base_layer.weight")
-            if layer != name:
+            path = name.rpartition(".")[0]
+            is_packed = name.endswith(".packed") and isinstance(model.get_submodule(path), QuantizedLinear)
+            has_adapter = path.endswith(".base_layer") and (is_packed or name.endswith(".weight"))
+            if ".lora_" in name or (trained_only and not (has_adapter or weight.requires_grad)):
+                continue
+            value = model.get_submodule(path).weight if is_packed else self.weight(name)
+            if has_adapter:
+                layer = path.removesuffix(".base_layer")
                 down, up = (self.weight(f"{layer}.lora_{side}.default.weight").float() for side in "AB")
                 delta = up @ down * model.get_submodule(layer).scaling["default"]
-                yield plain_name(name), (self.weight(name).float() + delta).to(weight.dtype)
-            elif ".lora_" not in name and (weight.requires_grad or not trained_only):
-                yield plain_name(name), self.weight(name)
+                value = (value.float() + delta).to(value.dtype)
+            yield plain_name(f"{path}.weight" if is_packed else name), value
 
     def file_tensors(self, for_vllm: bool = False) -> Iterator[tuple[str, Tensor]]:
         """`merged_weights` and the saved buffers, named and laid out as in the model's published files."""

@@ -22,6 +22,7 @@ from vlm_grpo.models.features import FeatureStore
 from vlm_grpo.models.file_layout import safetensors_files, unused_tensors
 from vlm_grpo.models.fp32_head import Fp32Head
 from vlm_grpo.models.policy import Policy
+from vlm_grpo.models.quantization import quantizable_layers, quantize
 from vlm_grpo.models.routing import Routing, routers_of
 from vlm_grpo.models.runner import ModelRunner
 from vlm_grpo.models.source import ModelSource, reading_model
@@ -29,8 +30,17 @@ from vlm_grpo.models.varlen import has_windowed_attention, use_windowed_attentio
 from vlm_grpo.models.weights_sample import sample_of
 
 
-def load_weights(config: PolicyConfig, source: ModelSource, placement: Placement, as_stored: bool = False) -> Any:
-    """The model on the host, in evaluation mode: dropout stays off throughout training."""
+def load_weights(
+    config: PolicyConfig,
+    source: ModelSource,
+    placement: Placement,
+    as_stored: bool = False,
+    keep_4bit: bool = False,
+) -> Any:
+    """The model on the host, in evaluation mode: dropout stays off throughout training.
+
+    With `keep_4bit`, a QLoRA adapter gets the 4-bit base model that it was trained on. Such a model only samples.
+    """
     # By default, transformers fetches compiled kernels from the Hub, and picks their inference versions.
     kwargs = {
         "use_kernels": False,
@@ -49,9 +59,9 @@ def load_weights(config: PolicyConfig, source: ModelSource, placement: Placement
             )
             raise InputError("weights-missing", message, "Download or export the model again.", source.weights)
         for lora in source.loras:
-            from vlm_grpo.models.lora import merge_lora
+            from vlm_grpo.models.lora import load_lora
 
-            model = merge_lora(model, lora)
+            model = load_lora(model, lora, keep_4bit and lora == source.loras[-1])
     _record_tying(model)
     source.family.prepare_model(model)
     if config.fp32_lm_head:
@@ -99,11 +109,13 @@ def make_policy(config: PolicyConfig, model: Any, encoder: Encoder, placement: P
     if config.use_peft:
         from vlm_grpo.models.lora import add_lora
 
+        in_4_bits = quantizable_layers(model, family) if config.load_in_4bit else []
         torch.manual_seed(config.seed)
         lora = add_lora(model, family, config.lora)
+        quantize(model, in_4_bits)
     else:
         for name, weight in model.named_parameters():
-            weight.requires_grad_(family.part_of(name) not in frozen_parts)
+            weight.requires_grad_(weight.is_floating_point() and family.part_of(name) not in frozen_parts)
     model.to(placement.device).eval()
     if config.gradient_checkpointing:
         _checkpoint_activations(model)

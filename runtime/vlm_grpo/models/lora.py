@@ -1,4 +1,4 @@
-"""Choosing the layers that get a LoRA adapter, and merging an adapter that was trained earlier."""
+"""Choosing the layers that get a LoRA adapter, and loading an adapter that was trained earlier."""
 
 import re
 from collections.abc import Collection
@@ -13,6 +13,9 @@ from vlm_grpo.core.findings import InputError, describe, did_you_mean
 from vlm_grpo.models.families.base import ModelFamily
 from vlm_grpo.models.families.original_internvl import converted_names
 from vlm_grpo.models.file_layout import NameReader
+from vlm_grpo.models.lora_layers import compute_in_model_precision
+from vlm_grpo.models.quantization import quantize, rounded_to_4_bits
+from vlm_grpo.models.quantization_record import read_record
 
 _PREFIX = "base_model.model."
 _ADAPTED = re.compile(r"(.+?)(\.(?:lora_|base_layer\.).*)")
@@ -29,13 +32,15 @@ def add_lora(model: Any, family: ModelFamily, config: AdapterConfig) -> Any:
     )
     wrapper = get_peft_model(model, lora_config)
     wrapper.peft_config["default"].base_model_name_or_path = config.model_name_or_path
+    compute_in_model_precision(model)
     return wrapper
 
 
-def merge_lora(model: Any, folder: str) -> Any:
+def load_lora(model: Any, folder: str, keep_4bit: bool = False) -> Any:
     """Merges an adapter, even if it was trained under other module names.
 
-    On its own, peft would skip the layers that it does not find.
+    On its own, peft would skip the layers that it does not find. A QLoRA adapter is merged into the rounded
+    weights that it was trained on. With `keep_4bit`, those weights stay in 4 bits, and that adapter is not merged.
     """
     lora_config, names = LoraConfig.from_pretrained(folder), NameReader(model)
 
@@ -47,7 +52,8 @@ def merge_lora(model: Any, folder: str) -> Any:
         if adapted := _ADAPTED.fullmatch(key := key.removeprefix(_PREFIX)):
             modules[adapted[1]] = current_name(f"{adapted[1]}.weight").removesuffix(".weight")
         weights[_PREFIX + (modules[adapted[1]] + adapted[2] if adapted else current_name(key))] = weight
-    if unknown := sorted(set(modules.values()) - dict(model.named_modules()).keys()):
+    quantized = record.renamed(current_name).layers if (record := read_record(folder)) else ()
+    if unknown := sorted({*modules.values(), *quantized} - dict(model.named_modules()).keys()):
         message = f"{len(unknown)} layers of this LoRA adapter are not in its base model, such as {unknown[0]}."
         raise InputError(
             "weights-missing", message, "Set --base_model to the model that the adapter was trained on.", folder
@@ -74,6 +80,13 @@ def merge_lora(model: Any, folder: str) -> Any:
         raise InputError(
             "weights-missing", message, "Set --base_model to the model that the adapter was trained on.", folder
         ) from error
+    if quantized and keep_4bit:
+        compute_in_model_precision(model)
+        quantize(model, quantized)
+        return model
+    for name in quantized:
+        weight = model.get_submodule(name).weight
+        weight.data = rounded_to_4_bits(weight)
     head = getattr(model.get_output_embeddings(), "base_layer", None)
     if head is not None and head.weight is model.get_input_embeddings().weight:
         # VLM-R1 puts LoRA on the head. Merging that into a tied weight would change the embeddings too.

@@ -1,7 +1,7 @@
 """A loaded model, with the two ways to run it: the shared-prompt row and transformers' plain batch."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,9 +53,24 @@ class Policy:
     def head(self) -> Callable[[Tensor], Tensor]:
         return self.runner.head
 
-    def decoding(self, report: Callable[[Finding], None]) -> AbstractContextManager[None]:
-        """Wraps the built-in sampler's decoding. The weights do not change inside, and no gradient is computed."""
-        return thin_products(self.model, report)
+    @contextmanager
+    def decoding(self, report: Callable[[Finding], None]) -> Iterator[None]:
+        """Wraps the built-in sampler's decoding. The weights do not change inside, and no gradient is computed.
+
+        A step that is recorded inside this context must not be replayed after the context ends.
+        """
+        with thin_products(self.model, report), self._grouped_adapters():
+            yield
+
+    def _grouped_adapters(self) -> AbstractContextManager[None]:
+        if not hasattr(self.model, "peft_config"):  # peft sets this on a model that has an unmerged adapter
+            return nullcontext()
+        from vlm_grpo.models.lora_layers import grouped_adapters
+
+        language = [
+            (name, one) for name, one in self.model.named_modules() if self.family.part_of(name) == "language"
+        ]
+        return grouped_adapters(language, self.model.get_input_embeddings().weight.dtype)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}

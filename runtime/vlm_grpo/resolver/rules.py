@@ -37,6 +37,7 @@ def check_settings(settings: Settings) -> Iterator[Finding]:
     yield from _check_vllm(settings)
     yield from _check_launch(settings)
     yield from _check_engine(settings)
+    yield from _check_4bit(settings)
 
 
 def longer_than_the_run(settings: Settings, steps: int) -> Iterator[Finding]:
@@ -103,6 +104,23 @@ def _conflicts(settings: Settings) -> Iterator[Finding]:
         yield conflict("With top_k 1 all replies of a group are the same, so nothing is learned.", "Remove top_k.")
     for key in settings.model_init_kwargs.keys() & _OWN_INIT_KWARGS.keys():
         yield conflict(f"model_init_kwargs may not set {key}.", f"Use --{_OWN_INIT_KWARGS[key]}.")
+
+
+def _check_4bit(settings: Settings) -> Iterator[Finding]:
+    if not settings.load_in_4bit:
+        return
+    if not settings.use_peft:
+        message = "load_in_4bit needs LoRA, because 4-bit weights cannot be trained."
+        yield Finding("error", "settings-conflict", message, "Add --use_peft, or remove --load_in_4bit.")
+    if settings.deepspeed or settings.engine == "fsdp":
+        name, fix = ("DeepSpeed", "Remove --deepspeed") if settings.deepspeed else ("FSDP", "Pass --engine ddp")
+        message = f"load_in_4bit cannot be used with {name}, which would shard and cast the packed 4-bit weights."
+        fix += ", so that each rank holds the complete 4-bit model. Or remove --load_in_4bit."
+        yield Finding("error", "settings-conflict", message, fix)
+    if wanted_sampler(settings) == "vllm":
+        message = "While it samples, colocated vLLM holds a 16-bit copy of the 4-bit model on the same device."
+        fix = "To keep only the 4-bit model on the device, pass --rollout builtin, or use vLLM servers."
+        yield Finding("warning", "quantized-base", message, fix)
 
 
 def _reward_keywords(settings: Settings) -> Iterator[Finding]:

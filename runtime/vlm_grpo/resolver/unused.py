@@ -38,8 +38,9 @@ def unused_settings(settings: Settings, evaluates: bool = False) -> dict[str, st
     module_rewards = s.is_reward_customized_from_vlm_module
     one_update = s.num_iterations == s.ppo_epochs == s.updates_per_pass == 1 and not s.prompts_per_update
     kl_settings = " ".join(name for name in KlSettings.model_fields if name != "beta")
+    lora_settings = " ".join(name for name in LoraSettings.model_fields if name != "load_in_4bit")
     situations = (
-        (not s.use_peft, " ".join(LoraSettings.model_fields), "use_peft is off"),
+        (not s.use_peft, lora_settings, "use_peft is off"),
         (
             Path(s.model_name_or_path or "", "config.json").exists(),
             "base_model",

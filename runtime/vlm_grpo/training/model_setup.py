@@ -48,6 +48,8 @@ from vlm_grpo.models.loading import (
     make_reference,
 )
 from vlm_grpo.models.policy import Policy
+from vlm_grpo.models.quantization import quantized_layers
+from vlm_grpo.models.quantization_record import require_quantizable
 from vlm_grpo.models.source import ModelSource, load_processor, locate_model
 from vlm_grpo.rollout.reward_sources import RewardSources
 from vlm_grpo.rollout.sharing import DistributedRolloutWorker, WorkSplitter
@@ -66,6 +68,8 @@ def open_model(settings: Settings, checkpoint: Checkpoint | None = None) -> tupl
     source = locate_model(
         config, str(checkpoint.path if checkpoint and from_checkpoint else settings.model_name_or_path)
     )
+    if settings.load_in_4bit:
+        require_quantizable(source)
     processor = load_processor(config, source)
     return source, Encoder(EncoderConfig.of(settings), source.family, processor, source.generation_config)
 
@@ -84,7 +88,10 @@ def load_learner(
     plan, world = plan or EnginePlan(), world or World()
     config, has_reference = PolicyConfig.of(settings), plan.trains and settings.beta > 0
     load = load_for_sharding if plan.is_sharded else load_weights
-    model = load(config, source, placement)
+    if plan.trains or plan.is_sharded or settings.use_peft:
+        model = load(config, source, placement)
+    else:
+        model = load_weights(config, source, placement, keep_4bit=True)
     unused = load_unused_tensors(model, source) if world.is_main and plan.trains else {}
     resumes_in_full = checkpoint is not None and not settings.use_peft
     start = None
@@ -132,6 +139,8 @@ def describe_policy(policy: Policy, placement: Placement, console: Console) -> N
         f"Trainable: tower {counts['tower']:,}, projector {counts['projector']:,}, "
         f"language model {counts['language']:,}"
     )
+    if layers := quantized_layers(policy.model).values():
+        console.say(f"In 4 bits: {sum(one.in_features * one.out_features for one in layers):,} frozen weights")
     packages = policy.family.gpu_kernel_packages.items()
     if placement.device.type == "cuda" and (
         missing := [name for module, name in packages if not find_spec(module)]

@@ -20,6 +20,7 @@ from vlm_grpo.generation.vllm.backend import VllmCompletion, VllmOutput, VllmPro
 from vlm_grpo.generation.vllm.weights import Audit, Digests, Weights, digesting
 from vlm_grpo.models.device import device_memory_gb
 from vlm_grpo.models.encoding import Encoder
+from vlm_grpo.models.quantization import count_weights
 
 
 class ColocatedVllm:
@@ -159,7 +160,7 @@ def opened_colocated_vllm(
     has_video: bool,
 ) -> Iterator[ColocatedVllm]:
     options, device = _options(config, dtype, world, console), model.device
-    weights_gb = model.num_parameters() * getattr(torch, options["dtype"]).itemsize / 1e9
+    weights_gb = count_weights(model) * getattr(torch, options["dtype"]).itemsize / 1e9
     options["gpu_memory_utilization"] = memory_share(
         config, weights_gb / options["tensor_parallel_size"], device_memory_gb(device), console.report
     )

@@ -78,6 +78,7 @@ class _ModelChecks:
             "bf16": False,
             "beta": 0,
             "use_peft": False,
+            "load_in_4bit": False,
             "routing_replay": False,
             "num_generations": _GROUP,
             "max_completion_length": 5,

@@ -291,6 +291,7 @@ PACKAGES = (
         required=False,
         reinstall=("--no-deps", "--no-cache-dir", "--no-build-isolation", "causal-conv1d"),
     ),
+    Package("bitsandbytes", "0.51", "import bitsandbytes", required=False),
     Package("deepspeed", "0.20.3", "import deepspeed", required=False),
     Package("ray", "2.61", "import ray", required=False),
     Package("vllm", "0.35", "import vllm", below="0.36", required=False),

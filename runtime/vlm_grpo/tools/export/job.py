@@ -14,6 +14,7 @@ from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import Finding, InputError
 from vlm_grpo.core.interrupts import StopRequest
 from vlm_grpo.models.encoding import Encoder
+from vlm_grpo.models.quantization_record import read_record, write_record
 from vlm_grpo.models.source import load_processor, locate_model, reading_model
 from vlm_grpo.tools.export import companions
 from vlm_grpo.tools.export.completion import complete_usage
@@ -60,7 +61,9 @@ class ExportJob:
         require_free(output, [base.path for base in self._bases], options.overwrite)
         with self._stop.listening(), staged(output) as folder, torch.no_grad():
             trained = read_trained(found, self._bases, self._layout, in_fp32=options.dtype == "float32")
-            base = read_trained(self._bases[0], self._bases[1:], self._layout).weights if self._bases else None
+            base = trained.base
+            if base is None and self._bases:
+                base = read_trained(self._bases[0], self._bases[1:], self._layout).weights
             dtype = self._dtype(trained)
             # Trainers save only the weights that transformers loads, but servers may need the others too.
             unused = self._layout.unused(base) if base and self._layout.fits(base) else {}
@@ -70,6 +73,7 @@ class ExportJob:
                 written = self._write_adapter(folder, trained.lora, dtype)
             else:
                 written = self._write_model(folder, weights, unused)
+            write_record(folder, trained.lora.quantized if trained.lora else read_record(found.path))
             companions.write_processor(folder, self._encoder)
             companions.write_usage(folder, self._usage)
             companions.write_card(folder, found, self._base_name, self._usage, self._encoder)
@@ -114,6 +118,8 @@ class ExportJob:
         """None means that each weight keeps its dtype."""
         if self._options.dtype != "auto":
             return getattr(torch, self._options.dtype)
+        if trained.lora and trained.lora.quantized:
+            return trained.lora.quantized.dtype
         if not trained.lora or not self._found.settings:
             return None
         # A vlm-grpo adapter is merged in the precision of its training, whatever the dtype of the base's files.
@@ -150,6 +156,13 @@ class ExportJob:
                 "Remove --keep_adapter. Or export the earlier adapter first, and name the result in --base_model."
             )
             raise InputError("checkpoint-unsupported", message, fix, str(self._bases[0].path))
+        if lora.quantized:
+            message = (
+                "This adapter was trained on a 4-bit base model. vlm-grpo loads it with that base, but other "
+                "programs would apply it to the original weights, and get a different model."
+            )
+            fix = "For other programs, export without --keep_adapter."
+            self._console.report(Finding("warning", "quantized-base", message, fix))
         config, weights = lora.as_adapter()
         if self._options.dtype != "auto":
             weights = {name: weight.in_dtype(dtype) for name, weight in weights.items()}

@@ -7,10 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft.utils.other import get_pattern_key
 from torch import Tensor
 
 from vlm_grpo.core.findings import InputError
+from vlm_grpo.models.quantization import rounded_to_4_bits
+from vlm_grpo.models.quantization_record import QuantizedBase, read_record
 from vlm_grpo.tools.export.layout import Layout
 from vlm_grpo.tools.export.stored_json import broken_file, read_object
 from vlm_grpo.tools.export.tensors import Weight, Weights
@@ -46,6 +49,21 @@ class Lora:
     config: dict[str, Any]
     updates: dict[str, Update]  # by the module's name in the installed transformers
     others: Weights  # full weights saved with the adapter: a few, or all weights of the base model
+    quantized: QuantizedBase | None = None  # set for a QLoRA adapter
+
+    def base_in_training(self, base: Weights) -> Weights:
+        """The base model with the values that training used."""
+        if not self.quantized:
+            return base
+        names, dtype = [f"{layer}.weight" for layer in self.quantized.layers], self.quantized.dtype
+        if absent := [name for name in names if name not in base]:
+            message = f"The adapter was trained on a 4-bit {absent[0]}, which the base model does not have."
+            raise InputError("base-mismatch", message, "Name the adapter's base model in --base_model.")
+        adapted = {f"{module}.weight" for module in self.updates} & base.keys()
+        return base | {
+            name: replace(base[name], read=partial(_as_trained, base[name], dtype, name in names))
+            for name in adapted.union(names)
+        }
 
     def merged_into(self, base: Weights) -> Weights:
         weights = base | self.others
@@ -105,7 +123,8 @@ def read_lora(weights: Weights, config_file: Path, layout: Layout) -> Lora:
         updates[current_name] = Update(pair["A"], pair["B"], alpha, is_embedding)
     if not updates:
         raise broken_file(config_file, "the weights beside it contain no LoRA matrices")
-    return Lora(config, updates, layout.renamed(others))
+    record = read_record(config_file.parent)
+    return Lora(config, updates, layout.renamed(others), record and record.renamed(layout.name_of))
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -125,6 +144,11 @@ def _read_config(path: Path) -> dict[str, Any]:
             fix = f"Set {name} in this file to the value that training used."
             raise InputError("adapter-inert", message, fix, str(path))
     return config
+
+
+def _as_trained(weight: Weight, dtype: torch.dtype, in_4_bits: bool) -> Tensor:
+    values = weight.read().to(dtype)
+    return rounded_to_4_bits(values) if in_4_bits else values
 
 
 def _merged(weight: Weight, update: Update, scale: float) -> Tensor:

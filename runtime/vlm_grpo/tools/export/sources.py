@@ -26,6 +26,7 @@ _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.py"
 class Trained:
     weights: Weights  # by current in-memory names, with LoRA merged and both weights of each tied pair
     lora: Lora | None = None
+    base: Weights | None = None  # the weights that the adapter was merged into, if they come from a base model
 
 
 def find_bases(found: Inspection, name: str | None, required: bool) -> list[Inspection]:
@@ -78,7 +79,8 @@ def read_trained(found: Inspection, bases: list[Inspection], layout: Layout, in_
     base = read_trained(bases[0], bases[1:], layout).weights
     if found.start_fingerprint and len(bases) == 1:
         _require_same_base(found.start_fingerprint, base, bases[0].path, layout)
-    return Trained(lora.merged_into(base), lora)
+    base = lora.base_in_training(base)
+    return Trained(lora.merged_into(base), lora, base)
 
 
 def _stored(found: Inspection, in_fp32: bool) -> Weights:

@@ -141,7 +141,7 @@ class Asker:
         with reporting_out_of_memory(lambda: "sample"):
             policy = make_policy(
                 PolicyConfig.of(settings),
-                load_weights(PolicyConfig.of(settings), source, placement),
+                load_weights(PolicyConfig.of(settings), source, placement, keep_4bit=True),
                 encoder,
                 placement,
             )

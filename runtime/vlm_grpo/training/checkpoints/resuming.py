@@ -13,7 +13,9 @@ from vlm_grpo.training.checkpoints.manifest import Checkpoint
 _NEW_RUN = "For a new run from these weights, pass the checkpoint as --model_name_or_path with a new --output_dir."
 _ACCEPT_CHANGE = "To continue with the change and keep the optimizer state, add --resume_with_changes."
 # These settings determine which tensors a checkpoint holds, so they can never change on resume.
-_STRUCTURAL = re.compile(r"use_peft|use_rslora|lora_.*|freeze_.*|optim|bf16|model_init_kwargs|num_iterations")
+_STRUCTURAL = re.compile(
+    r"use_peft|use_rslora|load_in_4bit|lora_.*|freeze_.*|optim|bf16|model_init_kwargs|num_iterations"
+)
 
 
 def preserve_single_turn(checkpoint: Checkpoint, settings: Settings) -> Settings:

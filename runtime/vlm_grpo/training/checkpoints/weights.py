@@ -26,6 +26,7 @@ from vlm_grpo.core.findings import InputError, describe
 from vlm_grpo.distributed.engine import Engine
 from vlm_grpo.distributed.optimizer import PendingTensor
 from vlm_grpo.models.policy import Policy
+from vlm_grpo.models.quantization_record import QuantizedBase, write_record
 from vlm_grpo.training.learner.learner import Learner
 
 OPTIMIZER = "training/optimizer.safetensors"
@@ -41,6 +42,7 @@ def save_policy(engine: Engine, processor: Any, folder: Path | None) -> None:
     state = {f"base_model.model.{name}": engine.weight(name) for name in engine.policy.trainable()}
     if folder:
         engine.policy.lora.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+        write_record(folder, QuantizedBase.of(engine.policy.model))
         processor.save_pretrained(folder)
 
 
@@ -55,6 +57,7 @@ def save_merged_model(engine: Engine, processor: Any, folder: Path | None) -> No
     )
     with held as by_name:
         _save_model(model, folder, by_name | engine.unused_tensors)
+    write_record(folder, QuantizedBase.of(model))
     processor.save_pretrained(folder)
 
 
