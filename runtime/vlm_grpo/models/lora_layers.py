@@ -56,7 +56,7 @@ def grouped_adapters(modules: Iterable[tuple[str, nn.Module]], dtype: torch.dtyp
 
     The adapters are copied on entry, so a recorded step must not be replayed after the context ends.
     """
-    groups: dict[tuple[Any, ...], list[LoraLinear]] = defaultdict(list)
+    groups: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
     for name, layer in modules:
         # The weights of an inference copy are not contiguous while they are placeholders.
         if (

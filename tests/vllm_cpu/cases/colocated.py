@@ -79,6 +79,11 @@ def test_lora_is_merged_with_its_vision_adapters(run, assert_no_gap):
     assert_no_gap(run)
 
 
+def test_qlora_sends_the_rounded_weights(run, assert_no_gap):
+    succeed("train", **run | LORA, load_in_4bit=True, vllm_enable_sleep_mode=False)
+    assert_no_gap(run)
+
+
 @pytest.mark.parametrize("settings", [{}, LORA | {"lora_target_modules": "q_proj"}], ids=["copied", "fused"])
 def test_a_sync_that_restores_the_first_weights_stops_the_run(run, monkeypatch, settings):
     load, first = ColocatedVllm._load, []
