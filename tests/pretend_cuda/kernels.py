@@ -13,6 +13,12 @@ from tests.pretend_cuda.record import is_inside_model
 
 aten = torch.ops.aten
 
+_PRODUCTS_WITH_OUT_DTYPE = {
+    overload
+    for product in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm)
+    for overload in (product.dtype, product.dtype_out)
+}
+
 
 def register_flash_attention(monitor):
     """The implementations last for as long as the returned library is kept."""
@@ -25,7 +31,27 @@ def register_flash_attention(monitor):
 
 def cpu_kernel_for(operator):
     """The function that computes an operator whose inputs are on the device."""
+    if operator in _PRODUCTS_WITH_OUT_DTYPE:
+        return partial(_product, operator.overloadpacket.default)
     return _histc if operator is aten.histc.default else operator
+
+
+def _product(plain, *args, out=None, **factors):
+    """A matrix product with `out_dtype`: sums in fp32, and rounds only to that dtype. It has no derivative."""
+    *added, left, right, out_dtype = args
+    widens = out_dtype == torch.float32 and left.dtype in (torch.float16, torch.bfloat16)
+    shape = (*left.shape[:-1], right.shape[-1])
+    requirements = {
+        "two factors of one dtype": left.dtype == right.dtype,
+        "the factors' dtype, or fp32 for fp16 and bf16 factors": widens or out_dtype == left.dtype,
+        "an added tensor in one of these dtypes": all(one.dtype in (left.dtype, out_dtype) for one in added),
+        "an added tensor of the result's shape": all(one.shape == shape for one in added),
+        "`out` in that dtype": out is None or out.dtype == out_dtype,
+    }
+    if unmet := [requirement for requirement, is_met in requirements.items() if not is_met]:
+        raise RuntimeError(f"A product with out_dtype needs {' and '.join(unmet)}.")
+    result = plain(*(one.float() for one in (*added, left, right)), **factors).to(out_dtype)
+    return result if out is None else out.copy_(result)
 
 
 def _histc(values, *args, **kwargs):

@@ -136,6 +136,23 @@ def test_flash_attention_equals_plain_attention_forward_and_backward():
     assert max(errors) < 0.01 and record.counts["varlen_forward"] == record.counts["varlen_backward"] == 1
 
 
+@pytest.mark.parametrize("product", [torch.mm, torch.bmm, torch.addmm, torch.baddbmm])
+def test_a_product_of_bf16_factors_in_fp32_is_exact_and_can_be_replayed(product):
+    def work():
+        batch = (2,) * (product in (torch.bmm, torch.baddbmm))
+        added = [torch.ones(*batch, 3, 3, device="cuda")] * (product in (torch.addmm, torch.baddbmm))
+        factor, found = torch.zeros(*batch, 3, 3, device="cuda", dtype=torch.bfloat16), []
+        graph = capture(lambda: found.append(product(*added, factor, factor, out_dtype=torch.float32)))
+        factor.fill_(255)
+        graph.replay()
+        with pytest.raises(RuntimeError, match="two factors of one dtype"):
+            product(*added, factor, factor.float(), out_dtype=torch.float32)
+        return found[0].is_cuda, (found[0] - len(added)).unique().tolist()
+
+    result, record = observed(work)
+    assert result == (True, [3 * 255**2]) and not record.violations
+
+
 def test_the_calling_process_is_not_patched():
     def state():
         return torch.cuda.CUDAGraph, torch.accelerator.device_count, torch.autograd._engine_run_backward
