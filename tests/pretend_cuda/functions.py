@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tests.pretend_cuda.placement import CUDA, Place, common_place, is_on_device, place_of, put, tensors_in
+from tests.pretend_cuda.placement import CUDA, Place, common_place, is_on_device, pin, place_of, put, tensors_in
 from tests.pretend_cuda.record import MIXED_DEVICES
 
 # These build a tensor from values on the host.
@@ -48,7 +48,11 @@ class DeviceFunctions(TorchFunctionMode):
             self._monitor.sync("tolist")
         if function in (Tensor.numpy, Tensor.__array__) and is_on_device(args[0]):
             self._monitor.violation(MIXED_DEVICES, "numpy of a device tensor")
+        is_pinned = kwargs.get("pin_memory")
         kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
+        if is_pinned:
+            self._monitor.count("pinned_allocations")
+            return pin(self.__torch_function__(function, types, args, kwargs))
         if kwargs.get("device") is not None or function in _FROM_VALUES:
             return self._create(function, args, kwargs)
         result = function(*args, **kwargs)

@@ -11,7 +11,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.pretend_cuda.kernels import cpu_kernel_for
-from tests.pretend_cuda.placement import Place, common_place, is_wrapper, place_of, put, storage_of, tensors_in
+from tests.pretend_cuda.placement import (
+    Place,
+    common_place,
+    is_pinned,
+    is_wrapper,
+    place_of,
+    put,
+    storage_of,
+    tensors_in,
+)
 from tests.pretend_cuda.record import MIXED_DEVICES
 
 aten = torch.ops.aten
@@ -66,7 +75,10 @@ class OperatorRules(TorchDispatchMode):
         family, name = operator.overloadpacket, operator.overloadpacket.__name__
         on_host = [tensor for tensor in inputs if place_of(tensor) is Place.HOST]
         if family in _COPIES:
-            if on_host:
+            non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking")
+            if on_host and non_blocking and all(map(is_pinned, on_host)) and not self._monitor.capturing:
+                self._monitor.count("non_blocking_copies")
+            elif on_host:
                 self._monitor.sync(f"{name} between host and device")
         elif family is aten.index or family in _INDEXED_WRITES:
             self._check_indexing(name, *args[:3])

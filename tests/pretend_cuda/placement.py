@@ -49,6 +49,16 @@ def put(tensor, place):
     return tensor
 
 
+def pin(tensor):
+    storage_of(tensor).pretend_pinned = True
+    return tensor
+
+
+def is_pinned(tensor):
+    """Whether the tensor was created with `pin_memory=True`."""
+    return getattr(storage_of(tensor), "pretend_pinned", False)
+
+
 def common_place(tensors):
     """The place of a result that is computed from these tensors."""
     places = set(map(place_of, tensors))

@@ -132,6 +132,7 @@ def test_in_fp32_graphs_run_without_the_variable_length_kernel(run, tiny, family
         *exhaustive(
             {"engine": "fsdp", "use_peft": True, "gradient_checkpointing": True},
             {"engine": "fsdp", "fsdp_cpu_offload": True},
+            {"engine": "fsdp", "fp32_lm_head": True, "offload_optimizer": True, "logprob_chunk_size": 5},
         ),
     ],
     ids=json.dumps,

@@ -11,7 +11,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from vlm_grpo.config.components import OptimizerConfig
+from vlm_grpo.distributed.pinned import PinnedTensors
 from vlm_grpo.models.weights_sample import sample_of
+
+_MOMENT_BYTES = 8  # per parameter, for both kinds of AdamW
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,10 @@ class Optimizer:
     def __init__(self, weights: Mapping[str, nn.Parameter], config: OptimizerConfig) -> None:
         self._weights = dict(weights)
         self._max_grad_norm = config.max_grad_norm
-        self._offloads = config.offload_optimizer
+        # The moments of weights that are on the host need no offloading.
+        offloads = config.offload_optimizer and any(weight.device.type != "cpu" for weight in weights.values())
+        moment_bytes = _MOMENT_BYTES * sum(weight.numel() for weight in weights.values())
+        self._offloaded = PinnedTensors(moment_bytes) if offloads else None
         compensated = is_compensated(config, (weight.dtype for weight in weights.values()))
         self.masters: dict[str, Tensor] = {}  # an fp32 or a compensated weight is its own master
         for name, weight in weights.items():
@@ -98,8 +104,8 @@ class Optimizer:
         before = torch.cat(list(self.samples().values()))
         for group in self._adam.param_groups:
             group["lr"] = learning_rate
-        if self._offloads:
-            self._step_one_by_one(gradients)
+        if self._offloaded:
+            self._step_in_buckets(gradients, self._offloaded)
         else:
             self._adam.step()
         self.zero_grad()
@@ -138,9 +144,12 @@ class Optimizer:
             master, value = self.masters[name], full if kind == "step" else self._own_part(name, full)
             if kind == "master":
                 master.copy_(value)
+            elif self._offloaded and kind != "step":
+                self._adam.state[master][kind] = self._offloaded.store(key, value)
             else:
-                device = "cpu" if self._offloads and kind != "step" else master.device
-                self._adam.state[master][kind] = value.to(device, copy=True)
+                self._adam.state[master][kind] = value.to(master.device, copy=True)
+        if self._offloaded:
+            torch.accelerator.synchronize()
         self._copy_masters_to_weights()
 
     def _own_part(self, name: str, full: Tensor) -> Tensor:
@@ -157,23 +166,39 @@ class Optimizer:
     def _norm(self, gradients: dict[str, Tensor]) -> Tensor:
         return nn.utils.get_total_norm(gradients.values()).float()
 
-    def _step_one_by_one(self, gradients: dict[str, Tensor]) -> None:
-        """Keeps only one weight's moments on the device at a time.
+    def _step_in_buckets(self, gradients: dict[str, Tensor], offloaded: PinnedTensors) -> None:
+        """Keeps the moments of only one bucket of weights on the device at a time.
 
-        Each call of AdamW updates one weight, because AdamW skips weights that have no gradient.
+        Each call of AdamW updates one bucket, because AdamW skips weights that have no gradient. The copies and
+        the updates run in order on one stream, and the host waits only at the end.
         """
         self._adam.zero_grad()
-        for name, master in self.masters.items():
-            state, master.grad = self._adam.state[master], gradients[name]
-            state |= {key: value.to(master.device) for key, value in state.items()}
+        names = {master: name for name, master in self.masters.items()}
+        for bucket in _buckets(self.masters.values()):
+            for master in bucket:
+                state, master.grad = self._adam.state[master], gradients[names[master]]
+                state |= {key: _on_device_like(master, state[key]) for key in _moment_keys(state)}
             self._adam.step()
-            state |= {key: value.cpu() for key, value in state.items() if key != "step"}
-            master.grad = None
+            for master in bucket:
+                state, master.grad = self._adam.state[master], None
+                state |= {
+                    key: offloaded.store(f"{key}/{names[master]}", state[key]) for key in _moment_keys(state)
+                }
+        torch.accelerator.synchronize()
 
     def _copy_masters_to_weights(self) -> None:
         for name, master in self.masters.items():
             if master is not self._weights[name]:
                 self._weights[name].copy_(master)
+
+
+def _moment_keys(state: Mapping[str, Tensor]) -> list[str]:
+    return [key for key in state if key != "step"]
+
+
+def _on_device_like(master: Tensor, moment: Tensor) -> Tensor:
+    """Fused AdamW needs a moment to have the strides of its weight."""
+    return torch.empty_like(master, dtype=moment.dtype).copy_(moment, non_blocking=True)
 
 
 def _move_gradient(master: Tensor, weight: Tensor) -> None:
