@@ -7,7 +7,7 @@ import torch
 
 from tests.support.engines import ENGINES, assert_same_run
 from tests.support.rows import read_jsonl
-from tests.support.running import REWARDS, weights_of
+from tests.support.running import REWARDS, exhaustive, weights_of
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +61,12 @@ def test_only_vision_trains(assert_same_update, engine, tiny):
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_the_plain_path_of_a_model_with_recurrent_layers(assert_same_update, engine, tiny):
     assert_same_update(engine, {"model_name_or_path": tiny("qwen3_5"), "share_prompt": False, "max_steps": 2})
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero3", *exhaustive("zero2", "ddp")])
+def test_images_that_share_vision_passes_on_ranks_with_unequal_work(assert_same_update, engine):
+    result = assert_same_update(engine, fault=["vision_batches_on_the_cpu", 1000])
+    assert all(f"A shared vision pass, gradients: {one}" in result.stderr for one in (False, True))
 
 
 def test_one_group_is_split_over_three_ranks(assert_same_update):

@@ -42,9 +42,9 @@ def outcome_of(folder, start):
 
 
 @pytest.fixture
-def distances(ranks, job, alone, tmp_path):
+def distances(ranks, job, alone, tmp_path, request):
     """distances(engine) trains on two ranks in tmp_path, and returns the distances from the one-process run."""
-    changes = {"bf16": True, "learning_rate": 1e-4}
+    changes = {"bf16": True, "learning_rate": 1e-4} | getattr(request, "param", {})
     changes |= {"debug_train": True, "debug_rollout_dir": alone(**changes, debug_rollout=True) / "rollouts"}
     start = bf16_weights(job["model_name_or_path"])
     expected = outcome_of(alone(**changes), start)
@@ -67,6 +67,12 @@ def test_two_ranks_make_the_updates_of_one_process(distances, engine, tmp_path):
     assert beyond_tolerance(distances(engine)) == {}
     rounded = {name: master.bfloat16() for name, master in optimizer_state(tmp_path, "master").items()}
     torch.testing.assert_close(bf16_weights(tmp_path), rounded, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("distances", [{"fp32_lm_head": True}], indirect=True, ids=["fp32_lm_head"])
+@pytest.mark.parametrize("engine", ["zero3", *exhaustive("fsdp")])
+def test_cudas_fp32_head_on_a_sharded_tied_weight(distances, engine):
+    assert beyond_tolerance(distances(engine, fault=["widening_head_on_the_cpu"])) == {}
 
 
 @pytest.mark.exhaustive

@@ -5,6 +5,7 @@ import errno
 import itertools
 import os
 import signal
+import sys
 import time
 
 
@@ -136,6 +137,35 @@ def host_tensor_in_forward(rank, victim):
 
     if rank == victim:
         torch.nn.modules.module.register_module_forward_hook(add_zeros)
+
+
+def vision_batches_on_the_cpu(rank, patches):
+    """No fault: images share vision passes as on an accelerator. Each rank reports the passes that they share."""
+    from vlm_grpo.models import features
+
+    encode_together = features.FeatureStore.encode_together
+
+    def reporting(self, media):
+        import torch
+
+        if len(media) > 1:
+            print(f"A shared vision pass, gradients: {torch.is_grad_enabled()}", file=sys.stderr)
+        return encode_together(self, media)
+
+    features.patches_per_pass = lambda device: patches
+    features.FeatureStore.encode_together = reporting
+
+
+def widening_head_on_the_cpu(rank):
+    """No fault: fp32_lm_head runs as on CUDA. DeepSpeed cannot run on the pretend device."""
+    import torch
+    from vlm_grpo.models import fp32_head
+
+    def mm(left, right, out_dtype):
+        return (left.float() @ right.float()).to(out_dtype)
+
+    torch.library.register_kernel("aten::mm.dtype", "cpu", mm)
+    fp32_head._takes_out_dtype = lambda tensor: True
 
 
 def gradients_not_summed(rank):

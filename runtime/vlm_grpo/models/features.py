@@ -2,11 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
+from torch import Tensor
 
 from vlm_grpo.models.encoding import EncodedMedia
-from vlm_grpo.models.families.base import Features
+from vlm_grpo.models.families.base import Features, MediaSize
+from vlm_grpo.models.media_batches import patches_per_pass, plan_passes
 from vlm_grpo.models.runner import ModelRunner
 
 
@@ -16,6 +19,7 @@ class FeatureStore:
     def __init__(self, runner: ModelRunner, cache_bytes: int) -> None:
         self._runner = runner
         self.cache_bytes = cache_bytes
+        self.max_patches = patches_per_pass(runner.model.device)
         self._current: dict[str, Features] = {}
         self._earlier: OrderedDict[str, Features] = OrderedDict()
         self.cached_bytes = 0
@@ -32,13 +36,28 @@ class FeatureStore:
 
     def prefetch(self, media: Sequence[EncodedMedia], check_stop: Callable[[], None]) -> None:
         """Encodes those that are not stored yet. `check_stop` is called before each pass."""
-        for one in media:
+        missing = {one.key: one for one in media if one.key not in self._current and one.key not in self._earlier}
+        for together in self.plan(list(missing.values()), self.max_patches):
             check_stop()
-            self.get(one)
+            with torch.no_grad():
+                for one, features in zip(together, self.encode_together(together), strict=True):
+                    # A view would keep the features of the entire pass in memory.
+                    self._current[one.key] = tuple(map(torch.clone, features)) if len(together) > 1 else features
+
+    def plan(self, media: Sequence[EncodedMedia], max_patches: int) -> list[list[EncodedMedia]]:
+        return plan_passes(self._runner.family, media, max_patches)
 
     def encode(self, media: EncodedMedia) -> Features:
-        inputs = {name: tensor.to(self._runner.model.device) for name, tensor in media.inputs.items()}
-        return self._runner.encode_media(media.kind, inputs)
+        return self._runner.encode_media(media.kind, self._inputs_on_device(media))
+
+    def encode_together(self, media: Sequence[EncodedMedia]) -> list[Features]:
+        """Runs one of the passes that `plan` returns."""
+        if len(media) == 1:
+            return [self.encode(media[0])]
+        family, kind = self._runner.family, media[0].kind
+        lengths = [cast(MediaSize, family.media_size(kind, one.inputs)).tokens for one in media]
+        joined = self._runner.encode_media(kind, self._joined_inputs(media))
+        return list(zip(*(tensor.split(lengths) for tensor in joined), strict=True))
 
     def end_batch(self) -> None:
         for key, features in self._current.items() if self.cache_bytes else ():
@@ -52,6 +71,13 @@ class FeatureStore:
         self._current.clear()
         self._earlier.clear()
         self.cached_bytes = 0
+
+    def _inputs_on_device(self, media: EncodedMedia) -> dict[str, Tensor]:
+        return {name: tensor.to(self._runner.model.device) for name, tensor in media.inputs.items()}
+
+    def _joined_inputs(self, media: Sequence[EncodedMedia]) -> dict[str, Tensor]:
+        each = [self._inputs_on_device(one) for one in media]
+        return {name: torch.cat([one[name] for one in each], self._runner.family.media_axis) for name in each[0]}
 
 
 def _size(features: Features) -> int:

@@ -1,7 +1,7 @@
 """What differs between model families. A family is one subclass of ModelFamily."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,11 @@ Features = tuple[Tensor, ...]
 Part = Literal["tower", "projector", "language"]
 
 
+class MediaSize(NamedTuple):
+    patches: int  # the positions that the tower processes, including any padding
+    tokens: int  # the length of each tensor in the image's features
+
+
 class ModelFamily:
     model_types: ClassVar[tuple[str, ...]] = ()
     auto_class: ClassVar[Any] = AutoModelForImageTextToText
@@ -25,6 +30,8 @@ class ModelFamily:
     has_tower: ClassVar[bool] = True
     # The processor's outputs that the vision modules take.
     pixel_inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
+    # The axis on which the pixel inputs of several images are concatenated. See `media_size`.
+    media_axis: ClassVar[int] = 0
     # The chat template's end-of-turn tokens, which some checkpoints leave out of their generation config.
     turn_end_tokens: ClassVar[tuple[str, ...]] = ()
     # Whether encode_media is correct for this family. If so, each image is encoded only once.
@@ -117,6 +124,14 @@ class ModelFamily:
 
     def resized_size(self, processor: Any, inputs: Mapping[str, Tensor]) -> tuple[int, int] | None:
         """The width and height at which the model sees one image, or None if it is not seen in one piece."""
+        return None
+
+    def media_size(self, kind: str, inputs: Mapping[str, Tensor]) -> MediaSize | None:
+        """The size of one image or video, or None if it needs a vision pass of its own.
+
+        Images that have a size may share a pass. `encode_media` then gets their concatenated inputs, and must
+        return their concatenated features.
+        """
         return None
 
     def encode_media(self, model: Any, kind: str, inputs: Mapping[str, Tensor]) -> Features:

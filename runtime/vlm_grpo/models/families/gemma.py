@@ -1,13 +1,13 @@
 """Gemma 3 and 4: most layers have a sliding window, and an image's tokens may all attend to each other."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from vlm_grpo.models.families.base import Features, ModelFamily
+from vlm_grpo.models.families.base import Features, MediaSize, ModelFamily
 from vlm_grpo.models.masks import ImageAttention
 
 
@@ -23,6 +23,11 @@ class Gemma3Family(ModelFamily):
 
     def image_attention(self, is_sliding: bool) -> ImageAttention:
         return "later"
+
+    def media_size(self, kind: str, inputs: Mapping[str, Tensor]) -> MediaSize:
+        crops, vision = len(inputs["pixel_values"]), self.config.vision_config
+        patches_per_crop = (vision.image_size // vision.patch_size) ** 2
+        return MediaSize(crops * patches_per_crop, crops * self.config.mm_tokens_per_image)
 
     def encoder_output(self, features: Sequence[Features]) -> Any:
         crops = torch.cat([one[0] for one in features]).unflatten(0, (-1, self.config.mm_tokens_per_image))
@@ -44,6 +49,11 @@ class Gemma4Family(ModelFamily):
 
     def placeholder_ids(self) -> set[int]:
         return super().placeholder_ids() | ({self.config.audio_token_id} - {None})
+
+    def media_size(self, kind: str, inputs: Mapping[str, Tensor]) -> MediaSize:
+        is_real = (inputs["image_position_ids"] != -1).all(dim=-1)
+        patches_per_token = self.config.vision_config.pooling_kernel_size**2 if self.has_tower else 1
+        return MediaSize(is_real.numel(), int(is_real.sum()) // patches_per_token)
 
     def head(self, model: Any) -> nn.Module:
         cap = self.config.get_text_config().final_logit_softcapping

@@ -3,7 +3,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from vlm_grpo.models.families.base import ModelFamily
+from vlm_grpo.models.families.base import MediaSize, ModelFamily
 
 
 class Idefics3Family(ModelFamily):
@@ -13,7 +13,14 @@ class Idefics3Family(ModelFamily):
     tower = ("model.vision_model",)
     projector = ("model.connector",)
     pixel_inputs = ("pixel_values", "pixel_attention_mask")
+    media_axis = 1
     turn_end_tokens = ("<end_of_utterance>",)
+
+    def media_size(self, kind: str, inputs: Mapping[str, Tensor]) -> MediaSize:
+        _, tiles, _, height, width = inputs["pixel_values"].shape
+        side = self.config.vision_config.patch_size
+        patches = tiles * (height // side) * (width // side)
+        return MediaSize(patches, patches // self.config.scale_factor**2)
 
 
 class SmolVLM2Family(Idefics3Family):

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
 
 from vlm_grpo.data.boxes import Frame, Syntax
-from vlm_grpo.models.families.base import Features, ModelFamily
+from vlm_grpo.models.families.base import Features, MediaSize, ModelFamily
 
 _POSITION_INPUTS = ("input_ids", "mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts")
 _PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
@@ -48,6 +48,10 @@ class GridFamily(ModelFamily):
         grids = encoded[f"{kind}_grid_thw"]
         patches = encoded[_PIXELS[kind]].split(grids.prod(-1).tolist())
         return [{_PIXELS[kind]: p, f"{kind}_grid_thw": grid[None]} for p, grid in zip(patches, grids, strict=True)]
+
+    def media_size(self, kind: str, inputs: Mapping[str, Tensor]) -> MediaSize:
+        patches = len(inputs[_PIXELS[kind]])
+        return MediaSize(patches, patches // self.config.vision_config.spatial_merge_size**2)
 
     def resized_size(self, processor: Any, inputs: Mapping[str, Tensor]) -> tuple[int, int]:
         _, rows, columns = inputs["image_grid_thw"][0].tolist()

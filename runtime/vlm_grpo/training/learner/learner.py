@@ -21,7 +21,7 @@ from vlm_grpo.models.logprobs import completion_logprobs, replayed_routing
 from vlm_grpo.models.policy import FeatureSource, Policy
 from vlm_grpo.rollout.sharing import WorkSplitter
 from vlm_grpo.training.learner.advantages import padded
-from vlm_grpo.training.learner.micro_batches import plan_micro_batches
+from vlm_grpo.training.learner.micro_batches import plan_micro_batches, tokens_of
 from vlm_grpo.training.learner.vision_gradients import VisionGradients
 
 
@@ -89,8 +89,12 @@ class Learner:
         kept = [sum(weight > 0 for weight in completion.weights) for completion in completions_of(groups)]
         counts = (sum(kept), sum(map(bool, kept)))
         totals, groups = {"loss": 0.0, "clip_ratio": 0.0}, self.contributing(groups)
-        backpropagate = partial(self._backpropagate, counts=counts, totals=totals)
+        vision = VisionGradients(self.policy)
+        backpropagate = partial(self._backpropagate, vision=vision, counts=counts, totals=totals)
         rows = self._over_ranks(groups, self.engine.accumulating, backpropagate)
+        if self._trains_vision and self.policy.shares_media:
+            # All ranks start these passes together. Otherwise a sharded rank would run a dummy pass for each one.
+            self.engine.mesh.run_and_gather(partial(self._backpropagate_vision, vision))
         for completion, row in zip(completions_of(groups), rows, strict=True):
             completion.old_logprobs = row
         by_rank = self.engine.mesh.gather(totals)
@@ -136,6 +140,7 @@ class Learner:
         return [found[position] for position in range(len(positions))]
 
     def _score(self, policy: Policy, batches: list[MicroBatch]) -> list[list[float]]:
+        self._encode_media(policy, batches)
         found = []
         for batch in batches:
             self._stop.check()
@@ -145,25 +150,35 @@ class Learner:
         return found
 
     def _backpropagate(
-        self, batches: list[MicroBatch], counts: tuple[int, int], totals: dict[str, float]
+        self, batches: list[MicroBatch], vision: VisionGradients, counts: tuple[int, int], totals: dict[str, float]
     ) -> list[list[float]]:
         """Adds to `totals`, and returns the old log-probs."""
         policy = self.policy
-        vision = VisionGradients(policy.features, partial(self.engine.backward, Pass.VISION))
+        self._encode_media(policy, batches)
         features = vision.features if self._trains_vision else policy.features.get
         uses_left = Counter(key for batch in batches for key in _media_keys(batch))
         for batch in batches:
             self._stop.check()
-            for media in (media for group in batch for media in group.media if policy.shares_media):
-                features(media)  # encode now, because a vision pass cannot start inside another pass
             inputs = (name for group in batch for piece in group.pieces for name in piece.inputs)
             has_pixels = not policy.shares_media and any(name.startswith("pixel_") for name in inputs)
             with replayed_routing(policy, batch):
                 loss = partial(self._loss, batch, features, counts, totals)
                 self.engine.backward(Pass.BOTH if has_pixels else Pass.LANGUAGE, loss)
             uses_left -= Counter(_media_keys(batch))
-            vision.finish(still_needed=uses_left)
+            vision.end_micro_batch(tokens_of(batch, policy.shares_prompt), still_needed=uses_left)
         return [completion.old_logprobs or [] for batch in batches for completion in completions_of(batch)]
+
+    def _backpropagate_vision(self, vision: VisionGradients) -> None:
+        with self.engine.accumulating():
+            for loss in vision.losses():
+                self._stop.check()
+                self.engine.backward(Pass.VISION, loss)
+
+    def _encode_media(self, policy: Policy, batches: list[MicroBatch]) -> None:
+        """Encodes all images first, so that they share passes. A vision pass cannot start inside another pass."""
+        if policy.shares_media:
+            media = [media for batch in batches for group in batch for media in group.media]
+            policy.features.prefetch(media, self._stop.check)
 
     def _loss(
         self, batch: MicroBatch, features: FeatureSource, counts: tuple[int, int], totals: dict[str, float]

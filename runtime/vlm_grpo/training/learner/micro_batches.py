@@ -20,8 +20,7 @@ def plan_micro_batches(
 
     def fits(parts: MicroBatch) -> bool:
         completions = sum(len(part.completions) for part in parts)
-        tokens = sum(_tokens(len(part.prompt), part.completions, shares_prompt) for part in parts)
-        return completions <= max_completions and tokens <= (max_tokens or math.inf)
+        return completions <= max_completions and tokens_of(parts, shares_prompt) <= (max_tokens or math.inf)
 
     batches: list[MicroBatch] = []
     for group in groups:
@@ -38,6 +37,11 @@ def plan_micro_batches(
             else:
                 batches.append([part])
     return batches
+
+
+def tokens_of(batch: MicroBatch, shares_prompt: bool) -> int:
+    """How many tokens the language model processes."""
+    return sum(_tokens(len(part.prompt), part.completions, shares_prompt) for part in batch)
 
 
 def _tokens(prompt: int, completions: Sequence[Completion], shares_prompt: bool) -> int:

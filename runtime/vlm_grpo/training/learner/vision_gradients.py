@@ -1,6 +1,6 @@
-"""Gradients for trainable vision modules: one encoder pass per image, however many micro-batches use it."""
+"""Gradients for trainable vision modules: each image is encoded once, however many micro-batches use it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 import torch
@@ -8,18 +8,23 @@ from torch import Tensor
 
 from vlm_grpo.models.encoding import EncodedMedia
 from vlm_grpo.models.families.base import Features
-from vlm_grpo.models.features import FeatureStore
+from vlm_grpo.models.media_batches import patches_like_tokens
+from vlm_grpo.models.policy import Policy
 
 
 class VisionGradients:
-    """Collects the gradients of stored image features. `finish` backpropagates them through the encoder.
+    """Collects the gradients of stored image features, and sends them through the encoder at the end of an update.
 
-    As a result, the activations of the encoder and of the language model are never in memory together.
+    As a result, the activations of the encoder and of the language model are never in memory together, and
+    several images can share a pass.
     """
 
-    def __init__(self, store: FeatureStore, backward: Callable[[Callable[[], Tensor]], None]) -> None:
-        self._store, self._backward = store, backward
+    def __init__(self, policy: Policy) -> None:
+        self._store, self._family = policy.features, policy.family
         self._open: dict[str, tuple[EncodedMedia, Features]] = {}
+        self._closed: list[EncodedMedia] = []
+        self._gradients: dict[str, Features] = {}  # of the closed images, on the host
+        self._most_tokens = 0
 
     def features(self, media: EncodedMedia) -> Features:
         if media.key not in self._open:
@@ -27,13 +32,27 @@ class VisionGradients:
             self._open[media.key] = (media, leaves)
         return self._open[media.key][1]
 
-    def finish(self, still_needed: Collection[str]) -> None:
+    def end_micro_batch(self, tokens: int, still_needed: Collection[str]) -> None:
+        self._most_tokens = max(self._most_tokens, tokens)
         for key in [key for key in self._open if key not in still_needed]:
-            self._backward(partial(self._surrogate, *self._open.pop(key)))
+            media, leaves = self._open.pop(key)
+            self._closed.append(media)
+            # Autograd would round each gradient to the dtype of the encoder's output anyway.
+            self._gradients[key] = tuple(
+                (torch.zeros_like(output) if leaf.grad is None else leaf.grad.to(output.dtype)).cpu()
+                for output, leaf in zip(self._store.get(media), leaves, strict=True)
+            )
 
-    def _surrogate(self, media: EncodedMedia, leaves: Features) -> Tensor:
-        """A scalar whose gradient with respect to the encoder's outputs is the gradient collected in `leaves`."""
-        pairs = zip(self._store.encode(media), leaves, strict=True)
-        return torch.stack(
-            [(output * (0 if leaf.grad is None else leaf.grad)).sum() for output, leaf in pairs]
-        ).sum()
+    def losses(self) -> list[Callable[[], Tensor]]:
+        """One loss per vision pass. Images share a pass only up to the memory of the largest micro-batch."""
+        max_patches = min(self._store.max_patches, patches_like_tokens(self._family, self._most_tokens))
+        return [partial(self._surrogate, media) for media in self._store.plan(self._closed, max_patches)]
+
+    def _surrogate(self, media: Sequence[EncodedMedia]) -> Tensor:
+        """A scalar whose gradient with respect to the encoder's outputs is the collected gradient."""
+        products = [
+            (output * gradient.to(output.device)).sum(dtype=torch.float32)
+            for one, outputs in zip(media, self._store.encode_together(media), strict=True)
+            for output, gradient in zip(outputs, self._gradients.pop(one.key), strict=True)
+        ]
+        return torch.stack(products).sum()
