@@ -63,7 +63,7 @@ def test_the_plain_path_of_a_model_with_recurrent_layers(assert_same_update, eng
     assert_same_update(engine, {"model_name_or_path": tiny("qwen3_5"), "share_prompt": False, "max_steps": 2})
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "zero3", *exhaustive("zero2", "ddp")])
+@pytest.mark.parametrize("engine", ["zero3", *exhaustive("fsdp", "zero2", "ddp")])
 def test_images_that_share_vision_passes_on_ranks_with_unequal_work(assert_same_update, engine):
     result = assert_same_update(engine, fault=["vision_batches_on_the_cpu", 1000])
     assert all(f"A shared vision pass, gradients: {one}" in result.stderr for one in (False, True))
