@@ -224,6 +224,7 @@ class SamplingConfig(Config):
     routing_replay: bool
     sampling_batch_size: int | None
     replay_decoding: bool
+    share_prompt: bool
     sampler: str
 
 

@@ -39,6 +39,7 @@ class Decoder:
         expert_recorder: ExpertRecorder,
     ) -> Tensor:
         """Run each prompt once, and return the head's input at its last token."""
+        self.encode_media(prompts)
         last_states = []
         for span in spans([len(prompt) for prompt in prompts], PREFILL_TOKENS):
             recorder.row = self.policy.pack(segments[span])
@@ -46,9 +47,14 @@ class Decoder:
             expert_recorder.after_prefill([len(prompt) for prompt in prompts[span]])
         return torch.cat(last_states)
 
+    def encode_media(self, pieces: Sequence[Prompt]) -> None:
+        """Stores the features of these images, so that several images can share a vision pass."""
+        if self.policy.shares_media:
+            self.policy.features.prefetch([media for piece in pieces for media in piece.media], self.stop.check)
+
     def read(self, row: PackedRow, pieces: Sequence[Prompt], plan: AttentionPlan) -> Tensor:
         """The head's input at the end of each of the row's segments."""
-        self.policy.features.prefetch([media for piece in pieces for media in piece.media], self.stop.check)
+        self.encode_media(pieces)
         self.stop.check()
         return self.policy.run_packed(row, pieces, self.policy.features.get, plan)[row.prompt_ends]
 

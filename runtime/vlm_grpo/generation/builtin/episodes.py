@@ -100,6 +100,7 @@ class PlainTurns:
             expert_recorder.after_step([None if state.is_done(row) else members[row] for row in rows])
 
         rows = [[group.prompt, *group.episode_parts(episode.completion)] for episode in episodes]
+        self._decoder.encode_media([part for row in rows for part in row if isinstance(part, Prompt)])
         inputs = policy.episode_inputs(rows, policy.features.get, pad_left=True)
         return self._decoder.generate(inputs, state, after_prefill, after_step)
 

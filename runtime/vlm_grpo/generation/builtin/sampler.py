@@ -121,9 +121,7 @@ class BuiltinSampler:
             by_inputs.setdefault(frozenset(requests[index].prompt.inputs), []).append(index)
         for names, alike in by_inputs.items():
             # --share_prompt false is the baseline of the equality tests, so it keeps to one prompt at a time.
-            is_alone = (
-                self._routing or names & _UNPADDABLE_INPUTS or not self._policy.family.prompt_sharing_obstacle
-            )
+            is_alone = self._routing or names & _UNPADDABLE_INPUTS or not self._config.share_prompt
             limit = 0 if is_alone else min(size.rows, _PLAIN_PROMPT_TOKENS // len(requests[alike[-1]].prompt))
             yield from (alike[span] for span in spans([counts[index] for index in alike], limit))
 
@@ -168,6 +166,7 @@ class BuiltinSampler:
         self, requests: Sequence[Request], state: SamplingState, expert_recorder: ExpertRecorder
     ) -> int:
         policy, first = self._policy, requests[0]
+        self._decoder.encode_media([request.prompt for request in requests])
         if len(requests) == 1:
             no_tails = torch.empty(first.count, 0, dtype=torch.long)
             inputs = policy.plain_inputs(first.prompt, no_tails, policy.features.get)
