@@ -184,7 +184,7 @@ def test_the_memory_estimate_counts_logits_and_names_what_to_change(check):
 
     unchunked, chunked = (estimate(logprob_chunk_size=size).json["memory"] for size in (65536, 512))
     assert (
-        unchunked["logits_gb"] == pytest.approx(65536 * 263 * 16 / 1e9, abs=1e-3) and chunked["logits_gb"] < 0.01
+        unchunked["logits_gb"] == pytest.approx(65536 * 263 * 12 / 1e9, abs=1e-3) and chunked["logits_gb"] < 0.01
     )
     tight = estimate(logprob_chunk_size=65536, device_memory_gb=1.3)
     (finding,) = [finding for finding in tight.json["findings"] if finding["code"] == "memory-forecast"]

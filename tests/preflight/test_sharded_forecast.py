@@ -3,7 +3,7 @@ import shutil
 
 from vlm_grpo.config.engine_plan import EnginePlan
 from vlm_grpo.config.zero import PRESETS, Zero
-from vlm_grpo.tools.check.memory import Sizes, model_memory
+from vlm_grpo.training.memory.state import Sizes, model_memory
 
 from tests.support.running import command, settings_of
 
@@ -26,7 +26,8 @@ def test_the_memory_estimate_follows_what_each_engine_shards():
     assert [held("fsdp")[part] for part in resident] == [4, 2, 12, 0]
     assert [held("fsdp", engine="fsdp", fsdp_size=4)[part] for part in resident] == [8, 4, 24, 0]
     assert held("zero3_offload")["gathered"] == held("fsdp", fsdp_cpu_offload=True)["gathered"] == 16
-    assert held("fsdp")["gathered"] == 16 - 4 and not held("fsdp", use_vllm=True)["gathered"]
+    assert (held("fsdp")["gathered"], held("fsdp")["gradients"]) == (16, 4)  # the gradients are freed by then
+    assert not held("fsdp", use_vllm=True)["gathered"]
 
 
 def test_check_suggests_vllm_when_the_gathered_weights_cannot_fit(run, tmp_path):

@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from vlm_grpo.tools.check import memory
+from vlm_grpo.training.memory import estimate
 
 from tests.support.network import isolated
 from tests.support.running import PROGRAM, command, exhaustive, flags, succeed
@@ -55,7 +55,7 @@ def test_a_run_of_several_nodes_is_rehearsed_in_one_process_only_if_it_fits_ther
     run |= {"engine": "fsdp", "nnodes": 8}
     result = succeed("check", "--rehearse", **run)
     assert result.json["rehearsal"]["ranks"] == 1 and "fewer-ranks" in result.codes("warning")
-    monkeypatch.setattr(memory, "_RUNTIME_HOST", memory.host_memory_bytes())
+    monkeypatch.setattr(estimate, "_RUNTIME_HOST", estimate.host_memory_bytes())
     result = command("check", "--rehearse", **run)
     assert (result.status, result.error["code"]) == (2, "rehearsal-needs-ranks")
     assert "rehearsal" not in result.json and "memory" in result.json
@@ -68,7 +68,7 @@ def test_a_run_on_vllm_that_cannot_gather_its_weights_samples_on_the_shards(run)
 import sys
 from vlm_grpo.cli.main import run
 from vlm_grpo.distributed.sharded import ShardedRunner
-from vlm_grpo.tools.check.memory import MemoryEstimator
+from vlm_grpo.training.memory.estimate import MemoryEstimator
 gathered, MemoryEstimator.fits = ShardedRunner.gathered, lambda *_: False
 ShardedRunner.gathered = lambda model, head_only: gathered(model, True) if head_only else sys.exit("all gathered")
 run(sys.argv[1:])

@@ -63,7 +63,8 @@ def _summary(report: dict[str, Any], console: Console) -> str:
     if tokens := report.get("prompt_tokens"):
         lines.append(f"Prompt tokens: {tokens['min']} to {tokens['max']}, median {tokens['median']}")
     if memory := report.get("memory"):
-        device = f"{memory['device_gb']:.1f} GB on the accelerator, " if memory["device_gb"] else ""
-        lines.append(f"Memory estimate: {device}{memory['host_gb']:.1f} GB on the host")
+        from vlm_grpo.training.memory.findings import describe_estimate  # it imports torch
+
+        lines.append(describe_estimate(memory))
     warnings = sum(finding.level == "warning" for finding in console.findings)
     return "\n".join([*lines, f"{len(console.errors)} errors, {warnings} warnings"])

@@ -19,6 +19,7 @@ from vlm_grpo.core.processes import is_under_torchrun, limit_spin_waiting
 COMMANDS = {
     "demo": "train a small model on generated images, and show its accuracy before and after",
     "train": "train with GRPO",
+    "plan": "estimate whether a run fits your GPUs, and print the fastest settings that fit",
     "check": "check whether a run can learn, before you launch it",
     "config": "print the settings that training would use; works on any machine",
     "recipes": "list the recipes that you can pass to --recipe",

@@ -28,6 +28,7 @@ from vlm_grpo.config.engine_plan import (
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import Finding, InputError, raise_errors
+from vlm_grpo.data.example import Example
 from vlm_grpo.distributed.world import require_same_on_all_ranks, require_same_settings_on_all_ranks
 from vlm_grpo.generation.choice import Samplers, choose_sampler, choose_sampler_for_videos, opened_samplers
 from vlm_grpo.models.cpu.host_heap import keeping_freed_memory
@@ -55,6 +56,9 @@ from vlm_grpo.training.checkpoints.weights import UNFINISHED_ROLLOUT
 from vlm_grpo.training.health.monitor import HealthMonitor
 from vlm_grpo.training.learner.learner import Learner
 from vlm_grpo.training.learner.schedule import learning_rate_schedule
+from vlm_grpo.training.memory.estimate import Hardware, MemoryEstimator
+from vlm_grpo.training.memory.findings import describe_estimate, memory_findings
+from vlm_grpo.training.memory.shapes import ModelShape, RowShape
 from vlm_grpo.training.model_setup import describe_policy, load_learner, open_model
 from vlm_grpo.training.preflight.prompts import measure_rows
 from vlm_grpo.training.preflight.rows import RunRows
@@ -74,6 +78,7 @@ class _Preflight:
     encoder: Encoder
     rows: RunRows
     has_video: bool
+    longest_row: Example | None
     prompts_fingerprint: str
     data_fingerprints: Fingerprints
     same_rows: bool  # whether the rows match those of the checkpoint; True if there is no checkpoint
@@ -93,6 +98,8 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
         return None
     schedule = learning_rate_schedule(ScheduleConfig.of(settings), max(1, run.total_steps))
     placement = choose_placement(DeviceConfig.of(run.plan.with_precision(settings)), console.report)
+    if world.is_main and not _samples_only(settings):
+        _estimate_memory(run, Hardware.of(placement), world.size, console)
     learner, start_fingerprint = _load_learner(run, inputs, placement, console)
     progress = Progress(run.total_steps)
     if checkpoint:
@@ -180,8 +187,34 @@ def _run_preflight(inputs: RunInputs, console: Console) -> _Preflight:
     if settings.debug_train:
         total_steps = min(total_steps, _saved_steps(settings))
     return _Preflight(
-        settings, plan, source, encoder, rows, prompts.has_video, prompts_fingerprint, data, same_rows, total_steps
+        settings,
+        plan,
+        source,
+        encoder,
+        rows,
+        prompts.has_video,
+        prompts.worst,
+        prompts_fingerprint,
+        data,
+        same_rows,
+        total_steps,
     )
+
+
+def _estimate_memory(run: _Preflight, hardware: Hardware, ranks: int, console: Console) -> None:
+    """A run that may not fit only gets a warning, because its replies may be far shorter than their limit."""
+    if run.longest_row is None:
+        return
+    settings, family = run.settings, run.encoder.family
+    try:
+        row = RowShape.of(run.encoder.encode(run.longest_row), family)
+    except InputError:  # the step that uses this row reports it, or skips it
+        return
+    model = ModelShape(family, settings.trust_remote_code)
+    estimator = MemoryEstimator(model, row, len(run.rows.training), run.plan, ranks)
+    console.say(describe_estimate(estimator.estimate(settings, hardware).in_gb()))
+    for finding in memory_findings(estimator, settings, hardware):
+        console.report(finding)
 
 
 def _saved_steps(settings: Settings) -> int:

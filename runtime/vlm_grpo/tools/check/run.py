@@ -28,8 +28,7 @@ from vlm_grpo.training.preflight.rows import RunRows
 from vlm_grpo.training.session import opened_rows
 
 if TYPE_CHECKING:
-    from vlm_grpo.models.device import Placement
-    from vlm_grpo.tools.check.memory import MemoryEstimator
+    from vlm_grpo.training.memory.estimate import Hardware, MemoryEstimator
 
 
 @dataclass(frozen=True)
@@ -100,12 +99,13 @@ def _check_with_model(
     console: Console,
     report: dict[str, Any],
 ) -> bool:
-    import torch
-
-    from vlm_grpo.models.device import choose_placement, device_memory_gb, reporting_out_of_memory
-    from vlm_grpo.tools.check.memory import MemoryEstimator, estimate_memory
+    from vlm_grpo.models.device import choose_placement, reporting_out_of_memory
     from vlm_grpo.tools.check.rehearsal import Rehearsal
+    from vlm_grpo.tools.plan.vllm_share import vllm_advice
     from vlm_grpo.training.learner.schedule import learning_rate_schedule
+    from vlm_grpo.training.memory.estimate import Hardware, MemoryEstimator
+    from vlm_grpo.training.memory.findings import memory_findings
+    from vlm_grpo.training.memory.shapes import ModelShape, RowShape
     from vlm_grpo.training.model_setup import describe_policy, load_learner, open_model
     from vlm_grpo.training.preflight.prompts import measure_rows
 
@@ -122,13 +122,14 @@ def _check_with_model(
     require_encodable_videos(plan, settings, measured.prompts.has_video)
     settings = plan.with_precision(settings)
     placement = choose_placement(DeviceConfig.of(settings), console.report)
-    device_gb = options.device_memory_gb or device_memory_gb(placement.device)
-    bf16 = settings.bf16 is not False if options.device_memory_gb else placement.dtype == torch.bfloat16
-    estimator = MemoryEstimator(
-        encoder.family, encoder.encode(measured.prompts.worst), len(measured.rows.training), plan, ranks
-    )
-    report["memory"], findings = estimate_memory(estimator, settings, device_gb, bf16)
-    for finding in findings:
+    hardware = Hardware.of(placement)
+    if options.device_memory_gb:
+        hardware = Hardware(options.device_memory_gb, bf16=settings.bf16 is not False)
+    model = ModelShape(encoder.family, settings.trust_remote_code)
+    row = RowShape.of(encoder.encode(measured.prompts.worst), encoder.family)
+    estimator = MemoryEstimator(model, row, len(measured.rows.training), plan, ranks)
+    report["memory"] = estimator.estimate(settings, hardware).in_gb()
+    for finding in memory_findings(estimator, settings, hardware) + vllm_advice(estimator, settings, hardware):
         console.report(finding)
     if not options.rehearse or any(world.gather(bool(console.errors))):
         return False
@@ -136,7 +137,7 @@ def _check_with_model(
     available = ranks_that_start(settings) if plan.is_sharded else world.size
     if plan.is_sharded:
         estimator = estimator.on_ranks(available, settings)
-        settings = _for_sharded_rehearsal(settings, estimator, placement)
+        settings = _for_sharded_rehearsal(settings, estimator, Hardware.of(placement))
     if available > world.size:
         return True
     if plan.is_sharded and available < ranks:
@@ -162,14 +163,14 @@ def _check_with_model(
     return False
 
 
-def _for_sharded_rehearsal(settings: Settings, estimator: MemoryEstimator, placement: Placement) -> Settings:
+def _for_sharded_rehearsal(settings: Settings, estimator: MemoryEstimator, hardware: Hardware) -> Settings:
     """Settings for a rehearsal on the built-in sampler. Raises if the estimator's ranks are too few for it."""
     ranks, available = settings.nproc_per_node * settings.nnodes, estimator.ranks
     rehearsed = settings.with_values(rollout="builtin")
-    if wanted_sampler(settings) != "builtin" and not estimator.fits(rehearsed, placement):
+    if wanted_sampler(settings) != "builtin" and not estimator.fits(rehearsed, hardware):
         # The run itself samples with vLLM, so it never gathers the complete model.
         rehearsed = rehearsed.with_values(ds3_gather_for_generation=False)
-    if available < ranks and not estimator.fits(rehearsed, placement):
+    if available < ranks and not estimator.fits(rehearsed, hardware):
         message = (
             f"The run is sharded over {ranks} ranks. Only {available} can start here, "
             "and by the memory estimate, the rehearsal does not fit on so few ranks."

@@ -1,0 +1,1 @@
+"""`vlm-grpo plan`: the fastest settings that fit the given GPUs."""
