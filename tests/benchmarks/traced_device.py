@@ -1,11 +1,11 @@
 """Runs the trainer's code on the meta device, and counts live bytes, kernels and a roofline time.
 
-Meta tensors have no values. So integer and boolean tensors that come from the host stay on the host, where the code
-can read token ids, image grids and masks. Any other value that the code reads is 1.
+Meta tensors have no values. So integer and boolean tensors that come from the host stay on the host, where the
+code can read token ids, image grids and masks. Any other value that the code reads is 1.
 
-The time of a kernel is its bytes over the bandwidth or its operations over the throughput, whichever is longer, plus
-a launch cost. Python and the arithmetic of attention are left out. The allocator's rounding and cache, and the
-workspaces of libraries, are not seen.
+The time of a kernel is its bytes over the bandwidth or its operations over the throughput, whichever is longer,
+plus a launch cost. Python and the arithmetic of attention are left out. The allocator's rounding and cache, and
+the workspaces of libraries, are not seen.
 """
 
 import weakref
@@ -16,6 +16,7 @@ from unittest.mock import patch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+from vlm_grpo.distributed.pinned import PinnedTensors
 
 aten = torch.ops.aten
 META = torch.device("meta")
@@ -95,7 +96,7 @@ def _tensors(tree):
 
 
 def _run(operator, args, kwargs):
-    """Most meta kernels are slow Python functions, and every layer repeats the same calls. So shapes are cached."""
+    """Most meta kernels are slow, and every layer repeats the same calls. So the results' shapes are cached."""
     inputs = _tensors((args, kwargs))
     is_in_place = torch.Tag.inplace in operator.tags and torch.Tag.pointwise in operator.tags
     if is_in_place and args[0].is_meta:
@@ -139,6 +140,8 @@ def _seconds(name, inputs, outputs):
         moved = 2 * size(outputs)
     elif name in ("index_copy_", "scatter_add_", "index_put_"):
         moved = 2 * size(inputs[-1:])
+    elif name == "gemm_4bit":  # bitsandbytes' product
+        operations = 2 * outputs[0].numel() * inputs[0].shape[-1] / HALF_RATE
     elif name in _PRODUCTS:
         right = inputs[2 if "add" in name else 1]
         operations = 2 * outputs[0].numel() * right.shape[-2]
@@ -167,4 +170,6 @@ def tracing():
         stack.enter_context(patch.object(torch.Tensor, "is_cuda", property(lambda one: one.is_meta)))
         stack.enter_context(patch("torch.backends.cuda.is_flash_attention_available", lambda: True))
         stack.enter_context(patch("torch.optim.adam._device_dtype_check_for_fused", lambda *_, **__: None))
+        stack.enter_context(patch("torch.accelerator.synchronize", lambda *_: None))
+        stack.enter_context(patch.object(PinnedTensors, "store", lambda _, __, value: value.cpu()))
         yield stack.enter_context(Meter())

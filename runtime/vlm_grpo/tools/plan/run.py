@@ -36,6 +36,11 @@ def run_plan(settings: Settings, options: PlanOptions, fixed: Collection[str], c
     with reading_model(str(settings.model_name_or_path)):
         model = ModelShape(family, settings.trust_remote_code)
     row = assumed_row(family, settings, options.images_per_row, options.text_tokens)
+    if settings.load_in_4bit and not model.quantizable:
+        message = (
+            "load_in_4bit cannot be used: the model has experts, is already quantized, or has no suitable layer."
+        )
+        raise InputError("setting-unsupported", message, "Remove --load_in_4bit.")
     _require_room(row, model, settings)
     best = Search(MemoryEstimator(model, row, _ASSUMED_ROWS, plan, ranks), hardware, fixed).best(settings)
     chosen = _without_unused(best.settings)
@@ -56,9 +61,8 @@ def run_plan(settings: Settings, options: PlanOptions, fixed: Collection[str], c
         "memory": best.estimate.in_gb(),
     }
     lines = _summary(best, row, hardware, ranks) + _choice_lines(choices)
-    return Outcome(
-        "".join(f"# {line}\n" for line in lines) + settings_yaml(changed_values(chosen)).rstrip(), fields
-    )
+    comments = "".join(f"# {line}\n" for line in lines)
+    return Outcome(comments + settings_yaml(changed_values(chosen)).rstrip(), fields)
 
 
 def _engine_plan(settings: Settings, ranks: int, console: Console) -> EnginePlan:
@@ -112,7 +116,7 @@ def _summary(best: Candidate, row: RowShape, hardware: Hardware, ranks: int) -> 
     gpus = f"{ranks} GPU{'s' if ranks > 1 else ''} of {hardware.device_gb:g} GB"
     lines = [
         f"{'Fits' if best.fits else 'Does NOT fit'} {gpus}. This is an estimate, not a measurement.",
-        f"Peak per GPU: {estimate.peak / GB:.1f} GB of the {hardware.tensor_limit / GB:.1f} GB that tensors can use "
+        f"Peak per GPU: {estimate.peak / GB:.1f} GB of {hardware.tensor_limit / GB:.1f} GB usable "
         f"(sampling {estimate.sampling_peak / GB:.1f} GB, update {estimate.update_peak / GB:.1f} GB).",
         f"Host memory per GPU: {estimate.host / GB:.0f} GB.",
         f"Assumed: prompts of {row.tokens:,} tokens, of which {row.image_tokens:,} are image tokens, and replies "

@@ -74,6 +74,8 @@ class Search:
             change = {name: value for name, value in change.items() if getattr(settings, name) != value}
             if change.keys() & set(self.fixed) or ("optim" in change and not self._can_skip_masters(settings)):
                 continue
+            if "load_in_4bit" in change and not self.estimator.model.quantizable:
+                continue
             if "use_peft" in change and "learning_rate" not in self.fixed:
                 change["learning_rate"] = max(settings.learning_rate, _LORA_LEARNING_RATE)
             yield settings.with_values(**change)
@@ -85,9 +87,10 @@ class Search:
         """The options of each setting are listed with the simplest first, because the first wins a tie."""
         group, prompts = settings.num_generations, self.estimator.workload(settings).prompts
         parts = sorted({math.ceil(group / count) for count in range(1, group + 1)}, reverse=True)
-        can_shard = self.estimator.ranks > 1 and not settings.deepspeed
+        chooses_engine = not (settings.deepspeed or settings.fsdp_cpu_offload)
+        unsharded = None if settings.engine == "fsdp" else settings.engine
         options: dict[str, list[Any]] = {
-            "engine": [None, "fsdp"] if can_shard else [],
+            "engine": [unsharded, "fsdp"][: 1 + (self.estimator.ranks > 1)] if chooses_engine else [],
             "gradient_checkpointing": [False, True],
             "offload_optimizer": [] if settings.deepspeed else [False, True],
             "logprob_chunk_size": [512, 128],

@@ -56,8 +56,8 @@ def vllm_advice(estimator: MemoryEstimator, settings: Settings, hardware: Hardwa
         return []
     work = estimator.workload(settings)
     message = (
-        f"Each rank samples {work.replies:,} replies of up to {work.reply:,} tokens per step. By a rough estimate, "
-        "vLLM would sample them faster than the built-in sampler, unless most replies are far shorter than that."
+        f"Each rank samples {work.replies:,} replies of up to {work.reply:,} tokens per step. By a rough "
+        "estimate, vLLM would be faster than the built-in sampler, unless the replies are far shorter than that."
     )
     fix = f"Pass --use_vllm --vllm_gpu_memory_utilization {share}. To hide this note, pass --rollout builtin."
     return [Finding("note", "vllm-faster", message, fix)]

@@ -15,8 +15,10 @@ from vlm_grpo.config.schema import Settings
 from vlm_grpo.config.vllm_settings import wanted_sampler
 from vlm_grpo.core.findings import InputError
 from vlm_grpo.core.host import host_memory_bytes
+from vlm_grpo.generation.builtin.decoder import PREFILL_TOKENS
 from vlm_grpo.generation.vllm.colocated import memory_share
 from vlm_grpo.models.device import Placement, device_memory_gb
+from vlm_grpo.models.media_batches import patches_like_tokens, patches_per_pass
 from vlm_grpo.training.memory.passes import logits_memory, sampling_memory, tower_memory, update_memory
 from vlm_grpo.training.memory.shapes import ModelShape, RowShape
 from vlm_grpo.training.memory.state import Sizes, model_memory
@@ -37,6 +39,11 @@ class Hardware:
     @classmethod
     def of(cls, placement: Placement) -> Self:
         return cls(device_memory_gb(placement.device), placement.dtype == torch.bfloat16, is_this_machine=True)
+
+    @property
+    def width(self) -> int:
+        """Bytes per value."""
+        return 2 if self.bf16 else 4
 
     @property
     def device_limit(self) -> float:
@@ -66,6 +73,7 @@ class MemoryEstimate:
     vision_update: float
     pixels: float
     feature_cache: float
+    loading: float  # the weights on the host, before they are quantized or move to the device
     # The tensors on the device between steps, and at the peak of each phase.
     resident: float
     sampling_peak: float
@@ -84,16 +92,23 @@ class MemoryEstimate:
 
     @property
     def host(self) -> float:
-        """Weights are loaded on the host before they move to a device."""
         host = _RUNTIME_HOST + self.pixels + self.feature_cache
         if self.on_accelerator:
-            return host + max(self.weights + self.reference, self.offloaded)
-        return host + self.peak + self.offloaded
+            return host + max(self.loading, self.offloaded)
+        return host + max(self.loading, self.peak + self.offloaded)
 
     def in_gb(self) -> dict[str, float]:
         sizes = {"device": self.device, "host": self.host, "peak": self.peak, **vars(self)}
         del sizes["decoded_replies"], sizes["on_accelerator"]
         return {f"{name}_gb": round(size / GB, 3) for name, size in sizes.items()}
+
+
+@dataclass(frozen=True)
+class _Update:
+    peak: float  # including the gradients
+    activations: float
+    logits: float
+    vision: float
 
 
 @dataclass(frozen=True)
@@ -125,57 +140,75 @@ class MemoryEstimator:
         return Workload.of(settings, self.model, self.row, self.ranks)
 
     def estimate(self, settings: Settings, hardware: Hardware) -> MemoryEstimate:
-        model, row, work, width = self.model, self.row, self.workload(settings), 2 if hardware.bf16 else 4
-        trained, total, plan = model.trained(settings), model.parts.total(), self.plan_for(settings)
-        layers, quantised = model.layer_sizes, sum(model.linear_sizes) * settings.load_in_4bit
-        sizes = Sizes(total, trained.total(), total - sum(layers), max(layers, default=0), quantised)
-        state = model_memory(sizes, settings, plan, self.ranks, hardware.bf16)
+        model, row, work = self.model, self.row, self.workload(settings)
+        trained, total, layers = model.trained(settings), model.parts.total(), model.layer_sizes
+        in_4_bits = model.quantizable if settings.load_in_4bit else []
+        sizes = Sizes(total, trained.total(), total - sum(layers), max(layers, default=0), sum(in_4_bits))
+        state = model_memory(sizes, settings, self.plan_for(settings), self.ranks, hardware.bf16)
         resident = state.weights + state.reference + state.optimizer - state.gradients - state.offloaded
         trains_vision = trained["tower"] + trained["projector"] > 0
-        row_features = work.shares_media * row.image_tokens * model.features_per_token * width
-        features = work.prompts * row_features
-        dequantised = max(model.linear_sizes, default=0) * width * settings.load_in_4bit
+        row_features = work.shares_media * row.image_tokens * model.features_per_token * hardware.width
+        # Both phases hold the step's image features, and one 4-bit layer at a time in the model's precision.
+        base = resident + work.prompts * row_features + max(in_4_bits, default=0) * hardware.width
 
-        frozen_tower = tower_memory(model, row, settings, width, trains=False)
-        before_sampling = resident + state.gathered + features + dequantised
+        # Decoding uses a copy of the LoRA adapter, which is padded to join the matrices of several layers.
+        before_sampling = base + state.gathered + settings.use_peft * 2 * trained.total() * hardware.width
         replies, sampling = self._builtin_sampler(
             settings, hardware, work, hardware.tensor_limit - before_sampling
         )
-        sampling = sampling and max(sampling, frozen_tower * (1 if work.shares_media else work.group))
         vllm = self.vllm_memory(settings, hardware)
 
-        tower = tower_memory(model, row, settings, width, trains=trained["tower"] > 0)
-        kept, backward = update_memory(model, work, settings, width)
-        kept += 0 if work.shares_media else work.batch_replies * tower
-        logits = logits_memory(model, work, settings, width)
-        # The gradient of the head or of the embeddings, before it is added to the accumulated gradient.
-        trains_head = not (settings.use_peft or plan.is_sharded) and trained["language"] > 0
-        head_gradient = trains_head * model.vocabulary * model.hidden * width
-        language = kept + max(backward + dequantised, logits + head_gradient, 2 * head_gradient)
-        passes = max(language, tower)
-        # In an update of a single pass, the gradients appear while the activations are freed.
-        is_single_pass = work.batches <= settings.updates_per_pass and not plan.is_sharded
-        if is_single_pass and not settings.gradient_checkpointing:
-            passes = max(language + 2 * head_gradient - state.gradients, tower, head_gradient)
-        update_peak = resident + state.gradients + state.in_flight + passes
-        update_peak += features * (2 if trains_vision and settings.beta else 1)
-
+        update = self._update(settings, hardware, work, state.gradients)
+        reference_features = work.prompts * row_features * bool(trains_vision and settings.beta)
+        update_peak = base + reference_features + state.in_flight + update.peak
         keeps_features = not trains_vision or settings.beta > 0
         return MemoryEstimate(
             **vars(state),
             sampling=sampling,
             vllm=vllm,
-            activations=kept + backward,
-            logits=logits,
-            vision_update=tower * work.shares_media,
+            activations=update.activations,
+            logits=update.logits,
+            vision_update=update.vision,
             pixels=2 * row.pixel_bytes * work.prompts,
             feature_cache=keeps_features * min(settings.vision_cache_mb << 20, self.num_rows * row_features),
+            loading=total * hardware.width if in_4_bits else state.weights + state.reference,
             resident=resident,
-            sampling_peak=before_sampling + sampling if sampling else resident + vllm,
+            sampling_peak=before_sampling + sampling if replies else resident + vllm,
             update_peak=update_peak + (0 if settings.vllm_enable_sleep_mode else vllm),
             decoded_replies=replies,
             on_accelerator=hardware.device_gb is not None,
         )
+
+    def _update(self, settings: Settings, hardware: Hardware, work: Workload, gradients: float) -> _Update:
+        model, width, trained = self.model, hardware.width, self.model.trained(settings)
+        kept, backward = update_memory(model, work, settings, width)
+        if work.shares_media:
+            rows = self._rows_per_vision_pass(hardware, work.prompts)
+            trained_rows = min(
+                rows, patches_like_tokens(model.family, work.batch_tokens) // max(1, self.row.patches)
+            )
+            vision = max(
+                tower_memory(model, self.row, rows, settings, width),
+                tower_memory(model, self.row, max(1, trained_rows), settings, width, trained["tower"] > 0),
+            )
+        else:
+            vision = 0.0
+            kept += tower_memory(model, self.row, work.batch_replies, settings, width, trained["tower"] > 0)
+        logits = logits_memory(model, work, settings, width)
+        # Each chunk of logits makes a gradient of the head, which autograd adds to those of the earlier chunks.
+        is_sharded = self.plan_for(settings).is_sharded
+        head = (trained["language"] > 0 and not settings.use_peft) * model.vocabulary * model.hidden * width
+        start = kept + max(logits + 2 * head, backward + head * model.is_tied)
+        if work.batches <= settings.updates_per_pass and not is_sharded:
+            # In an update of a single pass, the gradients appear only while the activations are freed.
+            peak = max(start, gradients + max(vision, head, backward * settings.gradient_checkpointing))
+        else:
+            peak = gradients + max(start, vision)
+        return _Update(peak, kept + backward, logits, vision)
+
+    def _rows_per_vision_pass(self, hardware: Hardware, rows: int) -> int:
+        limit = patches_per_pass(torch.device("cuda" if hardware.device_gb else "cpu"))
+        return max(1, min(rows, limit // max(1, self.row.patches)))
 
     def _builtin_sampler(
         self, settings: Settings, hardware: Hardware, work: Workload, free: float
@@ -183,10 +216,12 @@ class MemoryEstimator:
         """The number of replies that are decoded together, and their memory."""
         if wanted_sampler(settings) != "builtin" and (hardware.device_gb or settings.rollout):
             return 0, 0.0
-        width = 2 if hardware.bf16 else 4
 
         def memory(groups: int) -> float:
-            return sampling_memory(self.model, work, groups * work.group, width, 4)
+            prefilled = min(groups, PREFILL_TOKENS // work.prompt)
+            rows = self._rows_per_vision_pass(hardware, prefilled) if work.shares_media else work.group
+            tower = tower_memory(self.model, self.row, rows, settings, hardware.width)
+            return max(tower, sampling_memory(self.model, work, groups * work.group, hardware.width, 4))
 
         if settings.sampling_batch_size or hardware.device_gb is None:
             groups = (settings.sampling_batch_size or CPU_SAMPLING_BATCH_SIZE) // work.group

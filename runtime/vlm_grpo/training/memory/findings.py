@@ -87,7 +87,9 @@ def _suggest_fix(
     flags = []
     for name, value in candidates.items():
         changed = settings.with_values(**{name: value})
-        is_refused = changed.load_in_4bit and (not changed.use_peft or estimator.plan_for(changed).is_sharded)
+        is_refused = changed.load_in_4bit and (
+            changed.engine == "fsdp" or changed.deepspeed or not changed.use_peft
+        )
         if not is_refused and saves(changed):
             settings = changed
             flags.append(f"--{name} {str(value).lower()}")

@@ -6,10 +6,9 @@ The factors count the tensors of transformers' layers. tests/benchmarks/traced.p
 from collections.abc import Sequence
 
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.generation.builtin.decoder import PREFILL_TOKENS
 from vlm_grpo.training.memory.shapes import LayerShape, ModelShape, RowShape
 from vlm_grpo.training.memory.workload import Workload
-
-_PREFILL_TOKENS = 4096
 
 
 def _saved(layer: LayerShape, width: int, trains_norms: bool) -> float:
@@ -62,15 +61,18 @@ def logits_memory(model: ModelShape, work: Workload, settings: Settings, width: 
     return tokens * model.vocabulary * (8 + (4 if settings.fp32_lm_head else width))
 
 
-def tower_memory(model: ModelShape, row: RowShape, settings: Settings, width: int, trains: bool) -> float:
-    """One row's images in the vision tower."""
+def tower_memory(
+    model: ModelShape, row: RowShape, rows: int, settings: Settings, width: int, trains: bool = False
+) -> float:
+    """One pass of the vision tower over the images of this many rows."""
     if not (row.patches and model.tower_layers):
         return 0.0
+    pixels, patches = rows * row.pixel_bytes, rows * row.patches
     if trains:
-        return row.pixel_bytes + sum(_kept_and_backward(model.tower_layers, row.patches, 0, settings, width))
+        return 1.5 * pixels + sum(_kept_and_backward(model.tower_layers, patches, 0, settings, width))
     layer = model.tower_layers[0]
-    rotary = layer.hidden * (5 * width + 20)  # the tower rotates queries and keys in fp32
-    return row.pixel_bytes + row.patches * max(_working(layer, width), rotary)
+    rotary = layer.hidden * (6 * width + 24)  # the tower rotates queries and keys in fp32
+    return pixels + patches * max(_working(layer, width), rotary)
 
 
 def cache_per_token(model: ModelShape, key_width: int, width: int) -> float:
@@ -86,7 +88,7 @@ def sampling_memory(model: ModelShape, work: Workload, replies: int, width: int,
     prompts = -(-replies // work.group) if work.shares_prompt else replies
     per_token = cache_per_token(model, key_width, width)
     prompt_cache = prompts * work.prompt * per_token
-    read_at_once = min(prompts * work.prompt, max(work.prompt, _PREFILL_TOKENS))
+    read_at_once = min(prompts * work.prompt, max(work.prompt, PREFILL_TOKENS))
     read_at_once = read_at_once if work.shares_prompt else prompts * work.prompt
     prefill = read_at_once * max(_working(layer, width) for layer in model.layers)
     scores = 3 * 4 * max(layer.heads for layer in model.layers) * (work.prompt + work.reply)

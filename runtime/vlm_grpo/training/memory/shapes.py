@@ -4,16 +4,19 @@ import copy
 import math
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vlm_grpo.config.components import AdapterConfig
 from vlm_grpo.config.schema import Settings
+from vlm_grpo.core.findings import InputError
 from vlm_grpo.distributed.fsdp import layers_of
 from vlm_grpo.models.encoding import Prompt
 from vlm_grpo.models.families.base import ModelFamily
+from vlm_grpo.models.quantization import quantizable_layers
 
 
 @dataclass(frozen=True)
@@ -92,16 +95,14 @@ class ModelShape:
             self.parts[family.part_of(name)] += weight.numel()
             in_experts += weight.numel() * (".experts." in name)
         self.layer_sizes = [sum(weight.numel() for weight in layer.parameters()) for layer in layers_of(model)]
-        language = {name: one for name, one in model.named_modules() if family.part_of(name) == "language"}
         head = model.get_output_embeddings()
-        # The sizes of the language model's linear layers, without the head.
-        self.linear_sizes = [
-            one.weight.numel() for one in language.values() if isinstance(one, nn.Linear) and one is not head
-        ]
+        self.is_tied = head is not None and head.weight is model.get_input_embeddings().weight
         text = family.config.get_text_config()
         self.vocabulary: int = text.vocab_size
         self.context: float = getattr(text, "max_position_embeddings", None) or math.inf
-        has_head_norms = any(name.endswith(".q_norm") for name in language)
+        has_head_norms = any(
+            name.endswith(".q_norm") and family.part_of(name) == "language" for name, _ in model.named_modules()
+        )
         configs = list(text.per_layer_config)  # Gemma 4's layers differ
         kinds = getattr(text, "layer_types", None) or [None] * len(configs)
         self.layers = [LayerShape.of(*pair, has_head_norms) for pair in zip(configs, kinds, strict=False)]
@@ -115,6 +116,17 @@ class ModelShape:
         # Qwen3-VL's tower also returns features for the first layers of the language model.
         self.features_per_token = self.hidden * (1 + len(getattr(vision, "deepstack_visual_indexes", ())))
         self._adapters: dict[str, Counter[str]] = {}
+
+    @cached_property
+    def quantizable(self) -> list[int]:
+        """The sizes of the layers that load_in_4bit stores in 4 bits. Empty if the model refuses that setting."""
+        if self.in_experts or getattr(self.family.config, "quantization_config", None):
+            return []
+        try:
+            names = quantizable_layers(self._model, self.family)
+        except InputError:
+            return []
+        return [self._model.get_submodule(name).weight.numel() for name in names]
 
     def trained(self, settings: Settings) -> Counter[str]:
         """The number of trained parameters in each part."""

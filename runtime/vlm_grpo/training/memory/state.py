@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from vlm_grpo.config.engine_plan import EnginePlan
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.config.vllm_settings import wanted_sampler
+from vlm_grpo.models.quantization import BLOCK_SIZE
 
-# NF4 with double quantisation: 4 bits, an 8-bit scale per 64 weights, and an fp32 scale per 256 of those scales.
-NF4_BYTES = 0.5 + 1 / 64 + 4 / (64 * 256)
+NF4_BYTES = 0.5 + 4 / BLOCK_SIZE  # 4 bits per weight, and an fp32 scale per block
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Sizes:
     trained: int
     outside_layers: int  # embeddings, head and projector, which stay gathered during a pass
     largest_layer: int
-    quantised: int = 0
+    quantized: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def model_memory(sizes: Sizes, settings: Settings, plan: EnginePlan, ranks: int,
     full = 0 if settings.use_peft else trained
     is_compensated = bf16 and settings.optim == "adamw_bf16" and not settings.use_peft
     gradients = trained * (2 if is_compensated else 4)
-    weights = (sizes.model - sizes.quantised) * width + sizes.quantised * NF4_BYTES + (trained - full) * 4
+    weights = (sizes.model - sizes.quantized) * width + sizes.quantized * NF4_BYTES + (trained - full) * 4
     if not plan.is_sharded:
         # Two fp32 moments. Without master weights: a moment in fp32, a moment in bf16, and the rounding error.
         optimizer = gradients + trained * 8 + (full * 4 if bf16 and not is_compensated else 0)
