@@ -9,6 +9,7 @@ from vlm_grpo.config.schema import Settings
 from vlm_grpo.config.zero import read_zero
 from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import Finding, InputError, Outcome
+from vlm_grpo.models.families.qwen import GridFamily
 from vlm_grpo.models.source import reading_model
 from vlm_grpo.resolver.resolve import changed_values, settings_yaml
 from vlm_grpo.resolver.unused import unused_settings
@@ -43,7 +44,7 @@ def run_plan(settings: Settings, options: PlanOptions, fixed: Collection[str], c
         raise InputError("setting-unsupported", message, "Remove --load_in_4bit.")
     _require_room(row, model, settings)
     best = Search(MemoryEstimator(model, row, _ASSUMED_ROWS, plan, ranks), hardware, fixed).best(settings)
-    chosen = _without_unused(best.settings)
+    chosen = _without_unused(best.settings, kept=set(fixed) - unused_settings(settings).keys())
     choices = [
         {"name": name, "value": value, "changes_learning": name in EFFECTS_ON_LEARNING}
         for name, value in best.settings.model_dump().items()
@@ -60,7 +61,7 @@ def run_plan(settings: Settings, options: PlanOptions, fixed: Collection[str], c
         "assumed": {"prompt_tokens": row.tokens, "image_tokens": row.image_tokens},
         "memory": best.estimate.in_gb(),
     }
-    lines = _summary(best, row, hardware, ranks) + _choice_lines(choices)
+    lines = _summary(best, row, hardware, ranks, isinstance(family, GridFamily)) + _choice_lines(choices)
     comments = "".join(f"# {line}\n" for line in lines)
     return Outcome(comments + settings_yaml(changed_values(chosen)).rstrip(), fields)
 
@@ -85,11 +86,10 @@ def _require_room(row: RowShape, model: ModelShape, settings: Settings) -> None:
             raise InputError("settings-conflict", message, fix)
 
 
-def _without_unused(settings: Settings) -> Settings:
+def _without_unused(settings: Settings, kept: set[str]) -> Settings:
     """For example, a recipe's vllm_* settings are left out if the plan uses the built-in sampler."""
-    return settings.with_values(
-        **{name: Settings.model_fields[name].default for name in unused_settings(settings)}
-    )
+    names = unused_settings(settings).keys() - kept
+    return settings.with_values(**{name: Settings.model_fields[name].default for name in names})
 
 
 def _findings(best: Candidate, choices: list[dict[str, Any]], hardware: Hardware) -> list[Finding]:
@@ -111,7 +111,7 @@ def _findings(best: Candidate, choices: list[dict[str, Any]], hardware: Hardware
     return [Finding("warning", "learning-changed", message, fix)]
 
 
-def _summary(best: Candidate, row: RowShape, hardware: Hardware, ranks: int) -> list[str]:
+def _summary(best: Candidate, row: RowShape, hardware: Hardware, ranks: int, any_image_size: bool) -> list[str]:
     estimate, settings = best.estimate, best.settings
     gpus = f"{ranks} GPU{'s' if ranks > 1 else ''} of {hardware.device_gb:g} GB"
     lines = [
@@ -122,7 +122,7 @@ def _summary(best: Candidate, row: RowShape, hardware: Hardware, ranks: int) -> 
         f"Assumed: prompts of {row.tokens:,} tokens, of which {row.image_tokens:,} are image tokens, and replies "
         f"of {settings.max_completion_length:,} tokens.",
     ]
-    if row.image_tokens and not (settings.max_pixels or settings.max_prompt_length):
+    if row.image_tokens and any_image_size and not (settings.max_pixels or settings.max_prompt_length):
         lines.append(f"Images above {ASSUMED_PIXELS:,} pixels may need more memory. --max_pixels sets a limit.")
     return lines
 

@@ -74,11 +74,17 @@ class Search:
             change = {name: value for name, value in change.items() if getattr(settings, name) != value}
             if change.keys() & set(self.fixed) or ("optim" in change and not self._can_skip_masters(settings)):
                 continue
+            if "freeze_vision_modules" in change and not self._can_freeze_vision(settings):
+                continue
             if "load_in_4bit" in change and not self.estimator.model.quantizable:
                 continue
             if "use_peft" in change and "learning_rate" not in self.fixed:
                 change["learning_rate"] = max(settings.learning_rate, _LORA_LEARNING_RATE)
             yield settings.with_values(**change)
+
+    def _can_freeze_vision(self, settings: Settings) -> bool:
+        names = [name for name in ("freeze_vision_tower", "freeze_projector") if name in self.fixed]
+        return not settings.freeze_language_model and all(getattr(settings, name) for name in names)
 
     def _can_skip_masters(self, settings: Settings) -> bool:
         return self.hardware.bf16 and not (settings.use_peft or settings.deepspeed)
