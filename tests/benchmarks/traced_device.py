@@ -170,6 +170,8 @@ def tracing():
         stack.enter_context(patch.object(torch.Tensor, "is_cuda", property(lambda one: one.is_meta)))
         stack.enter_context(patch("torch.backends.cuda.is_flash_attention_available", lambda: True))
         stack.enter_context(patch("torch.optim.adam._device_dtype_check_for_fused", lambda *_, **__: None))
+        # torch cannot create this mask's tensor subclass inside a dispatch mode. A fused kernel needs no mask.
+        stack.enter_context(patch("vlm_grpo.models.masks.causal_lower_right", lambda *_: None))
         stack.enter_context(patch("torch.accelerator.synchronize", lambda *_: None))
         stack.enter_context(patch.object(PinnedTensors, "store", lambda _, __, value: value.cpu()))
         yield stack.enter_context(Meter())

@@ -13,6 +13,7 @@ import torch
 from transformers import AutoConfig
 from vlm_grpo.config.components import SamplingConfig
 from vlm_grpo.config.engine_plan import EnginePlan
+from vlm_grpo.generation.builtin.decode_cache import key_dtype
 from vlm_grpo.generation.builtin.graph_runner import CudaGraphs
 from vlm_grpo.generation.builtin.sampler import BuiltinSampler
 from vlm_grpo.generation.sampler import Request
@@ -67,18 +68,18 @@ class Case:
         example = SimpleNamespace(env=None, origin=None)
         return Prompt(example, inputs | pixels, (EncodedMedia("image", str(number), pixels),))
 
-    def estimate(self):
+    def estimate(self, device_gb=1000):
         family = self.family()
         estimator = MemoryEstimator(
             ModelShape(family), RowShape.of(self.prompt(family), family), 1, EnginePlan(), 1
         )
-        return estimator.estimate(self.settings, Hardware(device_gb=1000, bf16=True))
+        return estimator.estimate(self.settings, Hardware(device_gb, bf16=True))
 
 
 class _Graphs(CudaGraphs):
     """Runs the step once. A replay allocates nothing, so it is skipped."""
 
-    def __init__(self, run, device, report):
+    def __init__(self, run, device, report, _replays):
         super().__init__(device, report)
         self._run = run
 
@@ -136,10 +137,16 @@ def _without_files(source, dtype, **options):
     return model, {"missing_keys": [], "mismatched_keys": []}
 
 
+def _key_dtype_on_cuda(dtype, _device):
+    return key_dtype(dtype, torch.device("cuda"))
+
+
 @contextmanager
 def traced_run(case):
     with ExitStack() as stack:
         stack.enter_context(patch("vlm_grpo.models.loading._from_pretrained", _without_files))
         stack.enter_context(patch("vlm_grpo.training.model_setup.load_unused_tensors", lambda *_: {}))
         stack.enter_context(patch("vlm_grpo.training.model_setup.fingerprint", lambda *_: ""))
+        for module in ("decode_cache", "batch_size"):
+            stack.enter_context(patch(f"vlm_grpo.generation.builtin.{module}.key_dtype", _key_dtype_on_cuda))
         yield TracedRun(case, stack.enter_context(tracing()))

@@ -27,7 +27,7 @@ from vlm_grpo.config.engine_plan import (
 )
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.console import Console
-from vlm_grpo.core.findings import Finding, InputError, raise_errors
+from vlm_grpo.core.findings import Finding, InputError, describe, raise_errors
 from vlm_grpo.data.example import Example
 from vlm_grpo.distributed.world import require_same_on_all_ranks, require_same_settings_on_all_ranks
 from vlm_grpo.generation.choice import Samplers, choose_sampler, choose_sampler_for_videos, opened_samplers
@@ -208,12 +208,16 @@ def _estimate_memory(run: _Preflight, hardware: Hardware, ranks: int, console: C
     settings, family = run.settings, run.encoder.family
     try:
         row = RowShape.of(run.encoder.encode(run.longest_row), family)
-    except InputError:  # the step that uses this row reports it, or skips it
+        model = ModelShape(family, settings.trust_remote_code)
+        estimator = MemoryEstimator(model, row, len(run.rows.training), run.plan, ranks)
+        estimate, findings = estimator.estimate(settings, hardware), memory_findings(estimator, settings, hardware)
+    except InputError:  # all ranks report a bad row or a bad LoRA setting when they use it
         return
-    model = ModelShape(family, settings.trust_remote_code)
-    estimator = MemoryEstimator(model, row, len(run.rows.training), run.plan, ranks)
-    console.say(describe_estimate(estimator.estimate(settings, hardware).in_gb()))
-    for finding in memory_findings(estimator, settings, hardware):
+    except (AttributeError, KeyError, TypeError, ValueError) as error:  # a config with unfamiliar fields
+        console.say(f"The memory use of this model cannot be estimated ({describe(error, 150)}).")
+        return
+    console.say(describe_estimate(estimate.in_gb()))
+    for finding in findings:
         console.report(finding)
 
 

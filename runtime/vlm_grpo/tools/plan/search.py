@@ -100,7 +100,7 @@ class Search:
             "gradient_checkpointing": [False, True],
             "offload_optimizer": [] if settings.deepspeed else [False, True],
             "logprob_chunk_size": [512, 128],
-            "sampling_batch_size": [None],
+            "sampling_batch_size": [None, group],
             "per_device_train_batch_size": [*parts, *(group * count for count in (2, 4, 8) if count <= prompts)],
         }
         options = {name: values for name, values in options.items() if values and name not in self.fixed}

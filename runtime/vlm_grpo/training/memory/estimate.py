@@ -1,6 +1,5 @@
 """The peak memory of one rank, from the model's shapes and the longest row."""
 
-import bisect
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,16 +9,21 @@ import torch
 
 from vlm_grpo.config.components import ColocatedVllmConfig
 from vlm_grpo.config.engine_plan import EnginePlan, plan_engine
-from vlm_grpo.config.fields import CPU_SAMPLING_BATCH_SIZE
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.config.vllm_settings import wanted_sampler
 from vlm_grpo.core.findings import InputError
 from vlm_grpo.core.host import host_memory_bytes
-from vlm_grpo.generation.builtin.decoder import PREFILL_TOKENS
 from vlm_grpo.generation.vllm.colocated import memory_share
 from vlm_grpo.models.device import Placement, device_memory_gb
-from vlm_grpo.models.media_batches import patches_like_tokens, patches_per_pass
-from vlm_grpo.training.memory.passes import logits_memory, sampling_memory, tower_memory, update_memory
+from vlm_grpo.models.media_batches import patches_like_tokens
+from vlm_grpo.training.memory.passes import (
+    logits_memory,
+    optimizer_step_memory,
+    rows_per_vision_pass,
+    tower_memory,
+    update_memory,
+)
+from vlm_grpo.training.memory.sampler import SamplerMemory
 from vlm_grpo.training.memory.shapes import ModelShape, RowShape
 from vlm_grpo.training.memory.state import Sizes, model_memory
 from vlm_grpo.training.memory.workload import Workload
@@ -39,6 +43,10 @@ class Hardware:
     @classmethod
     def of(cls, placement: Placement) -> Self:
         return cls(device_memory_gb(placement.device), placement.dtype == torch.bfloat16, is_this_machine=True)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu" if self.device_gb is None else "cuda")
 
     @property
     def width(self) -> int:
@@ -153,9 +161,7 @@ class MemoryEstimator:
 
         # Decoding uses a copy of the LoRA adapter, which is padded to join the matrices of several layers.
         before_sampling = base + state.gathered + settings.use_peft * 2 * trained.total() * hardware.width
-        replies, sampling = self._builtin_sampler(
-            settings, hardware, work, hardware.tensor_limit - before_sampling
-        )
+        replies, sampling = self._builtin_sampler(settings, hardware, work, resident + state.gathered)
         vllm = self.vllm_memory(settings, hardware)
 
         update = self._update(settings, hardware, work, state.gradients)
@@ -183,7 +189,7 @@ class MemoryEstimator:
         model, width, trained = self.model, hardware.width, self.model.trained(settings)
         kept, backward = update_memory(model, work, settings, width)
         if work.shares_media:
-            rows = self._rows_per_vision_pass(hardware, work.prompts)
+            rows = rows_per_vision_pass(self.row, work.prompts, hardware.device)
             trained_rows = min(
                 rows, patches_like_tokens(model.family, work.batch_tokens) // max(1, self.row.patches)
             )
@@ -204,31 +210,22 @@ class MemoryEstimator:
             peak = max(start, gradients + max(vision, head, backward * settings.gradient_checkpointing))
         else:
             peak = gradients + max(start, vision)
+        if not is_sharded:
+            is_compensated = hardware.bf16 and settings.optim == "adamw_bf16"
+            peak = max(peak, gradients + optimizer_step_memory(model, settings, is_compensated))
         return _Update(peak, kept + backward, logits, vision)
 
-    def _rows_per_vision_pass(self, hardware: Hardware, rows: int) -> int:
-        limit = patches_per_pass(torch.device("cuda" if hardware.device_gb else "cpu"))
-        return max(1, min(rows, limit // max(1, self.row.patches)))
-
     def _builtin_sampler(
-        self, settings: Settings, hardware: Hardware, work: Workload, free: float
+        self, settings: Settings, hardware: Hardware, work: Workload, held: float
     ) -> tuple[int, float]:
-        """The number of replies that are decoded together, and their memory."""
+        """The number of replies that are decoded together, and their memory. `held` is taken when it starts."""
+        # On the CPU, use_vllm falls back to the built-in sampler.
         if wanted_sampler(settings) != "builtin" and (hardware.device_gb or settings.rollout):
             return 0, 0.0
-
-        def memory(groups: int) -> float:
-            prefilled = min(groups, PREFILL_TOKENS // work.prompt)
-            rows = self._rows_per_vision_pass(hardware, prefilled) if work.shares_media else work.group
-            tower = tower_memory(self.model, self.row, rows, settings, hardware.width)
-            return max(tower, sampling_memory(self.model, work, groups * work.group, hardware.width, 4))
-
-        if settings.sampling_batch_size or hardware.device_gb is None:
-            groups = (settings.sampling_batch_size or CPU_SAMPLING_BATCH_SIZE) // work.group
-        else:
-            groups = bisect.bisect_right(range(1, work.prompts + 1), free, key=memory)
-        groups = max(1, min(groups, work.prompts))
-        return groups * work.group, memory(groups)
+        free = None if hardware.device_gb is None else hardware.device_gb * GB - _RUNTIME_DEVICE - held
+        sampler = SamplerMemory(self.model, self.row, work, settings, hardware.width, hardware.device)
+        replies = sampler.replies(free)
+        return replies, sampler.memory(replies)
 
     def vllm_weights(self, settings: Settings, hardware: Hardware) -> float:
         """Colocated vLLM's own copy of the weights, per GPU."""

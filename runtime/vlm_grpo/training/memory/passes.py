@@ -5,8 +5,11 @@ The factors count the tensors of transformers' layers. tests/benchmarks/traced.p
 
 from collections.abc import Sequence
 
+import torch
+
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.generation.builtin.decoder import PREFILL_TOKENS
+from vlm_grpo.models.media_batches import patches_per_pass
+from vlm_grpo.models.recurrent import recurrent_state_bytes
 from vlm_grpo.training.memory.shapes import LayerShape, ModelShape, RowShape
 from vlm_grpo.training.memory.workload import Workload
 
@@ -23,7 +26,7 @@ def _saved(layer: LayerShape, width: int, trains_norms: bool) -> float:
     return 2 * (norm + width) * layer.hidden + mixing + width * (4 * layer.mlp + routed)
 
 
-def _working(layer: LayerShape, width: int) -> float:
+def working_memory(layer: LayerShape, width: int) -> float:
     """What a layer holds per token for a moment, without autograd."""
     mlp = width * (3 * layer.mlp + (3 + 3 * layer.experts) * layer.hidden)
     return max(mlp, 4 * 14 * layer.queries) if layer.state else mlp
@@ -61,6 +64,10 @@ def logits_memory(model: ModelShape, work: Workload, settings: Settings, width: 
     return tokens * model.vocabulary * (8 + (4 if settings.fp32_lm_head else width))
 
 
+def rows_per_vision_pass(row: RowShape, rows: int, device: torch.device) -> int:
+    return max(1, min(rows, patches_per_pass(device) // max(1, row.patches)))
+
+
 def tower_memory(
     model: ModelShape, row: RowShape, rows: int, settings: Settings, width: int, trains: bool = False
 ) -> float:
@@ -72,7 +79,7 @@ def tower_memory(
         return 1.5 * pixels + sum(_kept_and_backward(model.tower_layers, patches, 0, settings, width))
     layer = model.tower_layers[0]
     rotary = layer.hidden * (6 * width + 24)  # the tower rotates queries and keys in fp32
-    return pixels + patches * max(_working(layer, width), rotary)
+    return pixels + patches * max(working_memory(layer, width), rotary)
 
 
 def cache_per_token(model: ModelShape, key_width: int, width: int) -> float:
@@ -80,18 +87,10 @@ def cache_per_token(model: ModelShape, key_width: int, width: int) -> float:
 
 
 def state_per_reply(model: ModelShape) -> float:
-    return 4 * sum(layer.state for layer in model.layers)
+    return recurrent_state_bytes(model.family.config.get_text_config())
 
 
-def sampling_memory(model: ModelShape, work: Workload, replies: int, width: int, key_width: int) -> float:
-    """The built-in sampler, while it decodes this many replies together."""
-    prompts = -(-replies // work.group) if work.shares_prompt else replies
-    per_token = cache_per_token(model, key_width, width)
-    prompt_cache = prompts * work.prompt * per_token
-    read_at_once = min(prompts * work.prompt, max(work.prompt, PREFILL_TOKENS))
-    read_at_once = read_at_once if work.shares_prompt else prompts * work.prompt
-    prefill = read_at_once * max(_working(layer, width) for layer in model.layers)
-    scores = 3 * 4 * max(layer.heads for layer in model.layers) * (work.prompt + work.reply)
-    # A step's temporary tensors are counted twice, because the CUDA graph keeps a pool of its own.
-    step = 2 * replies * max(scores, model.vocabulary * (12 + width))
-    return prompt_cache + max(prefill, replies * (work.reply * per_token + state_per_reply(model)) + step)
+def optimizer_step_memory(model: ModelShape, settings: Settings, is_compensated: bool) -> float:
+    """What the step of an unsharded optimizer adds for its largest weight. Fused AdamW adds nothing."""
+    largest = 0 if settings.use_peft else model.largest_weight
+    return largest * (12 * is_compensated + 8 * settings.offload_optimizer)

@@ -94,6 +94,7 @@ class ModelShape:
         for name, weight in model.named_parameters():
             self.parts[family.part_of(name)] += weight.numel()
             in_experts += weight.numel() * (".experts." in name)
+        self.largest_weight = max(weight.numel() for weight in model.parameters())
         self.layer_sizes = [sum(weight.numel() for weight in layer.parameters()) for layer in layers_of(model)]
         head = model.get_output_embeddings()
         self.is_tied = head is not None and head.weight is model.get_input_embeddings().weight
