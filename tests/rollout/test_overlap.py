@@ -43,7 +43,8 @@ def test_lookahead_and_overlapped_rewards_do_not_change_the_weights(run, tmp_pat
     ahead = request.getfixturevalue("encodings")
     succeed("train", **run)
     assert_same_weights(run["output_dir"], tmp_path / "in turn")
-    assert ahead.count(False) == 2 and ahead.count(True) >= 6  # only the first step waits for its prompts
+    # The memory estimate encodes one prompt. After that, only the first step waits for its two prompts.
+    assert ahead.count(False) == 1 + 2 and ahead.count(True) >= 6
     assert not [thread for thread in threading.enumerate() if thread.name.startswith(("lookahead", "rewards"))]
 
 
