@@ -192,7 +192,7 @@ def test_an_observation_stays_text_and_is_never_silently_dropped(tiny):
 
 def test_the_token_budget_ends_an_episode_and_cuts_its_last_turn(tiny, rewards):
     unlimited = play(gallery(tiny("qwen3_vl"), min_completion_length=0), rewards=rewards, rows=(0,))[0]
-    longest = max(unlimited.completions, key=lambda c: len(c.turn_spans[1]))
+    longest = max(unlimited.completions, key=lambda c: (len(c.turn_spans[1]) > 2, c.turn_spans[1].start))
     budget = len(unlimited.prompt) + longest.turn_spans[1].start + 2
     (group,) = play(gallery(tiny("qwen3_vl"), max_episode_length=budget), rewards=rewards, rows=(0,))
     assert max(len(group.prompt) + len(c.token_ids) for c in group.completions) == budget

@@ -29,7 +29,7 @@ def assert_same_replies(groups, expected):
     [
         ("qwen2_5_vl", "cpu", {}),
         ("qwen3_5", "cuda", {}),
-        ("gemma4", "cuda", {}),
+        ("gemma4", "cuda", {"host_sampling_noise": True}),
         ("idefics3", "cpu", {"replay_decoding": False, "repetition_penalty": 1.3}),
     ],
 )

@@ -76,9 +76,10 @@ def test_replayed_and_step_by_step_decoding_sample_the_same_tokens(tiny, mixed, 
         LOGITS_PROCESSORS,
         {"use_peft": True},
         {"fp32_lm_head": True},
+        {"host_sampling_noise": True},
         {"min_completion_length": 258, "num_generations": 2},
     ],
-    ids=["logits processors", "lora", "fp32 head", "outgrowing the cache"],
+    ids=["logits processors", "lora", "fp32 head", "host noise", "outgrowing the cache"],
 )
 def test_replayed_decoding_matches_with_other_settings(tiny, mixed, device, values):
     length = values.get("min_completion_length", 0) + 20

@@ -224,6 +224,7 @@ class SamplingConfig(Config):
     routing_replay: bool
     sampling_batch_size: int | None
     replay_decoding: bool
+    host_sampling_noise: bool | None
     share_prompt: bool
     sampler: str
 

@@ -484,6 +484,13 @@ class MemorySettings(Section):
         ge=1,
         may_change=True,
     )
+    host_sampling_noise: bool | None = setting(
+        None,
+        "Draw the built-in sampler's random numbers on the host, as releases without this setting did. "
+        "The replies have the same distribution, and large batches are slower. Default: on only if you resume "
+        "a run of such a release, so that the run continues with the same replies.",
+        may_change=True,
+    )
     replay_decoding: bool = setting(
         True,
         "The built-in sampler records one decode step and replays it for later tokens. On CUDA, the recording is "

@@ -19,6 +19,8 @@ def kept_on_resume(stored: Mapping[str, Any], settings: Settings, report: Callab
         message = f"labels_as_text was {'not set' if was is None else was} and is {now} from here on."
         fix = "To continue the run unchanged, remove --labels_as_text."
         report(Finding("warning", "settings-inferred", message, fix))
+    if settings.host_sampling_noise is None and stored.get("host_sampling_noise", True):
+        kept["host_sampling_noise"] = True
     return settings.with_values(**kept)
 
 

@@ -173,6 +173,7 @@ def _unused_vllm(settings: Settings) -> list[tuple[object, str, str]]:
             "the built-in sampler is used",
         ),
         (settings.rollout in ("vllm", "vllm_server"), "sampling_batch_size", "vLLM makes its own batches"),
+        (settings.rollout in ("vllm", "vllm_server"), "host_sampling_noise", "vLLM has its own random numbers"),
         (
             settings.rollout in ("vllm", "vllm_server"),
             "replay_decoding",

@@ -56,7 +56,7 @@ class DecodeBatch:
                 steps = min(runner.steps_per_read, max(map(state.tokens_left, live)))
                 if self._longest_after(live, steps) >= span:
                     return
-                step.index.zero_()
+                step.begin()
                 for _ in range(steps):
                     next(replays)
                 self.passes += steps
@@ -80,18 +80,27 @@ class _Step:
         self._batch, tokens = batch, batch.tokens
         self._numbers, self._places = batch.state.numbers_and_places(batch.cache.sequences, tokens.device)
         self._is_active = torch.ones_like(tokens, dtype=torch.bool)
-        self.index = tokens.new_zeros(1)  # the row of the two tensors below that the next step writes
+        self._noise: Tensor | None = None
+        self._index = tokens.new_zeros(1)  # the row of the two tensors below that the next step writes
         self.tokens = tokens.new_zeros(batch.graph_runner.steps_per_read, len(tokens))
         self.logprobs = torch.zeros_like(self.tokens, dtype=torch.float32)
+
+    def begin(self) -> None:
+        """Call before each series of steps."""
+        self._index.zero_()
+        noise = self._batch.state.host_noise(self._batch.cache.sequences, len(self.tokens))
+        if noise is not None:  # a recorded step keeps reading the first tensor
+            self._noise = noise.to(self.tokens.device) if self._noise is None else self._noise.copy_(noise)
 
     def run(self) -> None:
         batch = self._batch
         batch.cache.begin_step(self._is_active)
         logits = batch.forward(batch.tokens, batch.positions.add_(self._is_active))
         batch.cache.end_step()
-        tokens, logprobs = batch.state.choose(logits, self._numbers, self._places)
+        noise = None if self._noise is None else self._noise.index_select(0, self._index)[0]
+        tokens, logprobs = batch.state.choose(logits, self._numbers, self._places, noise)
         batch.tokens.copy_(tokens)
-        self.tokens.index_copy_(0, self.index, tokens[None])
-        self.logprobs.index_copy_(0, self.index, logprobs[None])
-        self.index.add_(1)
+        self.tokens.index_copy_(0, self._index, tokens[None])
+        self.logprobs.index_copy_(0, self._index, logprobs[None])
+        self._index.add_(1)
         self._is_active.logical_and_(batch.state.continues(tokens, self._numbers, self._places.add_(1)))

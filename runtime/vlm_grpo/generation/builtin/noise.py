@@ -35,6 +35,15 @@ def gumbel_noise(keys: Tensor, positions: Tensor, count: int) -> Tensor:
     return -(-torch.log1p(-uniform.clamp_(max=1 - 2.0**-24))).log()
 
 
+def host_gumbel_noise(seeds: Sequence[Sequence[int]], positions: Sequence[int], steps: int, count: int) -> Tensor:
+    """[steps, sequences, count], from NumPy's generator. These are the numbers of `host_sampling_noise`."""
+    drawn = [
+        np.random.Generator(np.random.PCG64(list(seed)).advance(position * count)).gumbel(size=(steps, count))
+        for seed, position in zip(seeds, positions, strict=True)
+    ]
+    return torch.from_numpy(np.stack(drawn, axis=1).astype(np.float32))
+
+
 def _shifted(bits: Tensor, shift: int) -> Tensor:
     """A right shift that fills with zeros. torch's shift copies the sign bit."""
     return (bits >> shift) & (2 ** (64 - shift) - 1)

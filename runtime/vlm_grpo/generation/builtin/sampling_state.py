@@ -11,7 +11,7 @@ from transformers import LogitsProcessor, MinPLogitsWarper, TopKLogitsWarper, To
 from vlm_grpo.config.components import SamplingConfig
 from vlm_grpo.core.findings import RunError
 from vlm_grpo.data.example import Origin
-from vlm_grpo.generation.builtin.noise import gumbel_noise, random_key
+from vlm_grpo.generation.builtin.noise import gumbel_noise, host_gumbel_noise, random_key
 from vlm_grpo.generation.sampler import Request
 from vlm_grpo.models.distribution import TokenDistribution
 from vlm_grpo.models.group import Completion
@@ -29,6 +29,7 @@ class SamplingState:
         self._distribution = distribution
         self._requests = [request for request in requests for _ in range(request.count)]
         self._limits = [request.max_tokens or config.max_completion_length for request in self._requests]
+        self._draws_on_host = config.host_sampling_noise
         self._penalty = config.repetition_penalty
         self._logits_processors = _logits_processors(config)
         self._seeds = [
@@ -52,7 +53,10 @@ class SamplingState:
         if not self._vocabulary:
             self._prepare(logits.shape[1], logits.device)
         numbers, places = self.numbers_and_places(sequences, logits.device)
-        tokens, logprobs = self.choose(logits, numbers, places)
+        noise = self.host_noise(sequences, 1)
+        tokens, logprobs = self.choose(
+            logits, numbers, places, None if noise is None else noise[0].to(logits.device)
+        )
         self.record(sequences, tokens[None], logprobs[None])
         return tokens
 
@@ -61,7 +65,17 @@ class SamplingState:
         places = [len(self.completions[sequence].token_ids) for sequence in sequences]
         return torch.tensor(list(sequences), device=device), torch.tensor(places, device=device)
 
-    def choose(self, logits: Tensor, numbers: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+    def host_noise(self, sequences: Sequence[int], steps: int) -> Tensor | None:
+        """The noise of each sequence's next `steps` tokens, or None if `choose` computes it on the device."""
+        if not self._draws_on_host:
+            return None
+        places = [len(self.completions[sequence].token_ids) for sequence in sequences]
+        seeds = [self._seeds[sequence] or () for sequence in sequences]
+        return host_gumbel_noise(seeds, places, steps, 2 * _side(self._vocabulary))
+
+    def choose(
+        self, logits: Tensor, numbers: Tensor, places: Tensor, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The tokens and their log-probs. It never waits for the device, so a CUDA graph can capture it."""
         scores = logprobs = self._distribution.logprobs(logits, places)
         if self._penalty != 1:
@@ -71,7 +85,8 @@ class SamplingState:
         for processor in self._logits_processors:
             scores = processor(None, scores)
         is_greedy = self._is_greedy.index_select(0, numbers)
-        noise = gumbel_noise(self._keys.index_select(0, numbers), places, 2 * _side(self._vocabulary))
+        if noise is None:
+            noise = gumbel_noise(self._keys.index_select(0, numbers), places, 2 * _side(self._vocabulary))
         tokens = _gumbel_max(scores, noise.masked_fill_(is_greedy[:, None], 0), is_greedy)
         if self._penalty != 1:
             self._seen.view(-1).index_fill_(0, numbers * self._vocabulary + tokens, True)

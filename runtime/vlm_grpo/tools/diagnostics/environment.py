@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm_grpo.core.findings import Finding, Level
+from vlm_grpo.core.host import host_memory_bytes
 from vlm_grpo.tools.diagnostics.ascend import inspect_ascend, npu_unusable
 from vlm_grpo.tools.diagnostics.rendezvous import check_rendezvous
 
@@ -197,14 +198,6 @@ def _devices() -> tuple[list[dict[str, Any]], list[Finding]]:
     if not devices:
         return [], [Finding("note", "cpu-only", "There is no GPU, so training runs on the CPU.", "None needed.")]
     return devices, []
-
-
-def host_memory_bytes() -> int:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for limit in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if os.access(limit, os.R_OK) and limit.read_text().strip().isdigit():
-            memory = min(memory, int(limit.read_text()))
-    return memory
 
 
 def _resources() -> dict[str, float]:
