@@ -76,8 +76,9 @@ def test_a_family_on_the_plain_path_decodes_several_groups_together(tiny, mixed,
     assert max(rows) >= 6
 
 
-def test_on_an_accelerator_the_batch_follows_the_free_memory(tiny, mixed, monkeypatch):
-    parts = Parts(tiny("qwen3_5"), mixed, beta=0)
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+def test_on_an_accelerator_the_batch_follows_the_free_memory(tiny, mixed, monkeypatch, family):
+    parts = Parts(tiny(family), mixed, beta=0)
     monkeypatch.setattr(type(parts.policy), "device", torch.device("cuda"))
 
     def rows(free_mb, reply=100, **values):

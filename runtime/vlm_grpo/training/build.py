@@ -213,7 +213,8 @@ def _estimate_memory(run: _Preflight, hardware: Hardware, ranks: int, console: C
         estimate, findings = estimator.estimate(settings, hardware), memory_findings(estimator, settings, hardware)
     except InputError:  # all ranks report a bad row or a bad LoRA setting when they use it
         return
-    except (AttributeError, KeyError, TypeError, ValueError) as error:  # a config with unfamiliar fields
+    # The config has unfamiliar fields, or the model's own code cannot be built on the meta device.
+    except (AttributeError, ImportError, KeyError, RuntimeError, TypeError, ValueError) as error:
         console.say(f"The memory use of this model cannot be estimated ({describe(error, 150)}).")
         return
     console.say(describe_estimate(estimate.in_gb()))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -12,6 +13,7 @@ from vlm_grpo.generation.builtin.decode_cache import key_dtype
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.recurrent import recurrent_state_bytes
 
+MAX_EPISODES = 128  # lower, because the length of an episode can only be guessed
 MAX_ROWS = 512  # with more rows, a step's time grows in proportion, so nothing is gained
 # A prompt stays in the cache until its last reply ends. So a batch can hold this many times more prompts than it
 # holds when all its groups are complete.
@@ -53,11 +55,16 @@ def _free_bytes(device: torch.device) -> int:
 
 def _row_bytes(policy: Policy, tokens: float) -> float:
     text, dtype = policy.model.config.get_text_config(), policy.model.get_input_embeddings().weight.dtype
-    kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
-    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    width = max(width, getattr(text, "global_head_dim", None) or 0)
-    per_layer = heads * width * (key_dtype(dtype, policy.device).itemsize + dtype.itemsize)
-    cache = per_layer * sum(kind != "linear_attention" for kind in kinds)
-    scores = 3 * 4 * text.num_attention_heads  # one layer's scores, joined scores and weights
+    layers = list(text.per_layer_config)  # Gemma 4's layers differ
+    kinds = getattr(text, "layer_types", None) or [None] * len(layers)
+    attending = [layer for layer, kind in zip(layers, kinds, strict=False) if kind != "linear_attention"]
+    cache = sum(map(_key_width, attending)) * (key_dtype(dtype, policy.device).itemsize + dtype.itemsize)
+    scores = (
+        3 * 4 * max((layer.num_attention_heads for layer in attending), default=0)
+    )  # three copies in one layer
     return tokens * (cache + scores) + recurrent_state_bytes(text) + _LOGITS_COPIES * 4 * text.vocab_size
+
+
+def _key_width(layer: Any) -> int:
+    heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+    return heads * (getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads)

@@ -35,6 +35,9 @@ class GraphRunner:
             step()
             yield
 
+    def close(self) -> None:
+        """Frees the recordings' memory for the learner. The runner can be used again."""
+
     def max_idle(self, rows: int) -> float:
         """The number of finished rows at which the batch is rebuilt."""
         return max(_FREE_ROWS, self.idle_share * rows) if self.idle_share and not self.obstacle else 1
@@ -77,6 +80,9 @@ class Tapes(GraphRunner):
 class CudaGraphs(GraphRunner):
     steps_per_read, idle_share, growth = 16, 0.5, 256
     _latest: torch.cuda.CUDAGraph | None = None  # kept for its memory pool, which the next graph takes over
+
+    def close(self) -> None:
+        self._latest = None
 
     def _replayed(self, step: Step) -> Iterator[None]:
         self._warm_up(step)

@@ -3,7 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from vlm_grpo.config.components import SamplingConfig
 from vlm_grpo.core.findings import Finding, warn
 from vlm_grpo.core.interrupts import StopRequest
-from vlm_grpo.generation.builtin.batch_size import BatchSize, batch_size
+from vlm_grpo.generation.builtin.batch_size import MAX_EPISODES, BatchSize, batch_size
 from vlm_grpo.generation.builtin.decode_cache import DecodeCache, PromptRecorder
 from vlm_grpo.generation.builtin.decoder import Decoder, spans
 from vlm_grpo.generation.builtin.episodes import CachedTurns, PlainTurns
@@ -68,7 +68,7 @@ class BuiltinSampler:
             batch = [requests[index] for index in indices]
             state = SamplingState(batch, self._distribution, self._config, policy_version)
             expert_recorder = ExpertRecorder(self._routing)
-            with self._recording_experts():
+            with self._recording_experts(), closing(self._decoder.graph_runner):
                 if self._policy.shares_prompt:
                     passes = self._decode_shared(batch, size, state, expert_recorder)
                 else:
@@ -89,11 +89,15 @@ class BuiltinSampler:
             return
         longest = max(len(members[0].group.prompt) for members in episode_groups)
         assumed = _ASSUMED_TURNS * (longest + self._config.max_completion_length)
-        size = batch_size(self._policy, self._config, counts, longest, min(assumed, self._encoder.episode_limit))
-        for span in spans(counts, size.rows if shared else 0):
+        # At the end of a turn, each episode's keys are copied out of the batch, so they are held twice.
+        size = batch_size(
+            self._policy, self._config, counts, longest, 2 * min(assumed, self._encoder.episode_limit)
+        )
+        rows = self._config.sampling_batch_size or min(size.rows, MAX_EPISODES)
+        for span in spans(counts, rows if shared else 0):
             live = [episode for members in episode_groups[span] for episode in members]
             expert_recorder = ExpertRecorder(self._routing)
-            with self._recording_experts():
+            with self._recording_experts(), closing(self._decoder.graph_runner):
                 turns = (CachedTurns if shared else PlainTurns)(
                     self._decoder, episode_groups[span], expert_recorder
                 )

@@ -10,7 +10,7 @@ import torch
 
 from vlm_grpo.config.fields import CPU_SAMPLING_BATCH_SIZE
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.generation.builtin.batch_size import MAX_ROWS
+from vlm_grpo.generation.builtin.batch_size import MAX_EPISODES, MAX_ROWS
 from vlm_grpo.generation.builtin.decode_cache import key_dtype
 from vlm_grpo.generation.builtin.decoder import PREFILL_TOKENS
 from vlm_grpo.training.memory.passes import (
@@ -42,7 +42,7 @@ class SamplerMemory:
         work, settings = self.work, self.settings
         rows = settings.sampling_batch_size or (CPU_SAMPLING_BATCH_SIZE if free is None else self._fitting(free))
         if not work.shares_prompt:
-            is_alone = self.row.is_episode or not self.model.family.prompt_sharing_obstacle
+            is_alone = self.row.is_episode or not settings.share_prompt
             rows = 0 if is_alone else min(rows, _PLAIN_PROMPT_TOKENS // work.prompt)
         return min(max(rows, work.group), work.replies)
 
@@ -68,11 +68,12 @@ class SamplerMemory:
         work, reply = self.work, self.settings.max_completion_length
         if self.row.is_episode:
             limits = (self.settings.max_episode_length, self.settings.pack_max_length, self.model.context)
-            reply = int(min(_ASSUMED_TURNS * (work.prompt + reply), *filter(None, limits)))
+            reply = 2 * int(min(_ASSUMED_TURNS * (work.prompt + reply), *filter(None, limits)))
         tokens = reply + work.prompt * (min(1.0, _PROMPTS_PER_GROUP / work.group) if work.shares_prompt else 1.0)
         per_reply = tokens * (self._cache_per_token + self._scores) + state_per_reply(self.model)
         per_reply += _LOGITS_COPIES * 4 * self.model.vocabulary
-        return min(MAX_ROWS, 2 ** int(math.log2(max(1.0, _SHARE_OF_FREE_MEMORY * free / per_reply))))
+        most = MAX_EPISODES if self.row.is_episode else MAX_ROWS
+        return min(most, 2 ** int(math.log2(max(1.0, _SHARE_OF_FREE_MEMORY * free / per_reply))))
 
     @property
     def _cache_per_token(self) -> float:

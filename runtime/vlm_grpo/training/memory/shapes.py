@@ -86,7 +86,7 @@ class ModelShape:
     def __init__(self, family: ModelFamily, trust_remote_code: bool = False) -> None:
         with torch.device("meta"):  # from_config writes to the config that it gets
             model = family.auto_class.from_config(
-                copy.deepcopy(family.config), trust_remote_code=trust_remote_code
+                copy.deepcopy(family.config), trust_remote_code=trust_remote_code, attn_implementation="eager"
             )
         self.family, self._model = family, model
         self.parts: Counter[str] = Counter()  # parameters in the tower, the projector and the language model
