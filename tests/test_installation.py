@@ -62,7 +62,8 @@ def test_the_files_that_the_dockerfile_copies_make_the_wheel(tmp_path):
             (shutil.copytree if (ROOT / source).is_dir() else shutil.copy)(ROOT / source, tmp_path / target)
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", tmp_path], check=True)
     (wheel,) = tmp_path.glob("dist/*.whl")
-    assert {"vlm_grpo/cli/main.py", "vlm_grpo/skill/files/SKILL.md"} <= set(zipfile.ZipFile(wheel).namelist())
+    files = set(zipfile.ZipFile(wheel).namelist())
+    assert {"vlm_grpo/cli/main.py", "vlm_grpo/tools/skill/files/SKILL.md"} <= files
 
 
 @pytest.mark.slow
