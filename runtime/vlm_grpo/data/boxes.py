@@ -36,6 +36,11 @@ class View:
         (from_x, from_y), (to_x, to_y) = self.extent(source), self.extent(target)
         return (box[0] * to_x / from_x, box[1] * to_y / from_y, box[2] * to_x / from_x, box[3] * to_y / from_y)
 
+    def convert_point(
+        self, point: tuple[float, float], source: Frame, target: Frame = "pixels"
+    ) -> tuple[float, float]:
+        return self.convert((*point, *point), source, target)[:2]
+
     def extent(self, frame: Frame) -> tuple[int, int]:
         """The image's lower right corner in that frame."""
         return {

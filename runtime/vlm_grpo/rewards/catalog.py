@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from vlm_grpo.core.findings import Finding, did_you_mean, excerpt
-from vlm_grpo.rewards import grounding, reasoning, shaping, text
+from vlm_grpo.rewards import grounding, pointing, reasoning, shaping, text
 from vlm_grpo.rewards.extraction import clean, with_marked_answer, without_markers
 from vlm_grpo.rewards.maths import NUMBER
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
@@ -15,6 +15,8 @@ from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
 FUNCTION_FILE = "<function>.py"
 TAGGED = "<think>a</think><answer>{}</answer>"
 BOXED = r"<think>a</think> \boxed{{{}}}"
+# What a reply gives for a label of boxes: one box, a list of boxes, or a point inside the label's one box.
+Boxes = Literal["one", "many", "point"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Grader:
     ideal: str = TAGGED  # the template of a reply that earns the full reward; {} is the answer
     # The prompt must ask for these strings. Otherwise the model is unlikely to earn the reward.
     needs: tuple[str, ...] = ()
-    boxes: Literal["one", "many"] | None = None
+    boxes: Boxes | None = None
     options: tuple[str, ...] = ()  # the keys of reward_function_kwargs that the grader reads
     symbolic: bool = False  # needs SymPy
 
@@ -77,6 +79,12 @@ METHODS: dict[str, Grader] = {
         "exactly one [x1, y1, x2, y2] with x2 > x1 and y2 > y1. "
         "For labels with several boxes or no box, use odLength or weighted_sum",
         boxes="one",
+    ),
+    "point": Grader(
+        pointing.point_in_box,
+        grounding.is_one_box,
+        "the target's box, and not a point: exactly one [x1, y1, x2, y2] with x2 > x1 and y2 > y1",
+        boxes="point",
     ),
     "map": _detection(grounding.mean_ap),
     "od_ap": _detection(grounding.answer_ap),

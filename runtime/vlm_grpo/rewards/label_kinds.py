@@ -19,6 +19,7 @@ _SHORT_WORDS, _SHORT_BYTES = 4, 40
 class LabelKind(Enum):
     BOX = ("boxes", "iou")
     BOX_LIST = ("lists of boxes", "odLength")
+    CLICK_TARGET = ("boxes to click in", "point")
     YES_NO = ("yes or no", "yes_no")
     LETTER = ("choice letters", "mcq")
     LETTERS = ("sets of letters", "mcq")

@@ -35,6 +35,8 @@ class LenientReader:
     def read(self, prediction: Prediction, sample: Sample) -> Reading:
         if sample.score.correct or prediction.is_episode or not prediction.answer:
             return Reading(sample.score.correct)
+        if prediction.boxes == "point":
+            return _read_point(prediction, sample)
         if prediction.boxes:
             return _read_boxes(prediction, sample)
         return Reading(self._contains_answer(last_answer(sample.text) or sample.text, prediction.answer))
@@ -54,6 +56,14 @@ class LenientReader:
         return not _NEGATIONS & set(rest.split()) and not any(
             other in said for other in self._classes if other not in wanted
         )
+
+
+def _read_point(prediction: Prediction, sample: Sample) -> Reading:
+    view, strict = prediction.view, prediction.reply(sample)
+    for frame in [view.reply_frame, *(typing.get_args(Frame) if prediction.image_size else ())]:
+        if GRADERS["point"].grade(replace(strict, view=replace(view, reply_frame=frame))).score:
+            return Reading(True, None if frame == view.reply_frame else frame)
+    return Reading(False)
 
 
 def _read_boxes(prediction: Prediction, sample: Sample) -> Reading:

@@ -2,14 +2,14 @@
 
 import hashlib
 import os
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from vlm_grpo.core.files import FORMAT_VERSION
 from vlm_grpo.data.boxes import LIST_BOX, Frame, Syntax, View
 from vlm_grpo.data.example import Example, Media, Origin
-from vlm_grpo.rewards.catalog import GRADERS, METHODS
+from vlm_grpo.rewards.catalog import GRADERS, METHODS, Boxes
 from vlm_grpo.rewards.grounding import is_detection_list, is_one_box
 from vlm_grpo.rewards.reply import Reply
 from vlm_grpo.rewards.scorer import Score, Scorer
@@ -76,7 +76,7 @@ class Prediction(Record):
         return Origin(self.file, self.line)
 
     @property
-    def boxes(self) -> Literal["one", "many"] | None:
+    def boxes(self) -> Boxes | None:
         return GRADERS[self.method].boxes if self.method in GRADERS else None
 
     @property

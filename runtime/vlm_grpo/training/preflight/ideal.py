@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.findings import Finding, RunError, excerpt
 from vlm_grpo.data.boxes import View, boxes_in, detections_in, write_box
+from vlm_grpo.data.points import centre_of, write_point
 from vlm_grpo.rewards.catalog import GRADERS, METHODS, TAGGED, metric_name, plugin_name
 from vlm_grpo.rewards.reply import Grade
 from vlm_grpo.rewards.scorer import Attempt, Scorer
@@ -111,7 +112,11 @@ class IdealCheck(RowCheck):
         names = self._scorer.graders_of(row.example)
         main = next((GRADERS[name] for name in names if name in METHODS), GRADERS["default"])
         answer = row.example.answer
-        if main.boxes or ("rec_format" in names and boxes_in(answer)):
+        if main.boxes == "point" and "rec_format" not in names:  # rec_format needs a box
+            view = self._view(row)
+            centre = view.convert_point(centre_of(boxes_in(answer)[0]), view.label_frame, view.reply_frame)
+            answer = write_point(centre, self._scorer.box_syntax)
+        elif main.boxes or ("rec_format" in names and boxes_in(answer)):
             answer = self._in_reply_frame(answer, main.boxes == "many", self._view(row))
         elif "gsm8k" in names:
             answer = answer.rpartition("####")[2].strip()

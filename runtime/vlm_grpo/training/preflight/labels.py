@@ -71,7 +71,7 @@ class LabelCheck(RowCheck):
                 findings.append(self._first[f"unasked {name}"].warning("format-not-asked", message, fix))
         if count := self._counts["boxes as text"]:
             message = f"{count:,} answers look like boxes but are graded as text, so a near miss earns nothing."
-            fix = "Use --reward_method iou for one box, or odLength for a list."
+            fix = "Use --reward_method iou for one box, point for a click inside it, or odLength for a list."
             findings.append(self._first["boxes as text"].warning("reward-mismatch", message, fix))
         if count := self._counts["listed answers"]:
             message = f"{count:,} answers are lists, so a reply must repeat the complete list as JSON."

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import combinations
@@ -11,6 +11,8 @@ from typing import Any
 from rapidfuzz.distance import Indel
 
 from vlm_grpo.core.findings import Finding, RunError, excerpt
+from vlm_grpo.data.boxes import boxes_in
+from vlm_grpo.data.points import centre_of, write_point
 from vlm_grpo.rewards.catalog import GRADERS, METHODS, metric_name, plugin_name
 from vlm_grpo.rewards.extraction import HAN, clean, labelled_choice, listed_letters
 from vlm_grpo.rewards.label_kinds import LabelKind, asked_decimals, kind_of
@@ -50,6 +52,11 @@ def near_misses(kind: LabelKind, label: str, question: str) -> list[Pair]:
             return [Pair(label, _with_another_digit(label))]
         case LabelKind.SHORT_TEXT:
             return [Pair(label, f"不是{label}" if is_chinese else f"not {label}")]
+        case LabelKind.CLICK_TARGET:
+            box = boxes_in(label)[0]
+            x, y = centre_of(box)
+            hit, miss = write_point((x, y), "list"), write_point((box[2] + (box[2] - x) / 5, y), "list")
+            return [Pair(hit, miss), Pair(hit, f"{hit}, {miss}")]
     return []
 
 
@@ -93,8 +100,7 @@ class RankingCheck(RowCheck):
         if example.env or not (label := _label(row)):
             return
         graders = {reward: scorer.grader_name(reward, example) for reward in scorer.config.reward_funcs}
-        detects = any(name in METHODS and METHODS[name].boxes == "many" for name in graders.values())
-        kind = LabelKind.BOX_LIST if detects else kind_of(label, example.question)
+        kind = _kind(row, graders.values())
         self._kinds[kind] += 1
         for reward, grader in graders.items():
             self._counts[reward, grader, kind] += 1
@@ -124,7 +130,8 @@ class RankingCheck(RowCheck):
         tasks = self._scorer.task_rule.roles(names).task
         findings: list[Finding] = []
         for reward, grader, kind in self._tried:
-            if plugin_name(reward) and metric_name(reward) in tasks:
+            # A reward file may expect a point in any syntax and frame.
+            if plugin_name(reward) and metric_name(reward) in tasks and kind is not LabelKind.CLICK_TARGET:
                 try:
                     findings += self._try(reward, grader, kind, REPLY_SHAPES, attempt_of)
                 except RunError as error:
@@ -173,6 +180,15 @@ class RankingCheck(RowCheck):
             )
             fix, origin = "Use --reward_method all_match, unless you want partial credit.", row.example.origin
             yield Finding("note", "reward-mismatch", message, fix, origin.file, origin.line)
+
+
+def _kind(row: Row, graders: Collection[str]) -> LabelKind:
+    """Some labels do not show their kind, so the row's graders decide first."""
+    if any(name in METHODS and METHODS[name].boxes == "many" for name in graders):
+        return LabelKind.BOX_LIST
+    if "point" in graders and METHODS["point"].can_grade(_label(row)):
+        return LabelKind.CLICK_TARGET
+    return kind_of(_label(row), row.example.question)
 
 
 def _label(row: Row) -> str:
