@@ -109,6 +109,7 @@ METHODS: dict[str, Grader] = {
 # These graders score a reply's form, not its answer.
 SHAPES: dict[str, Grader] = {
     "format": Grader(text.think_answer_format, None, needs=_TAGS),
+    "graded_format": Grader(text.graded_format, None, needs=_TAGS),
     "rec_format": Grader(grounding.box_format, None, needs=_TAGS),
     "length": Grader(None, None),
     "repetition": Grader(shaping.repetition, None),

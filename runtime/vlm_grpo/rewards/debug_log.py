@@ -20,7 +20,7 @@ def debug_log_path() -> Path | None:
 
 def append_gradings(log: Path, reward: str, gradings: Iterable[tuple[Example, str, float | None]]) -> None:
     names = {
-        "format": f"{log.name.removesuffix('.txt')}_format.txt",
+        **dict.fromkeys(("format", "graded_format"), f"{log.name.removesuffix('.txt')}_format.txt"),
         "length": f"{log.name}_cosine.txt",
         "repetition": f"{log.name}_repetition.txt",
     }

@@ -3,7 +3,7 @@
 import re
 
 from rapidfuzz import fuzz
-from rapidfuzz.distance import Indel
+from rapidfuzz.distance import Indel, LCSseq
 
 from vlm_grpo.rewards.extraction import (
     HAN,
@@ -34,6 +34,7 @@ _NEGATION = re.compile(r"\b(?:not|no|never)\b|n't|不是|并非|没有")
 # A digit, a LaTeX command, or an operator between variables. A slash does not count, because of "n/a".
 _MATHS = re.compile(r"[\d\\π]|\b[a-z]\)? ?[-+*^=] ?\(?[a-z]\b")
 _SHORT_ANSWER_WORDS = 6
+_FORMAT_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 TOLERANCE = 0.05  # the tolerance of ChartQA's relaxed accuracy
 
 
@@ -41,6 +42,14 @@ def think_answer_format(reply: Reply) -> Grade:
     text = reply.text
     matches = text.startswith("<think>") and text.endswith("</answer>") and re.search(r"</think>\s*<answer>", text)
     return Grade(1.0) if matches else UNPARSED
+
+
+def graded_format(reply: Reply) -> Grade:
+    """Without the complete form, each tag that occurs exactly once and in the right order earns a fifth."""
+    if (complete := think_answer_format(reply)).parsed:
+        return complete
+    single = sorted((tag for tag in _FORMAT_TAGS if reply.text.count(tag) == 1), key=reply.text.find)
+    return Grade(LCSseq.similarity(single, _FORMAT_TAGS) / (len(_FORMAT_TAGS) + 1), parsed=False)
 
 
 def exact_match(reply: Reply) -> Grade:

@@ -121,7 +121,7 @@ class IdealCheck(RowCheck):
         elif "gsm8k" in names:
             answer = answer.rpartition("####")[2].strip()
         answer = self._with_markers(answer)
-        in_tags = bool({"format", "rec_format"} & set(names))
+        in_tags = bool({"format", "graded_format", "rec_format"} & set(names))
         if main.ideal == TAGGED and "r1v" not in names and not in_tags and not self._asks_for_tags(row):
             return answer
         text = main.ideal.format(answer)
