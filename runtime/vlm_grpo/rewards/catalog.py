@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from vlm_grpo.core.findings import Finding, did_you_mean, excerpt
-from vlm_grpo.rewards import grounding, pointing, reasoning, shaping, text
+from vlm_grpo.rewards import grounding, pointing, reasoning, shaping, text, time_spans
 from vlm_grpo.rewards.extraction import clean, with_marked_answer, without_markers
 from vlm_grpo.rewards.maths import NUMBER
 from vlm_grpo.rewards.reply import UNPARSED, Grade, Reply
@@ -91,6 +91,9 @@ METHODS: dict[str, Grader] = {
     "od_ap50": _detection(grounding.answer_ap50),
     "odLength": _detection(grounding.length_scaled_ap),
     "weighted_sum": _detection(grounding.weighted_sum),
+    "temporal_iou": Grader(
+        time_spans.temporal_iou, time_spans.span_in, "one time span in seconds, [start, end], with end > start"
+    ),
     "easyr1_math": Grader(reasoning.easyr1_math, ideal=BOXED, needs=("\\boxed",), options=_WEIGHT, symbolic=True),
     "geo3k": Grader(reasoning.geo3k, ideal=BOXED, needs=("\\boxed",), options=_WEIGHT, symbolic=True),
     "r1v": Grader(reasoning.r1v, needs=_TAGS, options=_WEIGHT, symbolic=True),

@@ -20,6 +20,7 @@ class LabelKind(Enum):
     BOX = ("boxes", "iou")
     BOX_LIST = ("lists of boxes", "odLength")
     CLICK_TARGET = ("boxes to click in", "point")
+    TIME_SPAN = ("time spans", "temporal_iou")
     YES_NO = ("yes or no", "yes_no")
     LETTER = ("choice letters", "mcq")
     LETTERS = ("sets of letters", "mcq")

@@ -27,6 +27,9 @@ def compare(model: Results, baseline: Results) -> dict[str, Any]:
     }
     if overlaps := [a.iou - b.iou for a, b in pairs if a.prediction.boxes == b.prediction.boxes == "one"]:
         estimates["mean_iou"] = paired_difference(overlaps)
+    timed = [(a, b) for a, b in pairs if a.prediction.method == b.prediction.method == "temporal_iou"]
+    if timed:
+        estimates["mean_temporal_iou"] = paired_difference([a.temporal_iou - b.temporal_iou for a, b in timed])
     if model.detection and baseline.detection:
         theirs = baseline.detection.figures
         estimates |= {name: (figure - theirs[name]).estimate() for name, figure in model.detection.figures.items()}

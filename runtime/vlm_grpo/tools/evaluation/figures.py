@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from vlm_grpo.core.findings import Finding, excerpt
+from vlm_grpo.rewards.catalog import GRADERS
 from vlm_grpo.rewards.grounding import box_iou
 from vlm_grpo.rewards.task_reward import TaskRule, blended_task_findings, unknown_task_finding
 from vlm_grpo.tools.evaluation.coco import Truth
@@ -58,6 +59,11 @@ class RowResult:
     @property
     def iou(self) -> float:
         return fmean(box_iou(self.prediction.reply(sample)).score for sample in self.prediction.completions)
+
+    @property
+    def temporal_iou(self) -> float:
+        replies = map(self.prediction.reply, self.prediction.completions)
+        return fmean(GRADERS["temporal_iou"].grade(reply).score for reply in replies)
 
 
 class Results:
@@ -154,6 +160,8 @@ class Results:
             estimates[f"pass@{k}"] = share([pass_at_k(len(group), sum(group), k) for group in groups])
         if overlaps := [row.iou for row in self.rows if row.prediction.boxes == "one"]:
             estimates["mean_iou"] = share(overlaps)
+        if overlaps := [row.temporal_iou for row in self.rows if row.prediction.method == "temporal_iou"]:
+            estimates["mean_temporal_iou"] = share(overlaps)
         if self.detection:
             estimates |= {name: figure.estimate() for name, figure in self.detection.figures.items()}
         return estimates

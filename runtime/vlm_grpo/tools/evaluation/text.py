@@ -9,6 +9,7 @@ _LABELS = {
     "accuracy_among_parsed": "Accuracy among parsed",
     "lenient_accuracy": "Lenient accuracy",
     "mean_iou": "Mean IoU",
+    "mean_temporal_iou": "Mean temporal IoU",
     "ap": "AP",
     "ap50": "AP50",
     "ap75": "AP75",

@@ -18,6 +18,7 @@ from vlm_grpo.rewards.extraction import HAN, clean, labelled_choice, listed_lett
 from vlm_grpo.rewards.label_kinds import LabelKind, asked_decimals, kind_of
 from vlm_grpo.rewards.reply import Grade
 from vlm_grpo.rewards.scorer import Attempt, Scorer
+from vlm_grpo.rewards.time_spans import span_in
 from vlm_grpo.training.preflight.label_parts import REPLY_SHAPES
 from vlm_grpo.training.preflight.scan import Row, RowCheck
 
@@ -57,6 +58,10 @@ def near_misses(kind: LabelKind, label: str, question: str) -> list[Pair]:
             x, y = centre_of(box)
             hit, miss = write_point((x, y), "list"), write_point((box[2] + (box[2] - x) / 5, y), "list")
             return [Pair(hit, miss), Pair(hit, f"{hit}, {miss}")]
+        case LabelKind.TIME_SPAN if span := span_in(label):
+            start, end = span
+            length = end - start
+            return [Pair(f"[{start:.3f}, {end + length / 10:.3f}]", f"[{start:.3f}, {end + 10 * length:.3f}]")]
     return []
 
 
@@ -80,9 +85,12 @@ AttemptOf = Callable[[Row, str], Attempt]
 
 _TRIED_ROWS = 16
 _NO_ANSWER = "I cannot tell."
+_ASKS_WHEN = re.compile(r"(?i)\b(?:when|seconds|timestamps?|time (?:span|range|period|interval))\b|何时|时间段")
+_BARE_SPAN = re.compile(r"\[?[\d.:]+s? ?(?:,|-|to) ?[\d.:]+s?\]?")
 # Labels are treated as class names if there are few distinct labels and each occurs several times.
 _MOST_CLASSES, _ROWS_PER_CLASS = 200, 4
 _HIGH_PARTIAL_CREDIT = 0.6
+_OF_FREE_SYNTAX = (LabelKind.CLICK_TARGET, LabelKind.TIME_SPAN)
 
 
 class RankingCheck(RowCheck):
@@ -130,8 +138,8 @@ class RankingCheck(RowCheck):
         tasks = self._scorer.task_rule.roles(names).task
         findings: list[Finding] = []
         for reward, grader, kind in self._tried:
-            # A reward file may expect a point in any syntax and frame.
-            if plugin_name(reward) and metric_name(reward) in tasks and kind is not LabelKind.CLICK_TARGET:
+            # A reward file may expect a point or a time span in any syntax.
+            if plugin_name(reward) and metric_name(reward) in tasks and kind not in _OF_FREE_SYNTAX:
                 try:
                     findings += self._try(reward, grader, kind, REPLY_SHAPES, attempt_of)
                 except RunError as error:
@@ -188,6 +196,10 @@ def _kind(row: Row, graders: Collection[str]) -> LabelKind:
         return LabelKind.BOX_LIST
     if "point" in graders and METHODS["point"].can_grade(_label(row)):
         return LabelKind.CLICK_TARGET
+    has_video = any(media.kind == "video" for media in row.example.media)
+    asks_when = has_video and _ASKS_WHEN.search(row.example.question) and _BARE_SPAN.fullmatch(_label(row))
+    if ("temporal_iou" in graders or asks_when) and span_in(_label(row)):
+        return LabelKind.TIME_SPAN
     return kind_of(_label(row), row.example.question)
 
 
