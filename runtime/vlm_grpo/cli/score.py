@@ -20,9 +20,12 @@ accepts FILE.py:function. These fields are optional:
 
   response_length            The length of the reply in tokens. Default: its number of words.
   problem                    The question.
-  image_size, resized_size   [width, height]. Used for boxes, with --box_frame and --reply_box_frame.
+  image_size, resized_size   [width, height]. Used for boxes and points, with --box_frame and --reply_box_frame.
 
-Reward functions in the style of VLM-R1 or TRL receive these sizes and every other field.
+With --model_name_or_path, the frame of the replies and the resized size are those of training. They are read
+from the model's files on this machine, and nothing is downloaded.
+
+Reward functions in the style of VLM-R1 or TRL receive these sizes, image_view and every other field.
 Reward functions in the style of EasyR1 receive response, response_length and ground_truth."""
 
 

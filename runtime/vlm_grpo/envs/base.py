@@ -13,7 +13,11 @@ class Step(TypedDict):
 
 
 class Environment:
-    """Runs one episode. `extras` holds the row's other columns, plus `ground_truth`, `max_turns` and `seed`."""
+    """Runs one episode.
+
+    `extras` holds the row's other columns, plus `ground_truth`, `max_turns` and `seed`. It also has `image_size`,
+    `resized_size` and `image_view` for the row's first image.
+    """
 
     def __init__(self, env_config: dict[str, Any], extras: dict[str, Any]) -> None:
         self.env_config, self.extras = env_config, extras

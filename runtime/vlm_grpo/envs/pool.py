@@ -13,10 +13,13 @@ from vlm_grpo.config.episode_settings import BUILT_IN, DEFAULT_MAX_TURNS, file_a
 from vlm_grpo.core.findings import Finding, InputError, MissingDependency, RunError, raise_errors
 from vlm_grpo.core.interrupts import StopRequest
 from vlm_grpo.core.workers import WorkerDied, WorkerProcess
+from vlm_grpo.data.boxes import View
 from vlm_grpo.data.example import Example, Message
 from vlm_grpo.data.generated import STUB_PROMPT
+from vlm_grpo.data.images import verify_image
 from vlm_grpo.envs.messages import from_chat, to_chat
 from vlm_grpo.envs.supervisor import GRACE_SECONDS
+from vlm_grpo.rewards.image_view import image_view_of
 
 _LOAD_SECONDS = 300.0
 _SLACK_SECONDS = 120.0  # for the supervisor's own work
@@ -82,6 +85,8 @@ class Environments:
         self._numbers = itertools.count()
         self._warned: set[tuple[object, ...]] = set()
         self._failed_batches = 0
+        # How the model sees an image of a given size. This is set after the model's config is loaded.
+        self.view_of: Callable[[tuple[int, int]], View] = View
         self.report: Callable[[Finding], None] = lambda finding: print(finding, file=sys.stderr)
 
     @property
@@ -154,9 +159,18 @@ class Environments:
         # pandas converts an integer column with missing values to floats.
         if isinstance(row_seed, (int, float)) and math.isfinite(row_seed):
             seed = int(row_seed)
-        extras = {"ground_truth": example.answer, **example.columns, "max_turns": turns, "seed": seed}
+        extras = {"ground_truth": example.answer, **self._image_extras(example), **example.columns}
+        extras |= {"max_turns": turns, "seed": seed}
         call = {"source": source, "config": options, "extras": extras, "prompt": to_chat(example.messages)}
         return {"method": "init", "seed": seed % 2**32, **call}
+
+    def _image_extras(self, example: Example) -> dict[str, Any]:
+        """The sizes and frames of the row's first image, under the names that reward files get."""
+        first = next((media for media in example.media if media.kind == "image"), None)
+        if first is None:
+            return dict.fromkeys(("image_size", "resized_size", "image_view"))
+        view = image_view_of(self.view_of(verify_image(first, example.origin)))
+        return {"image_size": view["image_size"], "resized_size": view["resized_size"], "image_view": view}
 
     def _load(self, source: str) -> None:
         if source in self._loaded:

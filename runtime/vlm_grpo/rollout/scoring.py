@@ -8,6 +8,7 @@ from statistics import fmean
 
 from vlm_grpo.config.components import RewardConfig
 from vlm_grpo.models.group import Completion, Group, completions_of
+from vlm_grpo.rewards.image_view import image_view_of
 from vlm_grpo.rewards.scorer import Attempt, Score, Scorer
 
 
@@ -15,8 +16,10 @@ def attempts_of(scorer: Scorer, groups: Sequence[Group]) -> list[Attempt]:
     attempts = []
     for group in groups:
         grids = group.prompt.inputs.get("image_grid_thw")
-        columns = {} if grids is None else {"image_grid_thw": grids[0].tolist()}
-        view = scorer.view(*group.prompt.first_image_sizes)
+        size, resized = group.prompt.first_image_sizes
+        view = scorer.view(size, resized)
+        columns = {"image_view": image_view_of(view) if size else None}
+        columns |= {} if grids is None else {"image_grid_thw": grids[0].tolist()}
         for completion in group.completions:
             turns = (
                 list(zip(completion.episode.replies, map(len, completion.turn_spans), strict=True))

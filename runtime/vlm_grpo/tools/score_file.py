@@ -2,21 +2,24 @@
 
 import os
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from vlm_grpo.config.components import RewardConfig
-from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import InputError, did_you_mean, excerpt
+from vlm_grpo.data.boxes import View
 from vlm_grpo.data.containers import open_file
 from vlm_grpo.data.example import Example, Origin
 from vlm_grpo.data.row_parts import answer_text
 from vlm_grpo.resolver.resolve import Resolved
 from vlm_grpo.rewards.catalog import GRADERS, REWARD_NAMES
+from vlm_grpo.rewards.image_view import image_view_of
 from vlm_grpo.rewards.scorer import Attempt, Score, Scorer
+from vlm_grpo.tools.model_views import ModelViews
 from vlm_grpo.training.preflight.label_form import choose_label_forms
 from vlm_grpo.training.preflight.scan import Problems
 
@@ -42,7 +45,7 @@ def score_file(path: Path, resolved: Resolved, console: Console) -> list[tuple[O
     if not rows:
         raise InputError("no-rows", "The file has no rows.", "See `vlm-grpo score --help`.", str(path))
     scores: dict[int, Score] = {}
-    problems = Problems()
+    problems, views = Problems(), ModelViews(resolved.settings)
     for method in dict.fromkeys(row.method for _, row in rows):
         settings = resolved.settings
         if method:
@@ -50,7 +53,8 @@ def score_file(path: Path, resolved: Resolved, console: Console) -> list[tuple[O
         indices = [index for index, (_, row) in enumerate(rows) if row.method == method]
         with closing(Scorer(RewardConfig.of(settings))) as scorer:
             scorer.load_plugins()
-            attempts = [_attempt(*rows[index], scorer, settings, problems) for index in indices]
+            scorer.box_syntax = views.box_syntax
+            attempts = [_attempt(*rows[index], scorer, views, problems) for index in indices]
             choose_label_forms(scorer, (attempt.example for attempt in attempts), console.report)
             scores |= zip(indices, scorer.score(attempts), strict=True)
     for index, (origin, _) in enumerate(rows):
@@ -85,7 +89,7 @@ def _parse(record: Any, origin: Origin) -> _Row:
     return row
 
 
-def _attempt(origin: Origin, row: _Row, scorer: Scorer, settings: Settings, problems: Problems) -> Attempt:
+def _attempt(origin: Origin, row: _Row, scorer: Scorer, views: ModelViews, problems: Problems) -> Attempt:
     truth = answer_text(row.ground_truth, origin)
     method = "weighted_sum" if "bbox_2d" in truth else "default"
     columns = (row.model_extra or {}) | ({"image_size": list(row.image_size)} if row.image_size else {})
@@ -98,10 +102,29 @@ def _attempt(origin: Origin, row: _Row, scorer: Scorer, settings: Settings, prob
         problems.add(
             origin.warning(finding.code, f"{finding.message} No reply can earn a reward on this row.", finding.fix)
         )
-    converts = (settings.box_frame or "pixels") != (settings.reply_box_frame or "pixels")
-    if converts and not row.image_size and any(GRADERS[name].boxes for name in scorer.graders_of(example)):
-        raise origin.error(
-            "bad-row", "Converting boxes to another frame needs the image's size.", "Add image_size to the row."
-        )
+    view = _view(
+        origin, row, any(GRADERS[name].boxes for name in scorer.graders_of(example)), scorer, views, problems
+    )
     length = len(row.response.split()) if row.response_length is None else row.response_length
-    return Attempt(example, row.response, range(length), scorer.view(row.image_size, row.resized_size))
+    return Attempt(
+        example, row.response, range(length), view or View(), {"image_view": view and image_view_of(view)}
+    )
+
+
+def _view(
+    origin: Origin, row: _Row, has_boxes: bool, scorer: Scorer, views: ModelViews, problems: Problems
+) -> View | None:
+    config = scorer.config
+    if row.image_size:
+        view = views.view_of(row.image_size, row.resized_size)
+        may_convert = has_boxes or scorer.builtin_rewards != config.reward_funcs
+        if may_convert and (doubt := views.doubt_about(view)):
+            problems.add(replace(doubt, file=origin.file, line=origin.line))
+        return view
+    label_frame, fix = config.box_frame or "pixels", "Add image_size to the row."
+    if has_boxes and label_frame != (config.reply_box_frame or "pixels"):
+        raise origin.error("bad-row", "Converting boxes to another frame needs the image's size.", fix)
+    if has_boxes and label_frame != views.reply_frame:
+        message = f"The row has no image size, so its reply is not converted from the frame {views.reply_frame}."
+        problems.add(origin.warning("box-frame", message, fix))
+    return None

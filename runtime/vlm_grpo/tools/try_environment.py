@@ -11,6 +11,7 @@ from vlm_grpo.core.interrupts import StopRequest
 from vlm_grpo.data.example import Example
 from vlm_grpo.data.images import load_image
 from vlm_grpo.resolver.resolve import Resolved
+from vlm_grpo.tools.model_views import ModelViews
 from vlm_grpo.training.session import opened_rows
 
 
@@ -25,9 +26,11 @@ def try_episode(
         example, environments = rows.training[row], rewards.environments
         if not example.env:
             raise example.origin.error("env-unknown", "The row has no known env_class.", "Add --env.")
-        for media in example.media:
-            if media.kind == "image":
-                load_image(media, example.origin)
+        views = ModelViews(resolved.settings)
+        environments.view_of = views.view_of
+        sizes = [load_image(media, example.origin).size for media in example.media if media.kind == "image"]
+        if sizes and (doubt := views.doubt_about(views.view_of(sizes[0]))):
+            console.report(doubt)
         ((opened, (session,)),) = environments.open([(example, 1, row)])
         turns = [] if session.fault else _as_turns(opened, 0, frames)
         for number, reply in enumerate(replies, start=1):

@@ -9,6 +9,7 @@ from typing import Any
 from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import Finding, InputError
 from vlm_grpo.data.example import Example, Media, Message
+from vlm_grpo.rewards.image_view import image_view_of
 from vlm_grpo.rewards.scorer import Attempt
 from vlm_grpo.tools.evaluation.matching import match
 from vlm_grpo.tools.evaluation.predictions import Prediction, Sample, box_method, describe_row
@@ -62,7 +63,8 @@ def score_saved(saved: Saved, inputs: Inputs, console: Console, is_baseline: boo
 def score_pairs(pairs: Sequence[Pair], inputs: Inputs) -> None:
     attempts, samples = [], []
     for prediction, example in pairs:
-        columns = {"image_grid_thw": prediction.image_grid_thw} if prediction.image_grid_thw else {}
+        columns: dict[str, Any] = {"image_view": image_view_of(prediction.view) if prediction.image_size else None}
+        columns |= {"image_grid_thw": prediction.image_grid_thw} if prediction.image_grid_thw else {}
         for sample in prediction.completions:
             tokens = range(len(sample.text.split())) if sample.token_ids is None else sample.token_ids
             attempts.append(Attempt(example, sample.text, tokens, prediction.view, columns))
@@ -203,9 +205,10 @@ def _paired(replies: list[Prediction], example: Example, inputs: Inputs) -> Pair
 
 
 def _with_view(one: Prediction, example: Example, inputs: Inputs, is_baseline: bool) -> Prediction:
-    if not one.boxes:
+    settings, scorer = inputs.settings, inputs.scorer
+    files_get_sizes = set(settings.reward_funcs) - {*scorer.builtin_rewards, *scorer.easyr1_rewards}
+    if not (one.boxes or files_get_sizes):
         return one
-    settings = inputs.settings
     keeps_frame = is_baseline or one.completions[0].detections is not None
     frames = (one.reply_box_frame, settings.reply_box_frame)
     view: dict[str, Any] = {
@@ -213,6 +216,8 @@ def _with_view(one: Prediction, example: Example, inputs: Inputs, is_baseline: b
         "reply_box_frame": next(filter(None, frames if keeps_frame else frames[::-1]), "pixels"),
         "image_size": one.image_size or _image_size(one, example, inputs),
     }
+    if not one.boxes:  # a reward file may or may not need the sizes
+        return one.model_copy(update=view) if view["image_size"] else one
     in_use = {view["box_frame"], view["reply_box_frame"], *(["pixels"] if inputs.annotations else [])}
     if not view["image_size"] and in_use <= {"norm1000", "unit"}:
         view["image_size"] = (1000, 1000)  # in these frames, IoU does not depend on the image size

@@ -8,13 +8,14 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.findings import Finding, RunError, excerpt
 from vlm_grpo.data.boxes import View, boxes_in, detections_in, write_box
 from vlm_grpo.data.points import centre_of, write_point
 from vlm_grpo.rewards.catalog import GRADERS, METHODS, TAGGED, metric_name, plugin_name
+from vlm_grpo.rewards.image_view import image_view_of
 from vlm_grpo.rewards.reply import Grade
 from vlm_grpo.rewards.scorer import Attempt, Scorer
 from vlm_grpo.training.preflight.label_parts import REPLY_SHAPES, possible_answers
@@ -160,18 +161,20 @@ class IdealCheck(RowCheck):
 
     def attempt(self, row: Row, text: str) -> Attempt:
         """The reply as the rewards would get it from the sampler."""
-        attempt = Attempt(row.example, text, view=self._view(row))
+        view = self._view(row)
+        columns: dict[str, Any] = {"image_view": image_view_of(view) if row.sizes else None}
+        attempt = Attempt(row.example, text, view=view, model_columns=columns)
         if not self._encoder:
             # Without the model, reward files get the grid that Qwen's 14-pixel patches would produce.
             guess = (
                 {"image_grid_thw": [1, *(max(1, side // 14) for side in row.sizes[0][::-1])]} if row.sizes else {}
             )
-            return replace(attempt, model_columns=guess) if guess else attempt
+            return replace(attempt, model_columns=columns | guess)
         if self._encoder.prefill and not text.startswith("<think>"):
             text = f"<think>a</think>{text}"
         tokens = self._sampled(row, text, self._encoder)
         grid = self._encoder.image_cost(row.sizes[0]).grid if row.sizes else None
-        columns = {"image_grid_thw": grid} if grid else {}
+        columns |= {"image_grid_thw": grid} if grid else {}
         return replace(attempt, text=self._encoder.reply_text(tokens), token_ids=tokens, model_columns=columns)
 
     def _sampled(self, row: Row, text: str, encoder: Encoder) -> list[int]:
