@@ -9,7 +9,7 @@ from vlm_grpo.rewards.image_view import image_view_of
 from vlm_grpo.tools.model_views import FAMILY_SYNTAXES
 
 from tests.support.rows import picture, read_jsonl, row, write_jsonl
-from tests.support.running import command, succeed
+from tests.support.running import command, exhaustive, succeed
 
 MINE = """
 from vlm_grpo.rewards import label_to_pixels, reply_to_pixels
@@ -52,8 +52,8 @@ def test_points_and_boxes_are_converted_and_mistakes_are_named():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
-def test_training_score_eval_and_play_agree(family, tiny, mine, tmp_path):
+@pytest.mark.parametrize("family", ["qwen2_5_vl", *exhaustive("qwen3_vl")])
+def test_training_score_and_play_agree(family, tiny, mine, tmp_path):
     picture(tmp_path / "a.png", size=(300, 200))
     label = "[0.1, 0.1, 0.5, 0.5]"
     rows = [row("Which?", label, image="a.png"), row("Which one?", label, image="a.png", env_class="mine")]
@@ -74,6 +74,7 @@ def test_training_score_eval_and_play_agree(family, tiny, mine, tmp_path):
     assert four(succeed("play", **model, **data, row=1, replies="a").json["metrics"], "") == expected
 
 
+@pytest.mark.slow
 def test_the_table_of_syntaxes_is_that_of_the_families():
     from vlm_grpo.models.families.registry import FAMILIES
 

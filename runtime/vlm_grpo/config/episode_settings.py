@@ -12,6 +12,9 @@ from vlm_grpo.core.findings import Finding, did_you_mean, excerpt
 
 NO_ENVIRONMENT = "none"
 DEFAULT_MAX_TURNS = 20
+ZOOM = "zoom"
+ZOOM_TOOL = "image_zoom_in_tool"  # the name that DeepEyes' rows and checkpoints use
+ZOOM_CROPS = ("chosen", "random", "none")
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class BuiltIn:
 
 BUILT_IN = {
     "geometry3k": BuiltIn("geometry3k", "Geometry3k", 3, needs_rows=True),
+    ZOOM: BuiltIn("zoom", "Zoom", 4, needs_rows=True),
     "maze": BuiltIn("maze", "Maze", 18),
     "gymnasium": BuiltIn("gym_wrapper", "Gymnasium"),
     "visgym": BuiltIn("gym_wrapper", "VisGym"),
@@ -56,8 +60,8 @@ class EpisodeSettings(Section):
 
     env: str | None = setting(
         None,
-        "The environment for all rows: geometry3k, maze, gymnasium, FILE.py:Class, or none for no environment. "
-        "Default: each row's env_class, if it names a known environment.",
+        "The environment for all rows: geometry3k, zoom, maze, gymnasium, FILE.py:Class, or none for no "
+        "environment. Default: each row's env_class, if it names a known environment.",
         may_change=True,
         min_length=1,
     )
@@ -69,7 +73,8 @@ class EpisodeSettings(Section):
     )
     max_turns: int | None = setting(
         None,
-        "Maximum number of turns (replies) per episode. Default: 3 for geometry3k, 18 for maze, and otherwise 20.",
+        "Maximum number of turns (replies) per episode. Default: 3 for geometry3k, 4 for zoom, 18 for maze, and "
+        "otherwise 20.",
         ge=1,
         le=1000,
     )

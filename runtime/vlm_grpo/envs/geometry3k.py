@@ -1,12 +1,12 @@
 """Geometry problems with a tool, calc_score, that tells whether an answer is right."""
 
 import json
-import signal
 from collections.abc import Mapping
 from typing import Any
 
 from vlm_grpo.envs.actions import last_tagged
 from vlm_grpo.envs.base import Chat, Environment, Step, configured, user_message
+from vlm_grpo.envs.cpu_time import within_cpu_time
 from vlm_grpo.rewards import maths
 from vlm_grpo.rewards.extraction import boxed_contents
 
@@ -19,10 +19,6 @@ INSTRUCTIONS = (
 )
 _MAX_ANSWER_LENGTH = 512
 _GRADING_SECONDS = 5.0  # CPU time, so that grades do not depend on the machine's load
-
-
-class _TooSlow(BaseException):
-    """A BaseException, so that the grader's `except Exception` does not catch it."""
 
 
 class Geometry3k(Environment):
@@ -104,15 +100,4 @@ def _answer_of(call: dict[str, Any]) -> str | None:
 
 def _is_right(answer: str, truth: str) -> bool:
     """An answer that SymPy cannot evaluate in time, such as a tower of powers, counts as wrong."""
-
-    def give_up(_number: int, _frame: Any) -> None:
-        raise _TooSlow
-
-    signal.signal(signal.SIGVTALRM, give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, _GRADING_SECONDS)
-    try:
-        return maths.same_answer(answer, truth)
-    except _TooSlow:
-        return False
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    return within_cpu_time(_GRADING_SECONDS, lambda: maths.same_answer(answer, truth), False)

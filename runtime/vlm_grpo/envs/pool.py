@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from vlm_grpo.config.components import EnvironmentConfig
-from vlm_grpo.config.episode_settings import BUILT_IN, DEFAULT_MAX_TURNS, file_and_class
+from vlm_grpo.config.episode_settings import BUILT_IN, DEFAULT_MAX_TURNS, ZOOM, file_and_class
 from vlm_grpo.core.findings import Finding, InputError, MissingDependency, RunError, raise_errors
 from vlm_grpo.core.interrupts import StopRequest
 from vlm_grpo.core.workers import WorkerDied, WorkerProcess
-from vlm_grpo.data.boxes import View
+from vlm_grpo.data.boxes import Syntax, View
 from vlm_grpo.data.example import Example, Message
 from vlm_grpo.data.generated import STUB_PROMPT
 from vlm_grpo.data.images import verify_image
@@ -85,7 +85,10 @@ class Environments:
         self._numbers = itertools.count()
         self._warned: set[tuple[object, ...]] = set()
         self._failed_batches = 0
-        # How the model sees an image of a given size. This is set after the model's config is loaded.
+        self.zoom_crops: str | None = None  # overrides zoom's option `crops`, for the controls of an evaluation
+        # How the model sees an image of a given size, and how it writes boxes. These are set after the model's
+        # config is loaded.
+        self.box_syntax: Syntax = "json"
         self.view_of: Callable[[tuple[int, int]], View] = View
         self.report: Callable[[Finding], None] = lambda finding: print(finding, file=sys.stderr)
 
@@ -95,6 +98,16 @@ class Environments:
 
     def source_of(self, name: str | None) -> str:
         return self._config.env_classes.get(str(name), str(name))
+
+    def is_zoom(self, example: Example) -> bool:
+        return self.source_of(example.env) == ZOOM
+
+    def options_of(self, example: Example) -> dict[str, Any]:
+        """The part of env_config that applies to the row's environment."""
+        options, names = self._config.env_config, {*BUILT_IN, *self._config.env_classes}
+        if example.env in names and all(key in names and isinstance(one, dict) for key, one in options.items()):
+            options = options.get(str(example.env), {})
+        return options | {"crops": self.zoom_crops} if self.zoom_crops and self.is_zoom(example) else options
 
     def open(self, starts: Sequence[tuple[Example, int, int]]) -> list[tuple[Example, list[Session]]]:
         """Start `count` episodes for each (row, count, seed).
@@ -110,7 +123,11 @@ class Environments:
             groups.append([Session(next(self._numbers), turns) for _ in range(count)])
             calls.append((groups[-1], self._init_call(example, source, turns, seed)))
         results = self._call(calls)
-        return [(_opened(start[0], group, results), group) for start, group in zip(starts, groups, strict=True)]
+        opened = []
+        for (example, _, _), group in zip(starts, groups, strict=True):
+            begun = _opened(example, group, results)
+            opened.append((_with_media_of(example, begun) if self.is_zoom(example) else begun, group))
+        return opened
 
     def step(self, sessions: Sequence[Session], actions: Sequence[str]) -> None:
         pairs = zip(sessions, actions, strict=True)
@@ -152,15 +169,14 @@ class Environments:
         self._process, self._loaded = None, set()
 
     def _init_call(self, example: Example, source: str, turns: int, seed: int) -> dict[str, Any]:
-        options, row_seed = self._config.env_config, example.columns.get("seed")
-        names = {*BUILT_IN, *self._config.env_classes}
-        if example.env in names and all(key in names and isinstance(one, dict) for key, one in options.items()):
-            options = options.get(str(example.env), {})
+        options, row_seed = self.options_of(example), example.columns.get("seed")
         # pandas converts an integer column with missing values to floats.
         if isinstance(row_seed, (int, float)) and math.isfinite(row_seed):
             seed = int(row_seed)
         extras = {"ground_truth": example.answer, **self._image_extras(example), **example.columns}
         extras |= {"max_turns": turns, "seed": seed}
+        if source == ZOOM:
+            extras["grading"] = {"method": example.method, "answer": example.answer, "box_syntax": self.box_syntax}
         call = {"source": source, "config": options, "extras": extras, "prompt": to_chat(example.messages)}
         return {"method": "init", "seed": seed % 2**32, **call}
 
@@ -225,3 +241,13 @@ def _opened(example: Example, sessions: Sequence[Session], results: dict[int, di
         elif first is None and example.question == STUB_PROMPT:
             session.fault = Fault("neither init nor the row provides a prompt (is --data_file_paths missing?)")
     return example if first is None else replace(example, messages=from_chat(first))
+
+
+def _with_media_of(row: Example, opened: Example) -> Example:
+    """Puts the row's own files back, so that saved rollouts hold their paths and not copies of large images."""
+    own = iter(row.media)
+    messages = tuple(
+        Message(message.role, tuple(part if isinstance(part, str) else next(own) for part in message.parts))
+        for message in opened.messages
+    )
+    return replace(opened, messages=messages)

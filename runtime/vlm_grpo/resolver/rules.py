@@ -165,9 +165,9 @@ def _inverted_rewards(settings: Settings) -> Iterator[Finding]:
     elif of_answers and not any(of_answers.values()):
         message = f"The weight of {' and '.join(of_answers)} is 0, so a right answer does not raise the reward."
         yield Finding("warning", "no-learning", message, fix)
-    elif has_known_scale and 0 < right < weights.get("format", 0):
+    elif has_known_scale and 0 < right < (of_format := weights.get("format", 0) + weights.get("graded_format", 0)):
         message = (
-            f"With the weight {weights['format']:g} for format and {right:g} for the answer, "
+            f"With the weight {of_format:g} for format and {right:g} for the answer, "
             "a wrong answer in the required format outscores a right one in another format."
         )
         yield Finding(

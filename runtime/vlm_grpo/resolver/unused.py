@@ -7,6 +7,7 @@ from vlm_grpo.config.distributed_settings import LaunchSettings
 from vlm_grpo.config.episode_settings import (
     FOR_EPISODES_ONLY,
     NO_ENVIRONMENT,
+    ZOOM,
 )
 from vlm_grpo.config.schema import LoraSettings, Settings
 from vlm_grpo.config.vllm_settings import wanted_sampler
@@ -79,7 +80,7 @@ def unused_settings(settings: Settings, evaluates: bool = False) -> dict[str, st
         ),
         (module_rewards, "reward_method reward_by_source", "the REC rewards grade every row"),
         (
-            not {"accuracy", "length"} & set(s.reward_funcs),
+            not {"accuracy", "length"} & set(s.reward_funcs) and not _may_zoom(s),
             "reward_method reward_by_source",
             "accuracy is not in reward_funcs",
         ),
@@ -129,9 +130,14 @@ def _unused_engine(settings: Settings) -> list[tuple[object, str, str]]:
     ]
 
 
+def _may_zoom(settings: Settings) -> bool:
+    """zoom grades each row with the row's method."""
+    return settings.env_classes.get(str(settings.env), settings.env) == ZOOM
+
+
 def _unused_episodes(settings: Settings) -> list[tuple[object, str, str]]:
-    rewards = "reward_weights reward_method reward_by_source reward_function_kwargs reward_timeout"
-    rewards += " reward_workers"
+    rewards = "reward_weights reward_function_kwargs reward_timeout reward_workers"
+    rewards += "" if _may_zoom(settings) else " reward_method reward_by_source"
     only_env = settings.env_of_all_rows and not settings.rewards_apply_to_episodes
     return [
         (settings.env == NO_ENVIRONMENT, FOR_EPISODES_ONLY, "env is none"),

@@ -12,6 +12,7 @@ from vlm_grpo.data.example import Example
 from vlm_grpo.data.images import load_image
 from vlm_grpo.resolver.resolve import Resolved
 from vlm_grpo.tools.model_views import ModelViews
+from vlm_grpo.training.preflight.environments import require_zoom_row
 from vlm_grpo.training.session import opened_rows
 
 
@@ -27,7 +28,9 @@ def try_episode(
         if not example.env:
             raise example.origin.error("env-unknown", "The row has no known env_class.", "Add --env.")
         views = ModelViews(resolved.settings)
-        environments.view_of = views.view_of
+        environments.view_of, environments.box_syntax = views.view_of, views.box_syntax
+        if environments.is_zoom(example):
+            require_zoom_row(example)
         sizes = [load_image(media, example.origin).size for media in example.media if media.kind == "image"]
         if sizes and (doubt := views.doubt_about(views.view_of(sizes[0]))):
             console.report(doubt)

@@ -112,7 +112,9 @@ class Rehearsal:
         )
         for reply in replies:
             self._console.say(f"  {excerpt(reply, 200)}")
-        never_earned = [name for name in ("format", "rec_format") if metrics.get(f"rewards/{name}") == 0]
+        never_earned = [
+            name for name in ("format", "graded_format", "rec_format") if metrics.get(f"rewards/{name}") == 0
+        ]
         if metrics["parse_rate"] < _LOW_PARSE_RATE or never_earned:
             problem = (
                 "No reply earns the format reward"

@@ -31,13 +31,18 @@ class Collector:
     console: Console
 
     def collect(
-        self, rows: Dataset, source: dict[str, Any], asking: AbstractContextManager[Ask], rows_per_batch: int
+        self,
+        rows: Dataset,
+        source: dict[str, Any],
+        asking: AbstractContextManager[Ask],
+        rows_per_batch: int,
+        only: Sequence[int] | None = None,
     ) -> list[Prediction]:
         """Every rank calls this method, and only the main rank gets the predictions.
 
-        `asking` is entered only if some rows have no result yet.
+        `asking` is entered only if some rows have no result yet. `only` replaces the evaluation's chosen rows.
         """
-        indices = self.inputs.chosen(len(rows))
+        indices = self.inputs.chosen(len(rows)) if only is None else only
         done = {one.row: _with_current_origin(one, rows) for one in self.folder.finished_rows(self.file, source)}
         pending = self.world.broadcast([index for index in indices if index not in done])
         if finished := len(indices) - len(pending):

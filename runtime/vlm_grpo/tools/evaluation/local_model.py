@@ -2,7 +2,9 @@
 
 import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache
 from itertools import compress
 
 from vlm_grpo.config.components import ValidationConfig
@@ -10,6 +12,7 @@ from vlm_grpo.config.fields import CPU_SAMPLING_BATCH_SIZE
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.findings import raise_errors
 from vlm_grpo.core.stopwatch import Stopwatch
+from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.models.device import reporting_out_of_memory
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.group import Completion
@@ -17,7 +20,8 @@ from vlm_grpo.models.source import ModelSource
 from vlm_grpo.rollout.records import episode_fields
 from vlm_grpo.tools.evaluation.collecting import Ask, Collector
 from vlm_grpo.tools.evaluation.predictions import Prediction, Sample
-from vlm_grpo.tools.evaluation.results_folder import source_of
+from vlm_grpo.tools.evaluation.results_folder import MODEL, source_of
+from vlm_grpo.tools.evaluation.zoom_controls import CONTROLS
 from vlm_grpo.tools.export.usage import read_usage
 from vlm_grpo.training.model_setup import open_model, opened_rollout_worker
 from vlm_grpo.training.preflight.prompts import Measured, measure_rows
@@ -26,15 +30,43 @@ from vlm_grpo.training.validation import held_out_sampling, held_out_task
 _ROWS_AT_ONCE = 32  # per rank; limits the images in memory, and the work lost on an interruption
 
 
-def ask_model(name: str, collector: Collector) -> list[Prediction]:
+def ask_model(name: str, collector: Collector) -> dict[str, list[Prediction]]:
+    """The predictions by results file: the collector's own file, and the model's controls for the zoom tool."""
     settings = held_out_sampling(collector.inputs.settings.with_values(model_name_or_path=name))
     source, encoder, measured = measured_rows(settings, collector)
     at_once = max(1, (settings.sampling_batch_size or CPU_SAMPLING_BATCH_SIZE) // settings.val_num_generations)
     at_once = at_once if settings.changed("sampling_batch_size") else min(at_once, _ROWS_AT_ONCE)
-    asking = _asking(settings, source, encoder, measured, collector)
-    return collector.collect(
-        measured.rows.held_out, source_of(name, settings), asking, at_once * collector.world.size
-    )
+    rows, environments = measured.rows.held_out, collector.inputs.rewards.environments
+    identity, at_once = source_of(name, settings), at_once * collector.world.size
+    zoomed = _rows_with_tool(rows, collector) if collector.file == MODEL else []
+    with ExitStack() as resources:
+        # The weights are loaded once, and only if some file has rows without a result.
+        opened = cache(lambda: resources.enter_context(_asking(settings, source, encoder, measured, collector)))
+
+        @contextmanager
+        def asking(crops: str | None) -> Iterator[Ask]:
+            environments.zoom_crops = crops
+            try:
+                yield opened()
+            finally:
+                environments.zoom_crops = None
+
+        results = {collector.file: collector.collect(rows, identity, asking(None), at_once)}
+        for file, crops in CONTROLS.items() if zoomed else ():
+            collector.console.say(f"Evaluating {len(zoomed):,} rows of zoom again, with crops {crops}")
+            results[file] = replace(collector, file=file).collect(rows, identity, asking(crops), at_once, zoomed)
+        return results
+
+
+def _rows_with_tool(rows: Dataset, collector: Collector) -> list[int]:
+    """The zoom rows to evaluate, unless the user has chosen one kind of crop in env_config."""
+    environments = collector.inputs.rewards.environments
+    examples = ((index, rows[index]) for index in collector.inputs.chosen(len(rows)))
+    return [
+        index
+        for index, example in examples
+        if environments.is_zoom(example) and environments.options_of(example).get("crops", "chosen") == "chosen"
+    ]
 
 
 def measured_rows(settings: Settings, collector: Collector) -> tuple[ModelSource, Encoder, Measured]:

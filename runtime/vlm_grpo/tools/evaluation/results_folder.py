@@ -28,6 +28,8 @@ from vlm_grpo.tools.export.stored_json import optional_object
 
 SUMMARY = "evaluation.json"
 MODEL, BASELINE = "predictions.jsonl", "baseline.jsonl"
+WITHOUT_TOOL, RANDOM_CROP = "without_tool.jsonl", "random_crop.jsonl"
+_RESULTS = (MODEL, BASELINE, WITHOUT_TOOL, RANDOM_CROP)
 START_AGAIN = "Choose another --output_dir, or pass --overwrite_output_dir to start again."
 # These settings may change on resume. The rows and the model are compared by content, so their paths may change.
 _MAY_CHANGE_ON_RESUME = PLACEMENT | {
@@ -49,7 +51,7 @@ class ResultsFolder:
         if self.path is None:
             yield
             return
-        ours = [self.path / name for name in (SUMMARY, MODEL, BASELINE)]
+        ours = [self.path / name for name in (SUMMARY, *_RESULTS)]
         if clash := set(map(os.path.realpath, inputs)) & set(map(os.path.realpath, ours)):
             raise self._in_use(f"The results would replace {clash.pop()}, which is an input.")
         is_new, lock = not self.path.exists(), FileLock(self.path / ".evaluation.lock", timeout=0)
@@ -105,7 +107,7 @@ class ResultsFolder:
             return
         if name not in self._summary["sources"]:
             # Old results are deleted only when there are new results to save.
-            for file in {MODEL, BASELINE} - self._summary["sources"].keys():
+            for file in set(_RESULTS) - self._summary["sources"].keys():
                 (self.path / file).unlink(missing_ok=True)
             self._summary["sources"][name] = source
             self.summarize()

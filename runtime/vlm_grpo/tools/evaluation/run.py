@@ -22,8 +22,9 @@ from vlm_grpo.tools.evaluation.rows import Inputs, opened_inputs
 from vlm_grpo.tools.evaluation.saved import read_saved
 from vlm_grpo.tools.evaluation.served_model import ask_server
 from vlm_grpo.tools.evaluation.trained_rows import overlap_with_training
+from vlm_grpo.tools.evaluation.zoom_controls import CONTROLS, with_controls
 
-# Maps a results file, MODEL or BASELINE, to the name of what is evaluated and its predictions.
+# Maps a results file, such as MODEL, to the name of what is evaluated and its predictions.
 Subjects = dict[str, tuple[str, list[Prediction]]]
 
 
@@ -80,7 +81,7 @@ def _ask(collector: Collector) -> Subjects:
     for key, name in _models(request).items():
         from vlm_grpo.tools.evaluation.local_model import ask_model
 
-        subjects[key] = name, ask_model(name, replace(collector, file=key))
+        subjects |= {file: (name, some) for file, some in ask_model(name, replace(collector, file=key)).items()}
     return subjects
 
 
@@ -110,6 +111,7 @@ def _report(subjects: Subjects, inputs: Inputs, console: Console) -> dict[str, A
     name, ours = subjects[MODEL]
     model = Results(name, ours, inputs.annotations)
     report, findings = model.figures(), list(model.findings(rule))
+    report = with_controls(report, ours, {file: subjects[file][1] for file in CONTROLS if file in subjects})
     if inputs.annotations and not model.detection:
         message = "coco_annotations has no effect: no row is graded on a list of boxes."
         findings.append(Finding("warning", "setting-no-effect", message, "Pass --reward_method od_ap."))

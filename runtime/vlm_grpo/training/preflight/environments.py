@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from vlm_grpo.config.episode_settings import BUILT_IN, FOR_EPISODES_ONLY, file_and_class
+from vlm_grpo.config.episode_settings import BUILT_IN, FOR_EPISODES_ONLY, ZOOM_TOOL, file_and_class
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.findings import Finding, InputError, did_you_mean, excerpt
 from vlm_grpo.data.example import Example, Message
 from vlm_grpo.envs.pool import UNEQUAL_STARTS, Environments, Fault
+from vlm_grpo.rewards.catalog import METHODS, check_method
 from vlm_grpo.training.preflight.scan import Row, RowCheck
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 _TRIED_ROWS = 4
 _REPLY = "I do not know yet."
+# The largest crop, which shows whether an episode's crops fit in its token limit.
+_ZOOM_REPLY = f"<tool_call>{ZOOM_TOOL} [0, 0, 999999, 999999]</tool_call>"
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class EnvironmentCheck(RowCheck):
                 "Add `answer` or `reward_spec.ground_truth` to the row, or set --answer_key to the answer's field."
             )
             raise example.origin.error("label-unusable", f"The row has no answer, which {example.env} needs.", fix)
+        if self._environments.is_zoom(example):
+            require_zoom_row(example)
         if len(self._tried[example.env]) < _TRIED_ROWS:
             self._tried[example.env].append(example)
 
@@ -70,7 +75,8 @@ class EnvironmentCheck(RowCheck):
         opened = self._environments.open([(example, 2, seed) for seed, example in enumerate(examples)])
         firsts = [sessions[0] for _, sessions in opened]
         starts = [not session.fault for session in firsts]
-        self._environments.step(firsts, [_REPLY] * len(firsts))
+        reply = _ZOOM_REPLY if self._environments.is_zoom(examples[0]) else _REPLY
+        self._environments.step(firsts, [reply] * len(firsts))
         seen = [session.observation if session.can_continue else None for session in firsts]
         self._environments.end([session for _, sessions in opened for session in sessions])
         return [
@@ -102,6 +108,22 @@ class EnvironmentCheck(RowCheck):
             for name in filter(self._settings.changed, FOR_EPISODES_ONLY.split()):
                 message = f"{name} has no effect: no row has an environment."
                 yield Finding("note", "setting-no-effect", message, "Add --env, or remove it.")
+
+
+def require_zoom_row(example: Example) -> None:
+    """Refuses a row on which zoom has nothing to crop, or no answer could earn a reward."""
+    origin, method = example.origin, example.method
+    if not any(media.kind == "image" for media in example.media):
+        raise origin.error("media-count", "The row has no image, which zoom needs.", "Add its image.")
+    if unknown := check_method(method):
+        raise origin.error(unknown.code, unknown.message, unknown.fix)
+    if METHODS[method].function is None:
+        message = f"zoom cannot grade with the method {method}."
+        fix = f"Choose another --reward_method. To add the judge, pass --reward_funcs {method}."
+        raise origin.error("setting-unsupported", message, fix)
+    if not METHODS[method].can_grade(example.answer):
+        message = f"The answer {excerpt(example.answer)} cannot be graded by {method}."
+        raise origin.error("label-unusable", message, f"{method} needs {METHODS[method].label_shape}.")
 
 
 def _faults(trials: list[Trial]) -> list[Finding]:

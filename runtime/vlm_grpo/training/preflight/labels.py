@@ -2,10 +2,12 @@
 
 from collections import Counter
 
+from vlm_grpo.config.episode_settings import BUILT_IN
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.findings import Finding
 from vlm_grpo.data.boxes import LIST_BOX, Box, Frame, View, boxes_in, detections_in
 from vlm_grpo.data.example import Example, Origin
+from vlm_grpo.data.points import points_in
 from vlm_grpo.rewards.catalog import GRADERS, METHODS
 from vlm_grpo.rollout.reward_sources import RewardSources
 from vlm_grpo.training.preflight.environments import EnvironmentCheck
@@ -30,6 +32,7 @@ class LabelCheck(RowCheck):
         self._graders: set[str] = set()
         self._unrouted = set(settings.reward_by_source)
         self._keys_read: set[str] = set()
+        self._is_zoom = rewards.environments.is_zoom
         self._environments = EnvironmentCheck(rewards.environments, settings)
 
     @property
@@ -42,10 +45,12 @@ class LabelCheck(RowCheck):
         self._keys_read |= example.keys_read
         self._counts["rows"] += 1
         if (self._settings.box_frame or self._settings.reply_box_frame) and not self._counts["boxes to draw"]:
-            self._counts["boxes to draw"] += bool(row.sizes and label_boxes(example))
+            self._counts["boxes to draw"] += bool(row.sizes and self._may_use_frames(example))
         self._environments.check(row)
         self._scorer.check_label(example)
         names = self._scorer.graders_of(example)
+        if self._is_zoom(example):
+            names.append(example.method)  # zoom grades the answer itself
         self._graders.update(names)
         self._counts["with images"] += bool(row.sizes)
         if (source := example.columns.get("data_source")) is not None:
@@ -54,7 +59,9 @@ class LabelCheck(RowCheck):
             self._count("listed answers", example)
         for name in names:
             # Rows with an environment are skipped, because the environment may ask for the format itself.
-            if GRADERS[name].needs and not example.env and not _is_asked_for(GRADERS[name].needs, example):
+            # zoom asks only for the answer tags.
+            may_be_asked = example.env and not (self._is_zoom(example) and name == example.method)
+            if GRADERS[name].needs and not may_be_asked and not _is_asked_for(GRADERS[name].needs, example):
                 self._count(f"unasked {name}", example)
         if any(GRADERS[name].boxes for name in names):
             self._check_boxes(row)
@@ -87,6 +94,11 @@ class LabelCheck(RowCheck):
                 Finding("warning", "setting-no-effect", message, "Use the full name, as the rows spell it.")
             )
         return findings + self._unread_keys() + self._frame_conclusions() + self._unused_settings()
+
+    def _may_use_frames(self, example: Example) -> bool:
+        """zoom and the user's own environments may convert coordinates, whatever the label is."""
+        converts = example.env and (self._is_zoom(example) or example.env not in BUILT_IN)
+        return bool(converts or label_boxes(example) or points_in(example.answer))
 
     def _unread_keys(self) -> list[Finding]:
         findings = []

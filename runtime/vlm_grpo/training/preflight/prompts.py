@@ -63,6 +63,7 @@ def measure_rows(
         rows = rows.without_task_template()
     prompts, ideal = PromptCheck(encoder), IdealCheck(scorer, settings, encoder)
     rewards.environments.report = console.report
+    rewards.environments.box_syntax = family.box_syntax
     rewards.environments.view_of = lambda size: scorer.view(size, encoder.image_cost(size).resized)
     environments = EnvironmentCheck(rewards.environments, settings, encoder)
     rows = rows.passing([prompts, ideal, environments], "Measuring prompts", settings, console)
