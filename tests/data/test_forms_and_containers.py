@@ -125,10 +125,8 @@ def test_images_are_placed_at_their_markers_or_first(tmp_path, record, parts):
         ({"prompt": "?"}, "bad-row"),
         ({"prompt": "?", "answer": "x", "images": ["https://example.invalid/a.png"]}, "bad-row"),
         ({"prompt": "?", "answer": "x", "images": ["data:image/png;base64,A"]}, "image-broken"),
-        (
-            {"prompt": [{"role": "user", "content": "?"}, {"role": "assistant", "content": "x"}], "answer": "x"},
-            "bad-row",
-        ),
+        ({"prompt": [{"role": "user", "content": "?"}, *[{"role": "assistant", "content": "x"}] * 2]}, "bad-row"),
+        ({"prompt": [{"role": "assistant", "content": "x"}], "answer": "x"}, "bad-row"),
         ({"prompt": [{"role": "user", "content": [{"type": "audio"}]}], "answer": "x"}, "bad-row"),
     ],
 )

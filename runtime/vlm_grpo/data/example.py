@@ -92,6 +92,7 @@ class Example:
     env: str | None = None  # the environment that runs the row's episodes; None for a single-turn row
     raw_answer: Any = None  # the answer exactly as written in the row
     keys_read: frozenset[str] = frozenset()  # the row's fields that held the question, answer and media
+    reply: str | None = None  # the row's final assistant turn, complete with its tags
 
     @property
     def ground_truth(self) -> Any:

@@ -1,10 +1,11 @@
-"""Converts a record in any of the four row formats to an Example."""
+"""Converts a record in any of the row formats to an Example."""
 
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vlm_grpo.core.findings import Finding, excerpt
+from vlm_grpo.data.chat_turns import history_turns, is_assistant, reply_text, user_turn
 from vlm_grpo.data.example import Example, Media, Message, Origin, Part
 from vlm_grpo.data.generated import STUB_PROMPT
 from vlm_grpo.data.jsonl import parse_json
@@ -24,6 +25,9 @@ _VLM_R1_SHAPE = 'Write "conversations": [{"from": "human", "value": QUESTION}, {
 _CHAT_SHAPE = 'Write messages as {"role": "user", "content": TEXT or [{"type": "text", "text": TEXT}, ...]}.'
 _CHAT_AS_TEXT = re.compile(r'\[\s*\{\s*"(?:role|content)"\s*:')
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
+_OTHER_PROMPT_KEYS = ("messages", "query")  # of TRL and ms-swift
+_REPLY_KEYS = ("completion", "response")
+_ENVS_WITHOUT_A_TASK = ("zoom",)  # their rows have a question and a label, like single-turn rows
 _METHOD_BY_SOURCE_NAME = {"gsm8k": "gsm8k", "geo3k": "geo3k", "geometry3k": "geo3k", "dapo": "xtuner_dapo"}
 
 
@@ -64,6 +68,9 @@ class _Row:
     options: RowOptions
     warnings: list[Finding] = field(default_factory=list)
     keys_read: set[str] = field(default_factory=set)
+    reply: str | None = None
+    # Whether to ask for <think> and <answer> tags, if neither the row nor the settings ask for a format.
+    needs_format: bool = False
 
     def example(self) -> Example:
         origin, options, names = self.origin, self.options, list(self.fields)
@@ -73,32 +80,34 @@ class _Row:
         named = None
         if is_vlm_r1:
             messages, answer = self._conversation(self.fields.pop("conversations"), media)
+            self.reply = answer if isinstance(answer, str) else None
             if options.answer_key_is_named and (named := self._first(options.answer_keys)):
                 answer = self.fields[named]
         else:
-            prompt = self._take(options.prompt_keys) or (self._env and STUB_PROMPT)
+            prompt = self._take(options.prompt_keys) or self._other_prompt() or (self._env and STUB_PROMPT)
             if isinstance(prompt, str) and _CHAT_AS_TEXT.match(prompt):
                 prompt = parse_json(prompt.encode(), origin)
             if isinstance(prompt, dict):
                 tools = prompt.get("tools")
                 prompt = prompt.get("messages")
             if not prompt or not isinstance(prompt, (str, list)):
-                message = (
-                    f"The row has no question in `conversations` or `{options.prompt_keys[0]}`; its fields are "
-                )
+                places = f"`conversations`, `messages` or `{options.prompt_keys[0]}`"
+                message = f"The row has no question in {places}; its fields are "
                 raise origin.error(
                     "bad-row", f"{message}{excerpt(names, 150)}.", "Name the field in --prompt_key."
                 )
-            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            messages, answer = self._chat(turns, media), self._ground_truth()
+            turns = [user_turn(prompt)] if isinstance(prompt, str) else prompt
+            messages = self._chat(self._without_reply(turns), media)
+            answer = self._ground_truth()
         last = max(index for index, message in enumerate(messages) if message.role == "user")
         question = messages[last].text
         if not question.strip() and not any(isinstance(part, Media) for m in messages for part in m.parts):
             raise origin.error(
                 "bad-row", "The question is empty, and the row has no image.", "Add a question or an image."
             )
+        asks_for_tags = is_vlm_r1 or self._gets_default_template(messages)
         messages[last] = Message(
-            "user", tuple(apply_templates(messages[last].parts, options.templates, is_vlm_r1, origin))
+            "user", tuple(apply_templates(messages[last].parts, options.templates, asks_for_tags, origin))
         )
         if options.system_message:
             messages = [Message("system", (options.system_message,)), *(m for m in messages if m.role != "system")]
@@ -118,7 +127,56 @@ class _Row:
             # The text of a VLM-R1 answer turn is a complete reply with tags, so it is not a raw label.
             None if is_vlm_r1 and isinstance(answer, str) and not named else answer,
             frozenset(self.keys_read),
+            self.reply,
         )
+
+    def _gets_default_template(self, messages: list[Message]) -> bool:
+        # `curate` writes accu_reward_method, beside prompts that already went through their template.
+        if not self.needs_format or self.fields.get("accu_reward_method"):
+            return False
+        text = "".join(message.text for message in messages) + (self.options.system_message or "")
+        return "<answer>" not in text and "\\boxed" not in text
+
+    @property
+    def _env_sets_task(self) -> bool:
+        """Whether the question and the label are optional. Fields such as `query` then go to the environment."""
+        return self._env not in (None, *_ENVS_WITHOUT_A_TASK)
+
+    def _other_prompt(self) -> Any:
+        if self._env_sets_task or not (prompt := self._take(_OTHER_PROMPT_KEYS)):
+            return None
+        self.needs_format = True
+        if isinstance(prompt, str) and _CHAT_AS_TEXT.match(prompt):
+            prompt = parse_json(prompt.encode(), self.origin)
+        if isinstance(prompt, str):
+            prompt = [*history_turns(self.fields.pop("history", None), self.origin), user_turn(prompt)]
+        if not isinstance(prompt, list):
+            return prompt
+        system = self._take(("system",))
+        if system and not any(isinstance(turn, dict) and turn.get("role") == "system" for turn in prompt):
+            prompt = [{"role": "system", "content": system}, *prompt]
+        return {"messages": prompt, "tools": self._tools()}
+
+    def _tools(self) -> list[Any] | None:
+        tools = self._take(("tools",)) or None
+        tools = parse_json(tools.encode(), self.origin) if isinstance(tools, str) else tools
+        if tools is not None and not isinstance(tools, list):
+            message = f"`tools` is not a list: {excerpt(tools)}."
+            raise self.origin.error("bad-row", message, "Write a list of JSON schemas, or that list as JSON text.")
+        return tools
+
+    def _without_reply(self, turns: list[Any]) -> list[Any]:
+        """The turns of the prompt. Sets `reply` from the final assistant turn, `completion` or `response`."""
+        if is_assistant(turns[-1]):
+            self.needs_format = True
+            # ms-swift's rows for inference end in an assistant turn with no content.
+            if turns[-1].get("content") is not None or turns[-1].get("tool_calls"):
+                self.reply = self._message(turns[-1]).text
+            return turns[:-1]
+        # The field stays in the columns. A value of any other shape is just a column.
+        reply = next((self.fields[key] for key in _REPLY_KEYS if self.fields.get(key) is not None), None)
+        self.reply = reply_text(reply)
+        return turns
 
     @property
     def _env(self) -> str | None:
@@ -214,11 +272,16 @@ class _Row:
                 return holder["ground_truth"]
         if answer_key := self._first(self.options.answer_keys):
             return self.fields[answer_key]
+        if self.reply and (self.needs_format or not self._env_sets_task):
+            self.needs_format = True
+            return answer_text(self.reply, self.origin)
         if self._env:
             return ""
         places = f"`{self.options.answer_keys[0]}`, `reward_model.ground_truth` or `reward_spec.ground_truth`"
         raise self.origin.error(
-            "bad-row", f"The row has no answer in {places}.", "Name the field in --answer_key."
+            "bad-row",
+            f"The row has no answer in {places}, and no final assistant turn.",
+            "Name the field in --answer_key.",
         )
 
     def _method(self) -> str:
