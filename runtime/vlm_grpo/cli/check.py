@@ -54,9 +54,24 @@ def run(arguments: list[str], console: Console) -> Outcome:
     return Outcome(_summary(report, console), report, status)
 
 
+def _example_lines(example: dict[str, Any]) -> list[str]:
+    frames = f"{example['box_frame']} in the label, {example['reply_box_frame']} in the reply"
+    parts = [
+        *((turn["role"].capitalize(), turn["content"]) for turn in example["prompt"]),
+        ("Media", ", ".join(example["media"])),
+        ("Label", example["label"]),
+        ("Reply that earns the full reward", example["reply"]),
+        ("Method", example["method"]),
+        ("Boxes", example["box_frame"] and frames),
+    ]
+    shown = [f"  {name}: {text}".replace("\n", "\n    ") for name, text in parts if text]
+    return [f"Example ({example['file']}:{example['line']})", *shown]
+
+
 def _summary(report: dict[str, Any], console: Console) -> str:
     held_out, bad = report.get("held_out_rows", 0), report.get("bad_rows", 0)
-    lines = [f"Rows: {report['rows']:,} usable, {held_out:,} held out, {bad:,} bad"]
+    lines = _example_lines(example) if (example := report.get("example")) else []
+    lines.append(f"Rows: {report['rows']:,} usable, {held_out:,} held out, {bad:,} bad")
     for labels in report.get("labels", ()):
         suited = labels["method"] or "a reward file"
         lines.append(f"Labels: {labels['kind']} ({labels['rows']:,}), best graded by {suited}")

@@ -3,15 +3,20 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Protocol
 
+from vlm_grpo.config.yaml_file import YAML_SUFFIXES
 from vlm_grpo.core.findings import Finding, InputError, Level, excerpt
 from vlm_grpo.data.example import Origin
 from vlm_grpo.data.generated import GeneratedRows
 from vlm_grpo.data.json_values import as_json_lines
 from vlm_grpo.data.jsonl import JsonLines, open_as_utf8
+from vlm_grpo.data.labelled.class_folders import open_class_folders
+from vlm_grpo.data.labelled.coco import CocoDetections, read_coco
+from vlm_grpo.data.labelled.spreadsheet import SPREADSHEET_SUFFIXES, ColumnChoice, Spreadsheet, is_spreadsheet
+from vlm_grpo.data.labelled.yolo import is_yolo, open_yolo
 from vlm_grpo.data.tables import DatasetRows, ParquetRows, is_saved_dataset
 
 # Splits and slices: the text after the @ of a data path, in the syntax of the `datasets` library. This module has
@@ -63,9 +68,11 @@ def _part(text: str, name: str) -> SplitPart:
 
 
 _DATA_SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".json")
+_FILE_SUFFIXES = _DATA_SUFFIXES + SPREADSHEET_SUFFIXES + YAML_SUFFIXES
 _METADATA_FILES = ("dataset_info.json", "dataset_infos.json")
 _SPLIT = re.compile(r"(?<![a-z])(train|val|valid|validation|test|dev|eval)(?![a-z])")
 _HELD_OUT_SPLITS = ["validation", "val", "valid", "dev", "eval", "test"]
+_YOLO_FILES = ("data.yaml", "data.yml", "dataset.yaml")
 _HEAD_BYTES = 2**16
 
 
@@ -78,6 +85,14 @@ class Container(Protocol):
     def origin(self, index: int) -> Origin: ...
     def record(self, index: int) -> Any: ...
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The settings that COCO, YOLO and spreadsheets need as they are opened."""
+
+    image_folder: Path | None = None
+    columns: ColumnChoice = field(default_factory=ColumnChoice)
 
 
 class SelectedRows:
@@ -106,13 +121,13 @@ def split_name(name: str) -> tuple[Path, str | None]:
     """
     full_path = Path(name).expanduser()
     source, _, split = name.rpartition("@")
-    if full_path.exists() or not source or "/" in split or split.endswith(_DATA_SUFFIXES):
+    if full_path.exists() or not source or "/" in split or split.endswith(_FILE_SUFFIXES):
         return full_path, None
     return Path(source).expanduser(), split
 
 
 def open_containers(
-    name: str, findings: list[Finding], held_out: bool = False, is_trained_on: bool = False
+    name: str, findings: list[Finding], reading: Reading, held_out: bool = False, is_trained_on: bool = False
 ) -> list[Container]:
     """Open the containers of one data path.
 
@@ -128,18 +143,39 @@ def open_containers(
         if is_saved_dataset(path) or is_hub_name(path):
             unsliced = [_open_dataset(path, part.split, held_out, is_trained_on, findings)]
         else:
-            unsliced = _open_files(path, part.split, held_out, findings)
+            unsliced = _open_files(path, part.split, held_out, reading, findings)
         containers += _sliced(unsliced, part, name) if part.is_slice else unsliced
     return containers
 
 
-def _open_files(path: Path, split: str | None, held_out: bool, findings: list[Finding]) -> list[Container]:
+def _open_files(
+    path: Path, split: str | None, held_out: bool, reading: Reading, findings: list[Finding]
+) -> list[Container]:
     if path.is_dir():
-        return [open_file(file) for file in _files_of_split(path, split, held_out, findings)]
+        return _open_folder(path, split, held_out, reading, findings)
+    if is_yolo(path):
+        return [open_yolo(path, split, held_out, reading.image_folder, findings)]
     if split not in (None, "train") and path.exists():
         fix = f"Remove @{split}. To use part of the file, write a slice such as @train[:90%]."
         raise InputError("bad-value", f"A single file has no split {excerpt(split)}.", fix, str(path))
-    return [open_file(path)]
+    return [open_data_file(path, reading, findings)]
+
+
+def _open_folder(
+    folder: Path, split: str | None, held_out: bool, reading: Reading, findings: list[Finding]
+) -> list[Container]:
+    """Tries JSON and Parquet files, a YOLO data.yaml, spreadsheets, and a folder for each class, in this order."""
+    if not (files := _data_files(folder, _DATA_SUFFIXES)):
+        if yolo := next(filter(is_yolo, (folder / name for name in _YOLO_FILES)), None):
+            return [open_yolo(yolo, split, held_out, reading.image_folder, findings)]
+        files = _data_files(folder, SPREADSHEET_SUFFIXES)
+    if not files and (classes := open_class_folders(folder, split, held_out, findings)):
+        if reading.image_folder and reading.image_folder != folder:
+            message = "The image folder has no effect: the images are in the folders of their classes."
+            findings.append(Finding("note", "setting-no-effect", message, "None needed.", str(folder)))
+        return [classes]
+    chosen = _files_of_split(folder, files, split, held_out, findings)
+    return [open_data_file(file, reading, findings) for file in chosen]
 
 
 def _open_dataset(
@@ -178,29 +214,59 @@ def _sliced(containers: list[Container], part: SplitPart, name: str) -> list[Con
     return selected
 
 
+def open_data_file(path: Path, reading: Reading, findings: list[Finding]) -> Container:
+    """Open a file of training rows, which may also be a spreadsheet or COCO annotations."""
+    stream, head = _opened(path)
+    try:
+        if is_spreadsheet(path, head) and not head.startswith(b"PAR1"):
+            _refuse_binary(head, path, stream)
+            return Spreadsheet(path, stream, reading.columns, reading.image_folder)
+        content = read_coco(stream, head, path)
+    except InputError:
+        stream.close()
+        raise
+    if content is None:
+        return _open_records(path, stream, head)
+    stream.close()
+    return CocoDetections(path, content, reading.image_folder, findings)
+
+
 def open_file(path: Path) -> Container:
-    """Detect the format from the file's first bytes, because file extensions are often wrong."""
+    """Open a file of JSON or Parquet records."""
+    return _open_records(path, *_opened(path))
+
+
+def _opened(path: Path) -> tuple[IO[bytes], bytes]:
     stream = open_as_utf8(path)
     head = stream.read(_HEAD_BYTES)
     stream.seek(0)
+    return stream, head
+
+
+def _open_records(path: Path, stream: IO[bytes], head: bytes) -> Container:
+    """Detect the format from the file's first bytes, because file extensions are often wrong."""
     if head.startswith(b"PAR1"):
         stream.close()
         return ParquetRows(path)
-    _refuse_other_formats(head, path, stream)
+    _refuse_binary(head, path, stream)
+    if path.suffix.lower() in SPREADSHEET_SUFFIXES + YAML_SUFFIXES:
+        stream.close()
+        fix = "Convert it to JSONL, a JSON array or Parquet."
+        raise InputError("file-unreadable", f"The file is {path.suffix[1:].upper()}.", fix, str(path))
     if _spans_lines(head.removeprefix(b"\xef\xbb\xbf").lstrip(), path):
         return JsonLines(str(path), *as_json_lines(stream, str(path)))
     return JsonLines(str(path), stream)
 
 
-def _refuse_other_formats(head: bytes, path: Path, stream: IO[bytes]) -> None:
+def _refuse_binary(head: bytes, path: Path, stream: IO[bytes]) -> None:
     if head.startswith(b"version https://git-lfs"):
         problem, fix = "is a Git LFS pointer, not the data", "Run `git lfs pull`."
+    elif path.suffix.lower() in (".xlsx", ".xls", ".ods") and head.startswith((b"PK", b"\xd0\xcf")):
+        problem, fix = "is a workbook", "Save the sheet as CSV UTF-8."
     elif head.startswith((b"\x1f\x8b", b"PK\x03\x04")):
         problem, fix = "is compressed", "Unpack it."
     elif b"\x00" in head[:4]:
         problem, fix = "is binary, or UTF-16 without a byte-order mark", "Save it as UTF-8."
-    elif path.suffix.lower() in (".csv", ".tsv", ".yaml", ".yml"):
-        problem, fix = f"is {path.suffix[1:].upper()}", "Convert it to JSONL, a JSON array or Parquet."
     else:
         return
     stream.close()
@@ -221,21 +287,27 @@ def _spans_lines(head: bytes, path: Path) -> bool:
 
 
 def is_hub_name(path: Path) -> bool:
-    looks_like_one = re.fullmatch(r"[\w.-]+/[\w.-]+", str(path)) and path.suffix.lower() not in _DATA_SUFFIXES
+    looks_like_one = re.fullmatch(r"[\w.-]+/[\w.-]+", str(path)) and path.suffix.lower() not in _FILE_SUFFIXES
     return bool(looks_like_one) and not path.parent.exists()
 
 
-def _files_of_split(folder: Path, split: str | None, held_out: bool, findings: list[Finding]) -> list[Path]:
-    """The files whose paths contain the split's name, in the folder and its direct subfolders.
+def _data_files(folder: Path, suffixes: Sequence[str]) -> list[Path]:
+    """The files in the folder and in its direct subfolders."""
+    return [
+        path
+        for path in sorted([*folder.glob("*"), *folder.glob("*/*")])
+        if path.suffix.lower() in suffixes and path.name not in _METADATA_FILES
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]
+
+
+def _files_of_split(
+    folder: Path, found: list[Path], split: str | None, held_out: bool, findings: list[Finding]
+) -> list[Path]:
+    """The files whose paths contain the split's name.
 
     If no path matches and `split` is None or "train", returns the files whose paths contain no split name.
     """
-    found = [
-        path
-        for path in sorted([*folder.glob("*"), *folder.glob("*/*")])
-        if path.suffix.lower() in _DATA_SUFFIXES and path.name not in _METADATA_FILES
-        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
     names = {path: str(path.relative_to(folder)) for path in found}
     wanted = [split] if split else _HELD_OUT_SPLITS if held_out else ["train"]
     matches = (
@@ -246,7 +318,7 @@ def _files_of_split(folder: Path, split: str | None, held_out: bool, findings: l
     if not chosen and split in (None, "train"):
         chosen = [path for path in found if not _SPLIT.search(names[path].lower())]
     if not chosen:
-        message = f"The folder has no JSONL, JSON or Parquet file for the split {wanted[0]!r}."
+        message = f"The folder has no JSONL, JSON, Parquet or CSV file for the split {wanted[0]!r}."
         present = ", ".join(list(names.values())[:8]) or "none"
         fix = f"Pass a file, or add @SPLIT to the path. The folder's data files: {present}."
         raise InputError("no-rows", message, fix, str(folder))

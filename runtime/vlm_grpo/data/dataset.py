@@ -16,10 +16,11 @@ from vlm_grpo.config.components import DataConfig
 from vlm_grpo.config.episode_settings import BUILT_IN
 from vlm_grpo.config.recipes import TEMPLATES
 from vlm_grpo.core.findings import Finding, InputError
-from vlm_grpo.data.containers import Container, SelectedRows, open_containers, open_file, split_name
+from vlm_grpo.data.containers import Container, Reading, SelectedRows, open_containers, open_data_file, split_name
 from vlm_grpo.data.dataset_list import is_dataset_list, read_dataset_list
 from vlm_grpo.data.example import Example, Origin
 from vlm_grpo.data.generated import GeneratedRows
+from vlm_grpo.data.labelled.spreadsheet import ColumnChoice
 from vlm_grpo.data.meta import is_meta, read_meta
 from vlm_grpo.data.rows import RowOptions, read_row
 from vlm_grpo.data.templates import FormatPrompt, Templates
@@ -133,6 +134,8 @@ def _open(
     config: DataConfig, names: list[str], folders: list[str], methods: list[str], held_out: bool = False
 ) -> Dataset:
     shared = _shared_options(config)
+    has_template = bool(config.question_template or config.format_prompt)
+    columns = ColumnChoice(config.prompt_key, config.answer_key, config.image_key, config.video_key, has_template)
     trained = {os.path.realpath(split_name(name)[0]) for name in config.data_file_paths}
     sources: list[Source] = []
     findings: list[Finding] = []
@@ -143,12 +146,13 @@ def _open(
         folder = Path(folders[number]).expanduser() if folders else None
         root = folder or (path if path.is_dir() else path.parent)
         options = replace(shared, media_root=str(root), method=methods[number] if methods else None)
+        reading = Reading(folder, columns)
         if is_dataset_list(path):
             if split:
                 raise _no_splits_error(name)
-            sources += _listed_sources(path, options, folder, config.order_seed, findings)
+            sources += _listed_sources(path, options, reading, config.order_seed, findings)
             continue
-        for container in open_containers(name, findings, held_out, os.path.realpath(path) in trained):
+        for container in open_containers(name, findings, reading, held_out, os.path.realpath(path) in trained):
             if not is_meta(container):
                 sources.append(Source(container, options))
                 continue
@@ -161,9 +165,10 @@ def _open(
                     findings.append(Finding("note", "setting-no-effect", message, "None needed.", container.name))
                 root = entry.media_root or folder or entry.annotation.parent
                 source_options = replace(options, media_root=str(root), system_message=entry.system_message)
+                listed = Reading(entry.media_root or folder, columns)
                 sources += [
                     Source(one, source_options, entry.sample_ratio)
-                    for one in open_containers(str(entry.annotation), findings, held_out)
+                    for one in open_containers(str(entry.annotation), findings, listed, held_out)
                 ]
     for source in sources:
         if not len(source.container):
@@ -180,12 +185,13 @@ def _open(
 
 
 def _listed_sources(
-    path: Path, options: RowOptions, folder: Path | None, seed: int, findings: list[Finding]
+    path: Path, options: RowOptions, reading: Reading, seed: int, findings: list[Finding]
 ) -> Iterator[Source]:
     templates = replace(options.templates, treat_all_as_vlm_r1=True)
     for number, listed in enumerate(read_dataset_list(path, findings)):
-        container = open_file(listed.path)
-        source_options = replace(options, media_root=str(folder or listed.path.parent), templates=templates)
+        container = open_data_file(listed.path, reading, findings)
+        root = reading.image_folder or listed.path.parent
+        source_options = replace(options, media_root=str(root), templates=templates)
         yield Source(SelectedRows(container, listed.rows(len(container), (seed, number))), source_options)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from vlm_grpo.config.yaml_file import YAML_SUFFIXES, read_config
 from vlm_grpo.core.findings import Finding, InputError, did_you_mean, excerpt
+from vlm_grpo.data.labelled.yolo import is_yolo
 from vlm_grpo.data.meta import resolve_listed_path
 
 _KEYS = ("json_path", "sampling_strategy")
@@ -36,14 +37,14 @@ class ListedFile:
 
 
 def is_dataset_list(path: Path) -> bool:
-    return path.suffix.lower() in YAML_SUFFIXES and not path.is_dir()
+    return path.suffix.lower() in YAML_SUFFIXES and not path.is_dir() and not is_yolo(path)
 
 
 def read_dataset_list(path: Path, findings: list[Finding]) -> list[ListedFile]:
     file = read_config(path, "list of data sets", _FORMAT_FIX)
     entries = file.values.get("datasets")
     if not isinstance(entries, list) or not entries:
-        fix = f"{_FORMAT_FIX} If this YAML file holds rows, convert it to JSONL, a JSON array or Parquet."
+        fix = f"{_FORMAT_FIX} A YOLO file needs `names`. If this file holds rows, convert it to JSONL."
         raise InputError("bad-meta", "The file lists no `datasets`.", fix, file.path, file.lines.get("datasets"))
     unknown = [(key, ["datasets"], file.lines.get(key)) for key in file.values if key != "datasets"]
     listed = []

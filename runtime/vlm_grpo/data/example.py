@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from vlm_grpo.core.findings import Finding, InputError
+from vlm_grpo.data.boxes import Frame
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ class Example:
     raw_answer: Any = None  # the answer exactly as written in the row
     keys_read: frozenset[str] = frozenset()  # the row's fields that held the question, answer and media
     reply: str | None = None  # the row's final assistant turn, complete with its tags
+    box_frame: Frame | None = None  # the frame of the label's boxes, if the file's format fixes it
+    has_default_question: bool = False  # the file has no question, so one was made from its classes
 
     @property
     def ground_truth(self) -> Any:

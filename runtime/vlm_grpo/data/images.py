@@ -4,15 +4,47 @@ import hashlib
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from vlm_grpo.core.findings import InputError, describe
+from vlm_grpo.data.boxes import Box
 from vlm_grpo.data.example import Inspected, Media, Origin
 
 # Below Pillow's own warning limit.
 MAX_PIXELS = 80_000_000
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an image is stored: its size before EXIF rotation, and its EXIF orientation from 1 to 8."""
+
+    size: tuple[int, int]
+    orientation: int = 1
+
+    @property
+    def shown_size(self) -> tuple[int, int]:
+        return self.size[::-1] if self.orientation > 4 else self.size
+
+    def shown_box(self, box: Box) -> Box:
+        """Where a box on the stored image is after the rotation."""
+        left, top, right, bottom = (box[1], box[0], box[3], box[2]) if self.orientation > 4 else box
+        width, height = self.shown_size
+        if self.orientation in (2, 3, 6, 7):
+            left, right = width - right, width - left
+        if self.orientation in (3, 4, 7, 8):
+            top, bottom = height - bottom, height - top
+        return left, top, right, bottom
+
+
+def stored_layout(media: Media, origin: Origin) -> Layout:
+    with _opened(media, origin) as image:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        if image.format == "TIFF" or orientation not in range(1, 9):  # Pillow rotates a TIFF as it opens it
+            return Layout(image.size)
+        return Layout(image.size, int(orientation))
 
 
 def load_image(media: Media, origin: Origin) -> Image.Image:

@@ -11,7 +11,7 @@ from vlm_grpo.core.files import read_text
 from vlm_grpo.core.findings import Finding, InputError, did_you_mean, excerpt
 from vlm_grpo.data.containers import Container
 
-_ROW_KEYS = ("conversations", "prompt", "problem")
+_ROW_KEYS = ("conversations", "prompt", "problem", "messages", "query")
 
 
 class _Entry(BaseModel):

@@ -5,10 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vlm_grpo.core.findings import Finding, excerpt
+from vlm_grpo.data.boxes import Frame
 from vlm_grpo.data.chat_turns import history_turns, is_assistant, reply_text, user_turn
 from vlm_grpo.data.example import Example, Media, Message, Origin, Part
 from vlm_grpo.data.generated import STUB_PROMPT
 from vlm_grpo.data.jsonl import parse_json
+from vlm_grpo.data.labelled.image_files import IMAGE_SUFFIXES
+from vlm_grpo.data.labelled.tasks import LabelledRow
 from vlm_grpo.data.row_parts import (
     answer_text,
     apply_templates,
@@ -19,12 +22,12 @@ from vlm_grpo.data.row_parts import (
     place_media,
     without_markers,
 )
+from vlm_grpo.data.swift_objects import ANSWER_FORMS, Grounding, has_objects
 from vlm_grpo.data.templates import Templates
 
 _VLM_R1_SHAPE = 'Write "conversations": [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": ANSWER}].'
 _CHAT_SHAPE = 'Write messages as {"role": "user", "content": TEXT or [{"type": "text", "text": TEXT}, ...]}.'
 _CHAT_AS_TEXT = re.compile(r'\[\s*\{\s*"(?:role|content)"\s*:')
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
 _OTHER_PROMPT_KEYS = ("messages", "query")  # of TRL and ms-swift
 _REPLY_KEYS = ("completion", "response")
 _ENVS_WITHOUT_A_TASK = ("zoom",)  # their rows have a question and a label, like single-turn rows
@@ -50,6 +53,8 @@ class RowOptions:
 
 
 def read_row(record: Any, origin: Origin, options: RowOptions) -> Example:
+    if isinstance(record, LabelledRow):
+        return _Row(dict(record.columns), origin, options).labelled_example(record)
     if not isinstance(record, dict):
         raise origin.error(
             "bad-row", f"The row is not an object: {excerpt(record)}.", "Write each row as one {...} object."
@@ -71,6 +76,16 @@ class _Row:
     reply: str | None = None
     # Whether to ask for <think> and <answer> tags, if neither the row nor the settings ask for a format.
     needs_format: bool = False
+    default_method: str | None = None
+    box_frame: Frame | None = None
+
+    def labelled_example(self, row: LabelledRow) -> Example:
+        self.needs_format, self.default_method, self.box_frame = True, row.method, row.box_frame
+        self.warnings, self.keys_read = list(row.warnings), set(row.keys_read)
+        media = media_list(list(row.images), "image", row.media_root, self.origin)
+        media += media_list(list(row.videos), "video", row.media_root, self.origin)
+        example = self._finished(self._chat([user_turn(row.question)], media), row.answer, None)
+        return replace(example, has_default_question=row.has_default_question)
 
     def example(self) -> Example:
         origin, options, names = self.origin, self.options, list(self.fields)
@@ -98,7 +113,18 @@ class _Row:
                 )
             turns = [user_turn(prompt)] if isinstance(prompt, str) else prompt
             messages = self._chat(self._without_reply(turns), media)
-            answer = self._ground_truth()
+            label = None
+            if self.needs_format and has_objects(self.fields.get("objects")):
+                messages, label = self._grounded(messages)
+            answer = self._ground_truth(label)
+        # The text of a VLM-R1 answer turn is a complete reply with tags, so it is not a raw label.
+        raw_answer = None if is_vlm_r1 and isinstance(answer, str) and not named else answer
+        return self._finished(messages, answer, raw_answer, tools, is_vlm_r1)
+
+    def _finished(
+        self, messages: list[Message], answer: Any, raw_answer: Any, tools: Any = None, is_vlm_r1: bool = False
+    ) -> Example:
+        origin, options = self.origin, self.options
         last = max(index for index, message in enumerate(messages) if message.role == "user")
         question = messages[last].text
         if not question.strip() and not any(isinstance(part, Media) for m in messages for part in m.parts):
@@ -124,15 +150,32 @@ class _Row:
             tools,
             tuple(self.warnings),
             self._env,
-            # The text of a VLM-R1 answer turn is a complete reply with tags, so it is not a raw label.
-            None if is_vlm_r1 and isinstance(answer, str) and not named else answer,
+            raw_answer,
             frozenset(self.keys_read),
             self.reply,
+            self.box_frame,
         )
+
+    def _grounded(self, messages: list[Message]) -> tuple[list[Message], str | None]:
+        """The messages with ms-swift's placeholders filled in, and the label that the reply's boxes make."""
+        grounding = Grounding(self.fields["objects"], messages, self.reply, self.origin)
+        messages, self.reply = grounding.messages, grounding.reply
+        if grounding.boxes_in_prompt:
+            message = "The prompt has a box, which is written in the image's pixels whatever the model's frame."
+            fix = "If the model reads another frame, write the box in the question in that frame."
+            self.warnings.append(self.origin.warning("box-frame", message, fix))
+        if self._written_label() is not None or not (found := grounding.label()):
+            return messages, None
+        (label, self.default_method), self.box_frame = found, "pixels"
+        sign, request = ANSWER_FORMS[self.default_method]
+        if not any(sign in message.text for message in messages):
+            last = max(index for index, message in enumerate(messages) if message.role == "user")
+            messages[last] = Message("user", tuple(joined([*messages[last].parts, f"\n{request}"])))
+        return messages, label
 
     def _gets_default_template(self, messages: list[Message]) -> bool:
         # `curate` writes accu_reward_method, beside prompts that already went through their template.
-        if not self.needs_format or self.fields.get("accu_reward_method"):
+        if not self.needs_format or ("messages" in self.keys_read and self.fields.get("accu_reward_method")):
             return False
         text = "".join(message.text for message in messages) + (self.options.system_message or "")
         return "<answer>" not in text and "\\boxed" not in text
@@ -186,7 +229,7 @@ class _Row:
     def _warn_of_unread_images(self) -> None:
         for name, value in self.fields.items():
             first = value[0] if isinstance(value, list) and value else value
-            is_path = isinstance(first, str) and first.lower().endswith(_IMAGE_SUFFIXES)
+            is_path = isinstance(first, str) and first.lower().endswith(IMAGE_SUFFIXES)
             if is_path or isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first):
                 message = f"The field {excerpt(name)} looks like an image, but the row is trained as text."
                 self.warnings.append(self.origin.warning("media-count", message, f"Pass --image_key {name}."))
@@ -262,7 +305,7 @@ class _Row:
         # Without a source, the part stands for the next item of the row's `images` or `videos`.
         return media_item(source, medium, self.options.media_root, self.origin) if source else f"<{medium}>"
 
-    def _ground_truth(self) -> Any:
+    def _written_label(self) -> Any:
         # The field also stays in the columns, because TRL's rewards take it as a named argument.
         if self.options.answer_key_is_named and (named := self._first(self.options.answer_keys)):
             return self.fields[named]
@@ -270,11 +313,15 @@ class _Row:
             holder = self.fields.get(key)
             if isinstance(holder, dict) and holder.get("ground_truth") is not None:
                 return holder["ground_truth"]
-        if answer_key := self._first(self.options.answer_keys):
-            return self.fields[answer_key]
+        answer_key = self._first(self.options.answer_keys)
+        return self.fields[answer_key] if answer_key else None
+
+    def _ground_truth(self, label_of_reply: str | None) -> Any:
+        if (label := self._written_label()) is not None:
+            return label
         if self.reply and (self.needs_format or not self._env_sets_task):
             self.needs_format = True
-            return answer_text(self.reply, self.origin)
+            return label_of_reply or answer_text(self.reply, self.origin)
         if self._env:
             return ""
         places = f"`{self.options.answer_keys[0]}`, `reward_model.ground_truth` or `reward_spec.ground_truth`"
@@ -288,4 +335,5 @@ class _Row:
         source = str(self.fields.get("data_source") or "")
         by_name = next((method for name, method in _METHOD_BY_SOURCE_NAME.items() if name in source.lower()), None)
         own = self.fields.pop("accu_reward_method", None)
-        return str(own or self.options.method_by_source.get(source) or self.options.method or by_name or "default")
+        chosen = own or self.options.method_by_source.get(source) or self.options.method
+        return str(chosen or self.default_method or by_name or "default")

@@ -20,6 +20,7 @@ from vlm_grpo.launch.dispatch import ranks_that_start, run_on_ranks
 from vlm_grpo.resolver.resolve import Resolved
 from vlm_grpo.rollout.reward_sources import RewardSources
 from vlm_grpo.tools.check.contact_sheet import draw_contact_sheet
+from vlm_grpo.tools.check.whole_example import WholeExample
 from vlm_grpo.training.checkpoints.run_folder import RunFolder
 from vlm_grpo.training.preflight.ideal import IdealCheck
 from vlm_grpo.training.preflight.labels import LabelCheck
@@ -78,6 +79,7 @@ def _check_here(
         report |= {**_counts(rows), "labels": ranking.label_kinds()}
         if options.data_only:
             report |= _counts(rows.for_training(settings, console))
+            report["example"] = WholeExample(scorer, settings, None).of(rows)
             _probe_outside_rewards(ideal, ranking, console)
             return False
         return _check_with_model(settings, options, rows, rewards, ranking, world, console, report)
@@ -112,6 +114,7 @@ def _check_with_model(
     source, encoder = open_model(settings)
     measured = measure_rows(rows, encoder, rewards, settings, console)
     report |= {**_counts(measured.rows), "prompt_tokens": measured.prompts.statistics()}
+    report["example"] = WholeExample(rewards.scorer, settings, encoder).of(measured.rows)
     _probe_outside_rewards(measured.ideal, ranking, console)
     if not measured.prompts.worst:
         return False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,11 +10,12 @@ import numpy as np
 from vlm_grpo.config.batch import count_steps
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.console import Console
-from vlm_grpo.core.findings import Finding
+from vlm_grpo.core.findings import Finding, InputError, excerpt
 from vlm_grpo.data.dataset import Dataset
+from vlm_grpo.data.example import Origin
 from vlm_grpo.resolver.rules import longer_than_the_run
 from vlm_grpo.training.preflight.overlap import overlap_findings
-from vlm_grpo.training.preflight.scan import ImageSizes, Problems, RowCheck, scan_rows
+from vlm_grpo.training.preflight.scan import ImageSizes, Problems, Row, RowCheck, scan_rows
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class RunRows:
 
     def passing(self, checks: Sequence[RowCheck], activity: str, settings: Settings, console: Console) -> RunRows:
         """The rows that pass. The others are reported: as errors, or as warnings when they are to be skipped."""
-        problems = Problems()
+        problems, checks = Problems(), [_FixedFrameCheck(settings), *checks]
         training, held_out = (
             scan_rows(rows, checks, self.image_sizes, problems, console, activity)
             for rows in (self.training, self.held_out)
@@ -71,6 +72,8 @@ class RunRows:
             fix = "The data has these rows more than once. Remove the copies."
         for finding in overlap_findings(training, held_out, fix):
             console.report(finding)
+        for finding in _differing_classes(training, held_out):
+            console.report(finding)
         if not (settings.val_only or settings.max_steps > 0):
             for finding in longer_than_the_run(settings, count_steps(settings, len(training))):
                 console.report(finding)
@@ -80,6 +83,39 @@ class RunRows:
         return replace(
             self, training=self.training.without_task_template(), held_out=self.held_out.without_task_template()
         )
+
+
+class _FixedFrameCheck(RowCheck):
+    """Stops the run, even with skip_bad_rows, because the setting is wrong and the row is not."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._declared = settings.box_frame
+
+    def check(self, row: Row) -> None:
+        if (fixed := row.example.box_frame) and self._declared not in (None, fixed):
+            message = (
+                f"box_frame is {self._declared}, but the format of {row.example.origin.file} fixes the frame "
+                f"of its boxes, and they are converted to {fixed} as they are read."
+            )
+            fix = f"Remove box_frame, or pass --box_frame {fixed}. Other files of the run must use that frame too."
+            raise InputError("settings-conflict", message, fix)
+
+
+def _differing_classes(training: Dataset, held_out: Dataset) -> Iterator[Finding]:
+    """A default question lists the classes of its own file, and a held-out file may lack one."""
+
+    def default_questions(rows: Dataset) -> dict[str, Origin]:
+        examples = (rows[index] for index in np.unique(rows.rows[:, 0], return_index=True)[1])
+        return {one.question: one.origin for one in examples if one.has_default_question}
+
+    trained = default_questions(training)
+    for question, origin in default_questions(held_out).items():
+        if trained and question not in trained:
+            message = (
+                f"The held-out question lists other classes than the training question: {excerpt(question, 200)}"
+            )
+            fix = "Give both files the same classes in the same order, or split one file with --val_split_ratio."
+            yield origin.warning("differs-from-training", message, fix)
 
 
 def _is_skipped(finding: Finding, settings: Settings) -> bool:
