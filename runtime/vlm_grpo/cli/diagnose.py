@@ -4,8 +4,9 @@ from typing import get_args
 from vlm_grpo.cli.command import Parser
 from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import Outcome
+from vlm_grpo.tools.diagnostics.examination import Verdict
 from vlm_grpo.tools.diagnostics.sources import read_history
-from vlm_grpo.tools.diagnostics.verdict import Verdict, diagnose
+from vlm_grpo.tools.diagnostics.verdict import diagnose
 
 _PARSER = Parser(
     "diagnose",

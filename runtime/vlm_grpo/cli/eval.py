@@ -1,12 +1,15 @@
+import os
 from dataclasses import asdict
+from itertools import takewhile
 
 from vlm_grpo.cli.command import Parser
 from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import Outcome
 from vlm_grpo.launch.dispatch import run_on_ranks
 from vlm_grpo.launch.variables import adopt_scheduler
-from vlm_grpo.tools.evaluation.request import Options, resolve_request
+from vlm_grpo.tools.evaluation.request import Options, Request, resolve_request
 from vlm_grpo.tools.evaluation.run import evaluate
+from vlm_grpo.tools.evaluation.several_runs import evaluate_runs
 from vlm_grpo.tools.evaluation.text import report_text
 
 _PARSER = Parser(
@@ -15,9 +18,10 @@ _PARSER = Parser(
     "command takes the settings of `vlm-grpo train`. If you pass a run folder or checkpoint as RUN, its saved "
     "settings are used. The held-out rows are evaluated if there are any, and otherwise the rows of "
     "--data_file_paths. Decoding is greedy unless you set --val_temperature. Set --val_num_generations to get "
-    "pass@k, and --val_max_rows to evaluate fewer rows.",
+    "pass@k, and --val_max_rows to evaluate fewer rows. Several runs are evaluated one after another, each "
+    "with its own settings, and are compared in one table.",
 )
-_PARSER.usage = "vlm-grpo eval [RUN] [--json] [OPTIONS] [SETTINGS]"
+_PARSER.usage = "vlm-grpo eval [RUN ...] [--json] [OPTIONS] [SETTINGS]"
 _PARSER.flag(
     "predictions",
     metavar="FILE",
@@ -55,9 +59,16 @@ def help_text() -> str:
 
 
 def run(arguments: list[str], console: Console) -> Outcome:
-    options, settings = _parse(arguments)
+    runs = list(takewhile(_is_run, arguments))
+    options, settings = _parse(runs[0] if runs else None, arguments[len(runs) :])
     adopt_scheduler()
-    request = resolve_request(options, settings)
+    if len(runs) > 1:
+        return evaluate_runs(runs, options, settings, lambda request: _evaluate(request, console), console)
+    return _evaluate(resolve_request(options, settings), console)
+
+
+def _evaluate(request: Request, console: Console) -> Outcome:
+    options = request.options
     for finding in request.resolved.findings:
         console.report(finding)
     if not (options.predictions or options.endpoint):
@@ -75,10 +86,14 @@ def _flags(options: Options) -> list[str]:
     return [f"--{name}={value}" for name, value in asdict(options).items() if value and name != "run"]
 
 
-def _parse(arguments: list[str]) -> tuple[Options, list[str]]:
-    has_run = bool(arguments) and not arguments[0].startswith("-") and "=" not in arguments[0]
-    own, settings = _PARSER.parse_known_args(arguments[has_run:])
-    options = Options(arguments[0] if has_run else None, **vars(own))
+def _is_run(word: str) -> bool:
+    """A word with `=` is an override, unless it is a folder, such as runs/lr=1e-5."""
+    return not word.startswith("-") and ("=" not in word or os.path.isdir(word))
+
+
+def _parse(run: str | None, arguments: list[str]) -> tuple[Options, list[str]]:
+    own, settings = _PARSER.parse_known_args(arguments)
+    options = Options(run, **vars(own))
     given = {name for name, value in asdict(options).items() if value is not None and value is not False}
     for name in given - {"baseline_model"}:
         if getattr(options, name) == "":

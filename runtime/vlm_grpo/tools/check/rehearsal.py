@@ -34,6 +34,7 @@ from vlm_grpo.rollout.scoring import attempts_of
 from vlm_grpo.rollout.sharing import DistributedRolloutWorker
 from vlm_grpo.rollout.worker import LocalRolloutWorker, RolloutTask
 from vlm_grpo.tools.check.contract import noise_image
+from vlm_grpo.training.health.no_signal import WAYS_OUT_OF_ZERO_REWARD, with_ways_out
 from vlm_grpo.training.learner.advantages import gap_metrics
 from vlm_grpo.training.learner.learner import Learner
 from vlm_grpo.training.preflight.prompts import Measured
@@ -99,7 +100,10 @@ class Rehearsal:
     def _check_replies(self, groups: list[Group]) -> dict[str, Any]:
         metrics = reward_metrics(groups) | reward_std_metrics(groups)
         replies = [group.completions[0].text for group in groups]
-        if self._settings.num_generations == 1:
+        has_teacher = bool(self._settings.model_dump().get("teacher_model"))
+        if has_teacher:
+            std_note = "OK: the teacher gives a learning signal"
+        elif self._settings.num_generations == 1:
             std_note = "not meaningful with one reply per group"
         elif metrics["frac_reward_zero_std"] == 1:
             std_note = "bad: no learning signal"
@@ -112,21 +116,20 @@ class Rehearsal:
         )
         for reply in replies:
             self._console.say(f"  {excerpt(reply, 200)}")
-        never_earned = [
-            name for name in ("format", "graded_format", "rec_format") if metrics.get(f"rewards/{name}") == 0
-        ]
-        if metrics["parse_rate"] < _LOW_PARSE_RATE or never_earned:
+        never_earned = [name for name in ("format", "rec_format") if metrics.get(f"rewards/{name}") == 0]
+        has_rewards = self._settings.reward_funcs != ["none"]
+        if has_rewards and (metrics["parse_rate"] < _LOW_PARSE_RATE or never_earned):
             problem = (
                 "No reply earns the format reward"
                 if never_earned
                 else "Few replies contain an answer that can be parsed"
             )
-            fix = "Show the expected format in the prompt template, or first fine-tune on replies in that format."
+            fix = f"Show the expected format in the prompt template. {WAYS_OUT_OF_ZERO_REWARD}"
             self._warn("low-parse-rate", f"{problem} (parse rate {metrics['parse_rate']:.0%}).", fix)
-        if metrics["frac_reward_zero_std"] == 1 and self._settings.num_generations > 1:
+        if metrics["frac_reward_zero_std"] == 1 and self._settings.num_generations > 1 and not has_teacher:
             message = "In every group, all replies have the same reward, so there is no learning signal."
             fix = "Check whether the rows are too hard or too easy, and whether the reward suits the replies."
-            self._warn("no-signal", message, fix)
+            self._warn("no-signal", message, with_ways_out(fix, [metrics]))
         if metrics["truncated_share"] > 0.5:
             message = f"{metrics['truncated_share']:.0%} of the replies are truncated at max_completion_length."
             self._warn(

@@ -2,17 +2,24 @@
 
 from collections.abc import Iterator
 
+from vlm_grpo.core.findings import Finding
 from vlm_grpo.tools.diagnostics.examination import Examination
 from vlm_grpo.tools.diagnostics.non_finite import broken_metrics
 from vlm_grpo.training.health.history import WINDOW, History, column
-from vlm_grpo.training.health.no_signal import NO_SIGNAL_CODES, latest_steps_without_signal
+from vlm_grpo.training.health.no_signal import NO_SIGNAL_CODES, latest_steps_without_signal, with_ways_out
 
+EVALUATE = "compare the trained model with the base model on held-out rows: `vlm-grpo eval`."
 _LOW_RATE, _HIGH_RATE = 1e-5, 1e-3
 
 
 def advice_or(run: Examination, otherwise: str) -> str:
     """The advice for the first reason not to continue the run, or `otherwise` if there is no such reason."""
     return next(_reasons_not_to_continue(run), otherwise)
+
+
+def fix_for(run: Examination, finding: Finding) -> str:
+    """The finding's fix. If an entropy collapse made the rewards in each group equal, the fix for the collapse."""
+    return (run.finding("entropy-collapsed") or finding).fix if finding.code == "no-signal" else finding.fix
 
 
 def how_to_continue(history: History) -> str:
@@ -44,19 +51,20 @@ def _reasons_not_to_continue(run: Examination) -> Iterator[str]:
             f"{row['step']:.0f}. Read that step's replies, and check whether later steps are also affected."
         )
     if finding := run.finding(*NO_SIGNAL_CODES, "task-reward-constant", "held-out-falls"):
-        yield finding.fix
+        yield fix_for(run, finding)
     for score in run.held_out:
         if score.is_halved:
             yield f"{score}. Read the held-out replies first. If they are degenerate, lower the learning rate."
     if finding := run.finding("error-logged", "run-stalled", "run-stopped"):
         yield finding.fix
     if no_signal := latest_steps_without_signal(rows, run.setup.has_groups):
-        yield (
+        advice = (
             f"From step {no_signal[0]['step']:.0f} on, the gradient is 0 or no group's rewards differ. "
             "With few prompts per step, that can happen by chance. "
             "Read the replies, and test the reward with `vlm-grpo check --rehearse`."
         )
-    codes = ("sampler-gap", "reward-collapsed", "rewards-disagree", "kl-exploding")
+        yield with_ways_out(advice, rows) if run.kind.has_rewards else advice
+    codes = ("sampler-gap", "reward-collapsed", "rewards-disagree", "kl-exploding", "entropy-collapsed")
     if finding := run.finding(*codes):
         yield finding.fix
     if run.gains.is_falling:

@@ -15,6 +15,7 @@ from vlm_grpo.tools.diagnostics.held_out import task_score_name
 from vlm_grpo.tools.diagnostics.non_finite import non_finite_finding
 from vlm_grpo.training.health.history import HELD_OUT, History, column, names_in, our_name, steps_covered
 from vlm_grpo.training.health.reward_roles import roles_in, unknown_task
+from vlm_grpo.training.health.run_kind import RunKind
 
 Series = list[tuple[int, float]]
 
@@ -86,7 +87,7 @@ def read_checks(path: Path) -> list[Check]:
 
 
 def default_checks(run: History, baseline: History) -> list[Check]:
-    """Checks of the reward, and of the other default metrics that the baseline logged.
+    """Checks of the reward or the loss, and of the other default metrics that the baseline logged.
 
     Time is not checked, because it depends on the machine.
     """
@@ -99,9 +100,10 @@ def default_checks(run: History, baseline: History) -> list[Check]:
             for name in _task_rewards_to_check(run, baseline)
         ),
     ]
-    return [Check(metric="reward", method="absolute", threshold=0.1)] + [
-        check for check in optional if _series(baseline, check.metric)
-    ]
+    kind = RunKind.of(baseline.steps)
+    names = filter(None, ["reward" if kind.has_rewards else None, kind.loss_name])
+    main = [Check(metric=name, method="absolute", threshold=0.1, aggregate=80) for name in names]
+    return main + [check for check in optional if _series(baseline, check.metric)]
 
 
 def _task_rewards_to_check(run: History, baseline: History) -> list[str]:

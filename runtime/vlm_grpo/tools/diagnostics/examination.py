@@ -1,16 +1,22 @@
 """Collects the trends and findings of a run, on which the verdict is based."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from vlm_grpo.core.findings import Finding
 from vlm_grpo.tools.diagnostics.held_out import HeldOutScore, held_out_scores
 from vlm_grpo.tools.diagnostics.non_finite import non_finite_finding
 from vlm_grpo.training.health import symptoms
-from vlm_grpo.training.health.gains import Gains
+from vlm_grpo.training.health.gains import SOLVED, Gains
 from vlm_grpo.training.health.history import OURS, History
 from vlm_grpo.training.health.no_signal import NO_SIGNAL_CODES
 from vlm_grpo.training.health.reward_roles import unknown_task
+from vlm_grpo.training.health.run_kind import RunKind
 from vlm_grpo.training.health.symptoms import Setup
+from vlm_grpo.training.health.trends import Trend, loss_trend
+
+Verdict = Literal["learning", "format_only", "no_signal", "diverged", "failed", "too_early", "unclear"]
+Judgement = tuple[Verdict, str, str]  # verdict, summary, advice
 
 _NO_SIGNAL_FROM_START = 5  # steps
 
@@ -19,7 +25,9 @@ _NO_SIGNAL_FROM_START = 5  # steps
 class Examination:
     history: History
     setup: Setup
+    kind: RunKind
     gains: Gains
+    loss: Trend | None  # of a cold start's loss, or of the KL to a teacher
     held_out: list[HeldOutScore]
     findings: list[Finding]  # errors first
 
@@ -31,6 +39,10 @@ class Examination:
 def examine(history: History) -> Examination:
     rows, setup = history.steps, _setup_of(history)
     gains, held_out = Gains.of(rows, history.rule), held_out_scores(history)
+    kind = RunKind.of(rows)
+    loss = loss_trend(rows, kind.loss_name) if kind.loss_name else None
+    if kind.has_only_teacher:
+        held_out = [score for score in held_out if score.best]  # without a reward, the scores are always 0
     seen: dict[str, Finding] = {}
     for finding in (
         *filter(None, [non_finite_finding(history)]),
@@ -46,6 +58,8 @@ def examine(history: History) -> Examination:
         seen.pop("task-reward-constant", None)
     if any(score.is_task and score.rose for score in held_out):
         seen.pop("format-only", None)
+    if any(score.is_task and score.last >= SOLVED for score in held_out):
+        seen.pop("entropy-collapsed", None)
     # The trainer's own warnings with these codes are dropped, because they were checked again on the complete run.
     stale = {*symptoms.CODES, "update-skipped"}
     if history.settings.get("rollout") == "vllm_server" and "sampler-gap" not in seen:
@@ -54,7 +68,7 @@ def examine(history: History) -> Examination:
         stale.add("accuracy-ambiguous")
     events = [event for event in history.events if event.level == "error" or event.code not in stale]
     findings = sorted([*seen.values(), *events], key=lambda one: (one.level != "error", one.code != "non-finite"))
-    return Examination(history, setup, gains, held_out, findings)
+    return Examination(history, setup, kind, gains, loss, held_out, findings)
 
 
 def _held_out_falls(score: HeldOutScore) -> Finding:

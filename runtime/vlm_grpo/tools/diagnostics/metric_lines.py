@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vlm_grpo.training.health.history import HELD_OUT, OURS, History, Row
+from vlm_grpo.training.health.history import HELD_OUT, OURS, History, Row, is_supervised_step
 
 HUGGING_FACE = "VLM-R1 or TRL"
 SWIFT = "ms-swift"
@@ -38,6 +38,7 @@ _OUR_STEP = re.compile(rf"\bstep (\d{{1,9}})/(\d{{1,9}})  reward ({_NUMBER}) \((
 _OUR_HELD_OUT = re.compile(rf"\bHeld out, after (\d{{1,9}}) steps: reward ({_NUMBER}) \((.{{0,2000}})\)")
 _OUR_FIELD = re.compile(rf"([^\s,]{{1,120}}) ({_NUMBER})(?![\w.:])")
 _OUR_FIELDS = {"std": "reward_std", "kl": "kl", "grad": "grad_norm", "length": "completion_length"}
+_OUR_FIELDS |= {name: name for name in ("entropy", "teacher_kl", "skipped_prompts")}
 _EASYR1_HEAD = re.compile(r"(?:^|[\]\s])Step (\d{1,9})$")
 _XTUNER_HEAD = re.compile(r"(?:Train step|Rollout) (\d{1,9}) (data statistics|finished and timing listed):")
 _YAML_ITEM = re.compile(rf"( {{0,20}})([\w@.-]{{1,120}}):(?: ({_NUMBER}))?")
@@ -203,7 +204,7 @@ def _trainer_of(values: Row) -> str:
         return "EasyR1"
     if any(name.startswith("critic/") for name in values):
         return "verl"
-    return OURS if "distinct_completions" in values else HUGGING_FACE
+    return OURS if "distinct_completions" in values or is_supervised_step(values) else HUGGING_FACE
 
 
 def _our_rewards(text: str) -> Row:

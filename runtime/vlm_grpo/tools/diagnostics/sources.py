@@ -39,7 +39,8 @@ def read_history(path: Path, task_reward: Sequence[str] = ()) -> History:
     rule = with_fitted_penalties(history.rule, history.steps)
     history.rule = _with_chosen(rule, task_reward, history) if task_reward else rule
     if history.settings:
-        is_other_task = roles_in(history.steps, rule).task != roles_in(history.steps, history.rule).task
+        scored = _scored_rows(history)
+        is_other_task = roles_in(scored, rule).task != roles_in(scored, history.rule).task
         history.held_out = [
             without_accuracy(row) if is_other_task or has_doubtful_accuracy(row, rule) else row
             for row in history.held_out
@@ -47,8 +48,13 @@ def read_history(path: Path, task_reward: Sequence[str] = ()) -> History:
     return history
 
 
+def _scored_rows(history: History) -> list[Row]:
+    """A cold start has rewards only for its held-out rows."""
+    return history.held_out if history.settings.get("supervised") else history.steps
+
+
 def _with_chosen(rule: TaskRule, task_reward: Sequence[str], history: History) -> TaskRule:
-    names, file = reward_names(history.steps), str(history.path)
+    names, file = reward_names(_scored_rows(history)), str(history.path)
     if not names:
         history.events.append(UNUSED_TASK_REWARD)
         return rule
@@ -101,7 +107,8 @@ def _read_our_folder(folder: RunFolder) -> History:
     history.settings = read_config(config).values if config.exists() else {}
     history.rule = TaskRule.of(*(history.settings.get(name) or [] for name in _REWARD_SETTINGS))
     problems: list[Finding] = []
-    history.steps = [row for row in _rows(folder.metrics, problems) if "reward" in row]
+    mark_of_step = "loss" if history.settings.get("supervised") else "reward"
+    history.steps = [row for row in _rows(folder.metrics, problems) if mark_of_step in row]
     history.held_out = list(_rows(folder.validation, problems))
     history.is_running = is_running = _is_locked(folder.path / ".lock")
     history.events = _recorded(history, is_running, problems) + problems

@@ -3,27 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean, median
-from typing import Literal
 
 from vlm_grpo.core.findings import Finding
-from vlm_grpo.tools.diagnostics.advice import advice_or, after_plateau, how_to_continue
+from vlm_grpo.tools.diagnostics.advice import EVALUATE, advice_or, after_plateau, fix_for, how_to_continue
 from vlm_grpo.tools.diagnostics.error_lines import QUOTE
-from vlm_grpo.tools.diagnostics.examination import Examination, examine
-from vlm_grpo.training.health.gains import FEWEST_STEPS
+from vlm_grpo.tools.diagnostics.examination import Examination, Judgement, Verdict, examine
+from vlm_grpo.tools.diagnostics.loss_verdict import approaches_teacher, judge_by_loss
+from vlm_grpo.training.health.gains import FEWEST_STEPS, SOLVED
 from vlm_grpo.training.health.history import WINDOW, History, column, latest, steps_covered
 from vlm_grpo.training.health.no_signal import NO_SIGNAL_CODES
 from vlm_grpo.training.health.symptoms import RUINOUS_KL, latest_kl
 from vlm_grpo.training.health.trends import FEWEST_POINTS
 
-Verdict = Literal["learning", "format_only", "no_signal", "diverged", "failed", "too_early", "unclear"]
-Judgement = tuple[Verdict, str, str]  # verdict, summary, advice
-
 # A flat reward with a non-zero gradient counts as a plateau only after PATIENCE steps, and only if a gain is ruled
 # out. The gain to rule out is _PLATEAU_GAINS[0] per PATIENCE steps, up to at most _PLATEAU_GAINS[1].
 PATIENCE = 100
 _PLATEAU_GAINS = 0.035, 0.07
-_SOLVED = 0.9
-_EVALUATE = "compare the trained model with the base model on held-out rows: `vlm-grpo eval`."
 
 
 @dataclass(frozen=True)
@@ -41,13 +36,13 @@ class Diagnosis:
 
 def diagnose(history: History) -> Diagnosis:
     run = examine(history)
-    verdict, summary, advice = (
-        _failed_or_diverged(run) or _with_gain(run) or _without_gain(run) or _without_trend(run)
+    verdict, summary, advice = _failed_or_diverged(run) or (
+        _judge_by_reward(run) if run.kind.has_rewards else judge_by_loss(run)
     )
     evidence = list(_evidence(run))
     has_zero_loss = any(abs(loss) < 1e-4 for loss in column(history.steps, "loss"))
     has_gradient = any(column(history.steps[-1:], "grad_norm")) and not run.finding(*NO_SIGNAL_CODES)
-    if has_zero_loss and has_gradient and verdict not in ("failed", "diverged"):
+    if has_zero_loss and has_gradient and run.kind.has_rewards and verdict not in ("failed", "diverged"):
         evidence.append("A loss of 0 is normal: the advantages cancel in the loss, but not in the gradient")
     return Diagnosis(verdict, summary, advice, evidence, run.findings)
 
@@ -66,6 +61,10 @@ def _failed_or_diverged(run: Examination) -> Judgement | None:
     return None
 
 
+def _judge_by_reward(run: Examination) -> Judgement:
+    return _with_gain(run) or approaches_teacher(run) or _without_gain(run) or _without_trend(run)
+
+
 def _has_gained(run: Examination) -> bool:
     held_out_rose = any(score.is_task and score.rose for score in run.held_out)
     is_long_enough = steps_covered(run.history.steps) >= FEWEST_STEPS
@@ -81,11 +80,12 @@ def _with_gain(run: Examination) -> Judgement | None:
         return "no_signal", f"The task's reward rose, and is falling again: {fall}.", advice_or(run, "")
     if no_signal := run.finding(*NO_SIGNAL_CODES):
         ends = [fmean(column(history.steps[-2:], trend.name) or [0.0]) for trend in run.gains.task]
-        if no_signal.code != "no-signal" or min(ends, default=0.0) < _SOLVED:
+        ends = ends or [score.last for score in run.held_out if score.is_task]
+        if no_signal.code != "no-signal" or min(ends, default=0.0) < SOLVED:
             return (
                 "no_signal",
                 (f"The model improved earlier, but has stopped improving. {no_signal.message}"),
-                no_signal.fix,
+                fix_for(run, no_signal),
             )
         advice = (
             "Rewards no longer differ within a group, so more steps will not help. "
@@ -101,7 +101,9 @@ def _with_gain(run: Examination) -> Judgement | None:
     if fall:
         advice = f"Compare the checkpoint nearest to step {fall.step} with the latest: `vlm-grpo eval`."
         return "too_early", f"The task's reward rose, but may be falling again: {fall}.", advice_or(run, advice)
-    advice = f"Now {_EVALUATE}" if history.finished else f"{how_to_continue(history)}, then {_EVALUATE}"
+    advice = f"Now {EVALUATE}" if history.finished else f"{how_to_continue(history)}, then {EVALUATE}"
+    if run.finding("entropy-collapsed"):
+        return "learning", "The model got better at the task, until its entropy collapsed.", advice_or(run, advice)
     return "learning", "The model is getting better at the task, by more than noise.", advice_or(run, advice)
 
 
@@ -115,7 +117,7 @@ def _without_gain(run: Examination) -> Judgement | None:
         advice = advice_or(run, finding.fix + later * bool(gains.task))
         return "format_only", "The replies earn reward for their format, but their answers are no better.", advice
     if finding := run.finding(*NO_SIGNAL_CODES):
-        return "no_signal", finding.message, finding.fix
+        return "no_signal", finding.message, fix_for(run, finding)
     if gains.is_ambiguous and (finding := run.finding("accuracy-ambiguous")):
         summary = "Only some of the rewards rose, and it is not known which one is the task's."
         return "unclear", summary, finding.fix
@@ -149,6 +151,8 @@ def _without_trend(run: Examination) -> Judgement:
         )
     if lost := [score for score in run.held_out if score.is_halved and score.last <= 0 < score.first]:
         return "unclear", f"{lost[0]}, on too few rows to rule out chance.", advice_or(run, "")
+    if run.kind.has_skipped_prompts:
+        return _without_held_out_gain(run)
     limit = min(_PLATEAU_GAINS[0] * steps / PATIENCE, _PLATEAU_GAINS[1])
     is_flat = bool(task) and all(trend.rules_out(limit) for trend in task) and not run.gains.fall
     if steps >= PATIENCE and is_flat and not run.gains.may_improve_beside_task:
@@ -157,7 +161,18 @@ def _without_trend(run: Examination) -> Judgement:
     summary = "No gain on the task stands out from the noise yet, and a slow gain is not ruled out."
     advice = f"{how_to_continue(history)}, and run `diagnose` again after {PATIENCE} steps."
     if steps >= PATIENCE:
-        advice = f"The training reward is too noisy to show a trend, so {_EVALUATE}"
+        advice = f"The training reward is too noisy to show a trend, so {EVALUATE}"
+    return "too_early", summary, advice_or(run, advice)
+
+
+def _without_held_out_gain(run: Examination) -> Judgement:
+    """For a run that skips prompts, whose training reward shows nothing."""
+    if not any(score.is_task for score in run.held_out):
+        summary = "This run skips prompts, so only held-out scores can show learning, and it has fewer than two."
+        verdict: Verdict = "too_early" if run.history.held_out and not run.history.finished else "unclear"
+        return verdict, summary, advice_or(run, f"To find out, {EVALUATE}")
+    summary = "No gain on the held-out rows stands out from the noise yet."
+    advice = f"{how_to_continue(run.history)}, or {EVALUATE} Its paired test can detect a smaller gain."
     return "too_early", summary, advice_or(run, advice)
 
 
@@ -188,18 +203,27 @@ def _evidence(run: Examination) -> Iterator[str]:
         return
     last_step_note = f"up to step {history.last_step}" if history.is_numbered else "which the log does not number"
     yield f"Steps logged by {history.trainer}: {len(rows)}, {last_step_note}"
+    if run.loss:
+        yield str(run.loss)
+    if run.kind.has_skipped_prompts:
+        yield "Prompts were skipped, so the training reward is not comparable between steps"
     yield from map(str, gains.task + gains.shape)
     yield from (f"The penalty {trend}" for trend in gains.penalties)
     if gains.fall:
         yield f"{gains.fall}{'' if gains.fall.is_sure else ', which may be noise'}"
     yield from map(str, run.held_out)
-    facts = {
+    if run.kind.is_supervised and len(parsed := column(history.held_out, "parse_rate")) > 1:
+        yield f"Held-out parse_rate went from {parsed[0]:.3g} to {parsed[-1]:.3g}"
+    of_rewards = {
         "reward_std": "the rewards' standard deviation is {:.2g}",
         "frac_reward_zero_std": "{:.0%} of groups have equal rewards (lower is better)",
+    }
+    facts = (of_rewards if run.kind.has_rewards else {}) | {
         "distinct_completions": "a group has {:.1f} different replies",
         "grad_norm": "the gradient norm is {:.3g}",
         "weights_changed": "an update changes {:.0%} of the weights",
         "kl": "the KL is {:.2g}",
+        "entropy": "the entropy is {:.2g} nats per token",
     }
     known = [fact.format(fmean(values)) for name, fact in facts.items() if (values := column(recent, name))]
     if known:

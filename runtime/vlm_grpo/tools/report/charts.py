@@ -1,13 +1,14 @@
 """The curves of a run, as coordinates for the page's SVG."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vlm_grpo.training.health.history import History, Row, names_in
+from vlm_grpo.training.health.history import History, Row, column, names_in
+from vlm_grpo.training.health.run_kind import RunKind
 
 Values = NDArray[np.float64]
 
@@ -15,10 +16,15 @@ LEFT, RIGHT, TOP, BOTTOM = 46, 348, 10, 140
 _MAX_POINTS = 300
 _MAX_MARKS = 60
 _HUGE = 1e30
+LOSS_TITLES = {"loss": "Loss", "teacher_kl": "KL to the teacher"}
+_HELD_OUT_TITLES = {"accuracy": "Held-out accuracy", "parse_rate": "Held-out parse rate"}
+_OF_REWARDS = ("reward_std", "frac_reward_zero_std", "parse_rate")
 _TITLES = {
     "kl": "KL to the reference",
     "completion_length": "Reply length, tokens",
     "time/step": "Seconds per step",
+    "entropy": "Entropy, nats per token",
+    "skipped_prompts": "Skipped prompts",
     "episode/turns": "Turns per episode",
     "reward_std": "Reward std in a group",
     "frac_reward_zero_std": "Share of groups with equal rewards",
@@ -54,6 +60,32 @@ class Chart:
 
 
 @dataclass(frozen=True)
+class Overlay:
+    """One metric of several runs, on the same axes."""
+
+    title: str
+    metric: str
+    runs: dict[int, Chart]  # by the run's column in the table
+
+
+@dataclass(frozen=True)
+class _Curve:
+    """One metric of one run."""
+
+    title: str
+    name: str
+    steps: Values
+    values: Values  # may not be finite
+    val_steps: Values
+    val_values: Values
+
+    @classmethod
+    def of(cls, title: str, name: str, steps: Sequence[Row], held_out: Sequence[Row]) -> "_Curve":
+        finite = [row for row in held_out if math.isfinite(row.get(name, math.nan))]
+        return cls(title, name, *_series(steps, name), *_series(finite, name))
+
+
+@dataclass(frozen=True)
 class _Axes:
     first: float
     last: float
@@ -78,43 +110,84 @@ class _Axes:
 
 
 def reward_charts(history: History) -> list[Chart]:
-    parts = names_in(history.steps, "rewards/")
-    if len(parts) == 1 and all(row.get(parts[0]) == row.get("reward") for row in history.steps):
-        return list(_charts(history, {parts[0]: f"Reward: {parts[0].removeprefix('rewards/')}"}))
-    return list(_charts(history, {"reward": "Reward", **{name: name.removeprefix("rewards/") for name in parts}}))
+    """The charts that show whether the run learns, the most telling first."""
+    return [_chart(curve, _axes([curve])) for curve in _progress_curves(history, is_alone=True)]
 
 
 def health_charts(history: History) -> list[Chart]:
-    return list(_charts(history, _TITLES))
+    return [_chart(curve, _axes([curve])) for curve in _health_curves(history)]
 
 
-def _charts(history: History, titles: dict[str, str]) -> Iterator[Chart]:
-    for name, title in titles.items():
-        steps, values = _series(history.steps, name)
-        if np.isfinite(values).any():
-            yield _chart(title, name, steps, values, history.held_out)
+def overlays(histories: Mapping[int, History]) -> list[Overlay]:
+    """A chart for each metric that any of the runs has. The keys are the runs' columns in the table."""
+    by_name: dict[str, dict[int, _Curve]] = {}
+    for curves_of in (lambda history: _progress_curves(history, is_alone=False), _health_curves):
+        for number, history in histories.items():
+            for curve in curves_of(history):
+                by_name.setdefault(curve.name, {})[number] = curve
+    found = []
+    for name, curves in by_name.items():
+        axes = _axes(list(curves.values()))
+        title = next((one.title for one in curves.values() if len(one.steps)), next(iter(curves.values())).title)
+        found.append(Overlay(title, name, {number: _chart(one, axes) for number, one in curves.items()}))
+    return found
 
 
-def _chart(title: str, name: str, all_steps: Values, all_values: Values, held_out: Sequence[Row]) -> Chart:
-    finite = np.isfinite(all_values)
-    steps, values = all_steps[finite], all_values[finite]
-    val_steps, val_values = _series([row for row in held_out if math.isfinite(row.get(name, math.nan))], name)
-    first = min([all_steps[0], *val_steps])
-    ticks, is_log = _value_ticks(np.concatenate([values, val_values]), name in ("kl", "grad_norm"))
-    axes = _Axes(first, max([first + 1, all_steps[-1], *val_steps]), ticks, is_log)
-    kept = _extremes(values)
+def _progress_curves(history: History, is_alone: bool) -> list[_Curve]:
+    kind, parts = RunKind.of(history.steps), names_in(history.steps, "rewards/")
+    titles = {"reward": "Reward", **{name: name.removeprefix("rewards/") for name in parts}}
+    if is_alone and len(parts) == 1 and all(row.get(parts[0]) == row.get("reward") for row in history.steps):
+        titles = {parts[0]: f"Reward: {parts[0].removeprefix('rewards/')}"}
+    titles = titles if kind.has_rewards else {}
+    titles |= {kind.loss_name: LOSS_TITLES[kind.loss_name]} if kind.loss_name else {}
+    trained = list(_curves(history, titles))
+    if is_alone and kind.has_comparable_rewards:
+        return trained
+    names = ["accuracy", *(["parse_rate"] if kind.is_supervised else [])]
+    if kind.has_only_teacher and not any(column(history.held_out, "accuracy")):
+        names = []
+    scores = [_Curve.of(_HELD_OUT_TITLES[name], name, [], history.held_out) for name in names]
+    scores = [curve for curve in scores if len(curve.val_steps)]
+    return scores + trained if kind.has_rewards else trained + scores
+
+
+def _health_curves(history: History) -> Iterator[_Curve]:
+    left_out = () if RunKind.of(history.steps).has_rewards else _OF_REWARDS
+    return _curves(history, {name: title for name, title in _TITLES.items() if name not in left_out})
+
+
+def _curves(history: History, titles: dict[str, str]) -> Iterator[_Curve]:
+    curves = (_Curve.of(title, name, history.steps, history.held_out) for name, title in titles.items())
+    return (curve for curve in curves if np.isfinite(curve.values).any())
+
+
+def _axes(curves: Sequence[_Curve]) -> _Axes:
+    steps = np.concatenate([part for curve in curves for part in (curve.steps, curve.val_steps)])
+    values = np.concatenate([part for curve in curves for part in (curve.values, curve.val_values)])
+    ticks, is_log = _value_ticks(values[np.isfinite(values)], curves[0].name in ("kl", "grad_norm"))
+    return _Axes(steps.min(), max(steps.min() + 1, steps.max()), ticks, is_log)
+
+
+def _chart(curve: _Curve, axes: _Axes) -> Chart:
+    """A metric that only the held-out rows have gets a line through its held-out values."""
+    finite = np.isfinite(curve.values)
+    steps, values = curve.steps[finite], curve.values[finite]
+    raw, smooth, latest = "", axes.line(curve.val_steps, curve.val_values), curve.val_values[-1:]
+    if len(values):
+        kept, latest = _extremes(values), curve.values[-1:]
+        raw, smooth = axes.line(steps[kept], values[kept]), axes.line(steps[kept], _smoothed(values)[kept])
     step_ticks = [tick for tick in _round_ticks(axes.first, axes.last) if axes.first <= tick <= axes.last]
     return Chart(
-        title,
-        name,
-        latest=f"{all_values[-1]:.3g}",
-        raw=axes.line(steps[kept], values[kept]),
-        smooth=axes.line(steps[kept], _smoothed(values)[kept]),
+        curve.title,
+        curve.name,
+        latest=f"{latest[0]:.3g}",
+        raw=raw,
+        smooth=smooth,
         points=axes.marks(steps, values),
-        held_out=axes.marks(val_steps, val_values, "held out, "),
-        broken=axes.marks(all_steps[~finite], np.full((~finite).sum(), ticks[-1])),
+        held_out=axes.marks(curve.val_steps, curve.val_values, "held out, "),
+        broken=axes.marks(curve.steps[~finite], np.full((~finite).sum(), axes.ticks[-1])),
         x_ticks=[Mark(axes.x(tick), BOTTOM, f"{tick:,.0f}") for tick in step_ticks if tick == int(tick)],
-        y_ticks=[Mark(LEFT, axes.y(tick), f"{tick:.4g}") for tick in ticks],
+        y_ticks=[Mark(LEFT, axes.y(tick), f"{tick:.4g}") for tick in axes.ticks],
     )
 
 

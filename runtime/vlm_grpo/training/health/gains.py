@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from vlm_grpo.rewards.task_reward import TaskRule, is_named_for_task
 from vlm_grpo.training.health.history import Row, steps_covered
 from vlm_grpo.training.health.reward_roles import roles_in
+from vlm_grpo.training.health.run_kind import RunKind
 from vlm_grpo.training.health.trends import Fall, Trend, fall_of, fresh_rollouts, rises_in_sum, trend_of
 
 FEWEST_STEPS = 16
+SOLVED = 0.9  # a mean task reward that counts as full marks
 _SUM = "the sum of the task's rewards"
 _HALF, _TASK_COLLAPSE = 0.5, 0.3  # the share of its peak that a reward must lose to count as collapsed
 _SMALLEST_COLLAPSE = 0.1
@@ -28,7 +30,7 @@ class Gains:
 
     @classmethod
     def of(cls, rows: Sequence[Row], rule: TaskRule) -> "Gains":
-        if steps_covered(rows) < FEWEST_STEPS:
+        if steps_covered(rows) < FEWEST_STEPS or not RunKind.of(rows).has_comparable_rewards:
             return cls([], [], [], [], True, None, None)
         rows = fresh_rollouts(rows)
         roles = roles_in(rows, rule)

@@ -27,12 +27,14 @@ _OUR_NAMES = {
     "step_time": "time/step",
     # ms-swift, and Megatron under it
     "response_clip_ratio": "truncated_share",
+    "entropy/mean": "entropy",
     "grad norm": "grad_norm",
     "learning rate": "learning_rate",
     # EasyR1 and verl
     "reward/overall": "reward",
     "reward_score": "reward",
     "actor/pg_loss": "loss",
+    "actor/entropy": "entropy",
     "actor/grad_norm": "grad_norm",
     "actor/kl_loss": "kl",
     "actor/kl_penalty": "kl",
@@ -62,6 +64,8 @@ _EASYR1_HELD_OUT_REWARD = re.compile(r"val/(\w+)_reward")
 # verl's scores for one data source. If a reward returns only a number, `acc` is the total score.
 _VERL_HELD_OUT = re.compile(r"(?:val/)?test_score/.+|val-core/.+/(?:reward|(acc))/mean@\d+")
 _HUGE = 1e100
+# Other trainers' supervised logs, and their GRPO steps that reuse a rollout, each lack one of these.
+_SUPERVISED_METRICS = {"loss", "entropy", "completion_length", "time/step"}
 UNUSED_TASK_REWARD = Finding(
     "warning",
     "setting-no-effect",
@@ -89,6 +93,8 @@ class History:
         row = {our_name(name): value for name, value in logged.items()}
         if "critic/score/mean" in row:
             row.setdefault("reward", row["critic/score/mean"])
+        if "actor/entropy_loss" in row:  # the only entropy that EasyR1 and early versions of verl log
+            row.setdefault("entropy", row["actor/entropy_loss"])
         scores = {name.removeprefix(HELD_OUT): row.pop(name) for name in list(row) if name.startswith(HELD_OUT)}
         if scores := _verl_scores(logged) | scores:
             _place(self.held_out, scores | {"step": step})
@@ -97,7 +103,7 @@ class History:
             row["reward"] = sum(parts)
         # ms-swift logs no reward at a step that reuses a rollout. Keep such a step only if it is not finite.
         is_broken = bool(self.steps) and not math.isfinite(row.get("loss", 0) + row.get("grad_norm", 0))
-        if is_step := "reward" in row or is_broken:
+        if is_step := "reward" in row or is_broken or is_supervised_step(logged):
             _place(self.steps, row | {"step": step})
         return is_step
 
@@ -119,6 +125,11 @@ def our_name(name: str) -> str:
     if name in _OUR_NAMES:
         return _OUR_NAMES[name]
     return next((match.expand(new) for old, new in _RENAMINGS if (match := old.fullmatch(name))), name)
+
+
+def is_supervised_step(row: Mapping[str, float]) -> bool:
+    """Whether the row is a step of a cold start, which has a loss and no reward."""
+    return "reward" not in row and row.keys() >= _SUPERVISED_METRICS
 
 
 def column(rows: Sequence[Row], name: str) -> list[float]:

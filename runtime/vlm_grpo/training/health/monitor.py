@@ -47,9 +47,10 @@ class HealthMonitor:
         step, cause = int(metrics["step"]), _cause(metrics, update)
         if in_a_row >= self._max_skips:
             first = step - (in_a_row - 1) // int(metrics["updates"])
+            replies = " The replies are in rollouts/." if "reward" in metrics else ""  # a cold start saves none
             raise RunError(
                 "non-finite",
-                f"Every update since step {first} was skipped: {cause}. The replies are in rollouts/.",
+                f"Every update since step {first} was skipped: {cause}.{replies}",
                 "Resume from an earlier checkpoint with a lower --learning_rate, or try --bf16 false.",
             )
         message = f"An update of step {step} was skipped: {cause}."

@@ -6,9 +6,15 @@ from itertools import takewhile
 from statistics import fmean
 
 from vlm_grpo.core.findings import Finding
-from vlm_grpo.training.health.history import WINDOW, Row, column, latest, steps_covered
+from vlm_grpo.rewards.task_reward import is_named_for_task
+from vlm_grpo.training.health.history import WINDOW, Row, column, latest, names_in, steps_covered
 
 NO_SIGNAL_CODES = ("no-signal", "no-learning", "no-gradient", "weights-unchanged")
+WAYS_OUT_OF_ZERO_REWARD = (
+    "To get the first rewards, train on example replies with `vlm-grpo cold-start`, find the rows that the model "
+    "can sometimes solve with `vlm-grpo curate`, learn from a stronger model with --teacher_model, or give part "
+    "marks for the format with `--reward_funcs accuracy graded_format`."
+)
 _LONGEST_STREAK = 50  # logged steps
 _CHANCE = 0.01
 _ALL_TRUNCATED = 0.9
@@ -44,8 +50,19 @@ def latest_steps_without_signal(rows: Sequence[Row], has_groups: bool) -> list[R
     return _trailing(rows, lambda row: _has_no_gradient(row) or _has_no_advantage(row, has_groups))
 
 
+def with_ways_out(fix: str, rows: Sequence[Row]) -> str:
+    """Extends the fix if no reply in these steps earned a reward, or none earned a reward for the task."""
+    task = [name for name in names_in(rows, "rewards/") if is_named_for_task(name)]
+    for names in (["reward"], task):
+        if {value for name in names for value in column(rows, name)} == {0}:
+            return f"{fix} {WAYS_OUT_OF_ZERO_REWARD}"
+    return fix
+
+
 def _has_no_advantage(row: Row, has_groups: bool) -> bool:
     """Whether no reply had an advantage. For groups of one reply, the reward's standard deviation is ignored."""
+    if "teacher_kl" in row or "reward" not in row:  # the signal comes from a teacher, or from given replies
+        return False
     if row.get("advantage_abs", row.get("advantage_max")) == 0:
         return True
     if "frac_reward_zero_std" in row:
@@ -109,7 +126,7 @@ def _no_signal(streak: Sequence[Row], first: Row, has_groups: bool) -> Finding:
         fix += (
             "" if distinct else " If a group's replies are identical, the model's generation config has top_k 1."
         )
-    return Finding("warning", "no-signal", message, fix)
+    return Finding("warning", "no-signal", message, with_ways_out(fix, recent))
 
 
 def _no_gradient(streak: Sequence[Row]) -> Finding:

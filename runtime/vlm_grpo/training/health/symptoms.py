@@ -8,15 +8,17 @@ from statistics import fmean, median
 
 from vlm_grpo.core.findings import Finding
 from vlm_grpo.rewards.task_reward import is_named_for_shape
+from vlm_grpo.training.health.entropy import entropy_finding
 from vlm_grpo.training.health.gains import FEWEST_STEPS, Gains
 from vlm_grpo.training.health.history import WINDOW, Row, column, latest, steps_covered
-from vlm_grpo.training.health.no_signal import NO_SIGNAL_CODES, no_signal_finding
-from vlm_grpo.training.health.trends import trend_of
+from vlm_grpo.training.health.no_signal import NO_SIGNAL_CODES, WAYS_OUT_OF_ZERO_REWARD, no_signal_finding
+from vlm_grpo.training.health.run_kind import RunKind
+from vlm_grpo.training.health.trends import loss_trend, trend_of
 
 RUINOUS_KL = 50.0
 CODES = (
     *("sampler-gap", "reward-unscored", *NO_SIGNAL_CODES, "kl-exploding", "replies-truncated", "format-only"),
-    *("reward-collapsed", "host-memory-grows", "rewards-disagree", "task-reward-constant"),
+    *("reward-collapsed", "host-memory-grows", "rewards-disagree", "task-reward-constant", "entropy-collapsed"),
 )
 # Mean gaps between the sampler's and the learner's log-probs that rounding does not explain.
 _GAP_LIMIT_FP32 = 1e-3
@@ -107,6 +109,9 @@ def in_whole_run(rows: Sequence[Row], gains: Gains) -> Iterator[Finding]:
     if gains.is_format_only:
         yield _format_only(gains)
     yield from _constant_task_rewards(rows, gains)
+    # A student takes on its teacher's entropy, however low that is.
+    if not RunKind.of(rows).has_teacher and (finding := entropy_finding(rows, gains)):
+        yield finding
     memory = column(rows, "memory/host_peak_gb")
     marks = [memory[len(memory) * fifth // 5 - 1] for fifth in range(1, 6)] if len(memory) >= 5 else []
     if marks and marks[-1] - marks[0] > 4 and all(later > 1.03 * earlier for earlier, later in pairwise(marks)):
@@ -124,10 +129,16 @@ def latest_kl(rows: Sequence[Row]) -> float:
 
 
 def _explains_kl(rows: Sequence[Row], kl: float) -> bool:
-    """Whether a rising reward explains the KL. Learning a short answer changes every token, so its KL is large."""
-    is_short = rows[-1].get("completion_length", math.inf) < _SHORT_REPLY
-    reward = trend_of(rows, "reward") if is_short and kl < RUINOUS_KL else None
-    return reward is not None and reward.direction > 0
+    """Whether learning explains the KL. Learning a short answer changes every token, so its KL is large."""
+    if kl >= RUINOUS_KL:
+        return False
+    kind = RunKind.of(rows)
+    if kind.loss_name and (loss := loss_trend(rows, kind.loss_name)) and loss.direction < 0:
+        return True
+    if rows[-1].get("completion_length", math.inf) >= _SHORT_REPLY:
+        return False
+    reward = trend_of(rows, "reward")
+    return kind.has_skipped_prompts or (reward is not None and reward.direction > 0)
 
 
 def _constant_task_rewards(rows: Sequence[Row], gains: Gains) -> Iterator[Finding]:
@@ -148,6 +159,7 @@ def _constant_task_rewards(rows: Sequence[Row], gains: Gains) -> Iterator[Findin
                 "Run `vlm-grpo check --rehearse` to test that the reward scores a right reply above a wrong one "
                 "on your labels."
             )
+            fix += "" if trend.end else f" {WAYS_OUT_OF_ZERO_REWARD}"
             yield Finding("warning", "task-reward-constant", message, fix)
 
 

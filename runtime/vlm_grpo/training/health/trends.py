@@ -95,6 +95,22 @@ def trend_of(rows: Sequence[Row], name: str) -> Trend | None:
     return max(trends, key=lambda trend: abs(trend.direction * (trend.end - trend.start)))
 
 
+def loss_trend(rows: Sequence[Row], name: str) -> Trend | None:
+    """The trend of a loss or a KL, which may have any scale.
+
+    Such a metric falls steeply at first, which would look like noise. So the direction is tested on a scale that
+    is logarithmic for large values. `asinh` also accepts the negative values that an estimate of a KL can have.
+    """
+    values = table(rows, [name])[:, 0]
+    if len(values) < FEWEST_POINTS:
+        return None
+    scale = float(np.quantile(np.abs(values), 0.25)) or float(np.abs(values).mean()) or 1.0
+    trend = trend_of([{name: math.asinh(value / scale)} for value in values], name)
+    assert trend is not None
+    start, end = scale * math.sinh(trend.start), scale * math.sinh(trend.end)
+    return Trend(name, start, end, trend.error * math.hypot(scale, (start + end) / 2), trend.direction)
+
+
 def rises_in_sum(trends: Sequence[Trend]) -> bool:
     change = sum(trend.end - trend.start for trend in trends)
     return change > max(_SIGNIFICANT * math.hypot(*(trend.error for trend in trends)), _SMALLEST_CHANGE)
