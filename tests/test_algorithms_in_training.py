@@ -17,6 +17,7 @@ VARIANTS = {
     # By step 40, DAPO gets every reply right, so its filter would keep no group.
     "dapo": {"algorithm": "dapo", "max_steps": 20},
     "dr_grpo": {"adv_estimator": "dr_grpo"},
+    "gdpo": {"adv_estimator": "gdpo"},
     "grpo_passk": {"adv_estimator": "grpo_passk", "num_generations": 2, "prompts_per_step": 64},
     "gspo by sequence": {"algorithm": "gspo", "loss_type": "gspo"},
     "adamw_bf16": {"optim": "adamw_bf16"},

@@ -60,7 +60,7 @@ def test_the_final_turn_is_the_reply_and_the_label(tmp_path, record):
         ({"messages": chat("What?")}, WITH_TEMPLATE),
         ({"messages": chat("What?", None)}, WITH_TEMPLATE),
         ({"messages": chat("What?"), "system": "Use <think> and <answer>."}, "What?"),
-        ({"messages": chat("What?"), "accu_reward_method": "mcq"}, "What?"),
+        ({"messages": chat("What?"), "accu_reward_method": "mcq"}, WITH_TEMPLATE),
         ({"prompt": "What?", "messages": chat("Other?"), "query": "Other?"}, "What?"),
     ],
 )
@@ -151,3 +151,9 @@ def test_grounding_rows_fit_the_default_rewards(tmp_path):
 def test_rows_that_cannot_be_read_are_refused(tmp_path, record, problem):
     with pytest.raises(InputError, match=problem):
         read(tmp_path, record)
+
+
+def test_a_role_in_another_case_does_not_put_the_answer_into_the_prompt(tmp_path):
+    turns = [{"role": "User ", "content": "What?"}, {"role": "Assistant", "content": "cat"}]
+    example = read(tmp_path, {"messages": turns})
+    assert ([one.role for one in example.messages], example.reply) == (["user"], "cat")

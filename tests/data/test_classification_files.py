@@ -4,6 +4,8 @@ import shutil
 import pytest
 from vlm_grpo.cli.main import main
 from vlm_grpo.core.findings import InputError
+from vlm_grpo.rewards.catalog import GRADERS
+from vlm_grpo.rewards.reply import Reply
 
 from tests.data.reading import contents, examples
 from tests.support.rows import picture, read_jsonl, row, write_jsonl
@@ -148,3 +150,14 @@ def test_a_held_out_file_with_other_classes_is_reported(tmp_path):
     write_csv(tmp_path / "val.csv", [("image", "label"), ("c.png", "cat")])
     result = succeed("check", "--data_only", data_file_paths=tmp_path, val_file_paths=tmp_path, prompts_per_step=1)
     assert result.codes("warning") == ["differs-from-training"]
+
+
+def test_spellings_of_one_class_are_listed_once_and_all_earn_the_reward(tmp_path):
+    labels = ["café", "cafe\u0301", "cat.", "cat", "\uff43\uff41\uff54", "Cat"]
+    (sheet := tmp_path / "a.csv").write_text(
+        "image,label\n" + "".join(f"a.png,{one}\n" for one in labels), "utf-8"
+    )
+    found = examples(sheet)
+    assert found[0].question.endswith("one of: café, cat.")
+    for example, listed in zip(found, ["café"] * 2 + ["cat"] * 4, strict=True):
+        assert GRADERS["all_match"].grade(Reply(f"<answer>{listed}</answer>", example.answer)).score == 1

@@ -55,6 +55,14 @@ def test_lora_with_checkpointing_and_validation(run, mixed):
 
 
 @pytest.mark.slow
+def test_a_cold_start_and_then_distillation_with_the_entropy_options(run, tmp_path):
+    teacher = tmp_path / "teacher"
+    on_pretend_cuda("cold-start", **run | {"output_dir": teacher, "max_steps": 1}, reply_template="{Answer}")
+    train(run | {"teacher_model": teacher, "entropy_coef": 0.1, "top_entropy_quantile": 0.5, "max_steps": 1})
+    assert metrics_of(run)[0]["teacher_kl"] != 0
+
+
+@pytest.mark.slow
 def test_episodes_with_new_images(run, tiny):
     run |= {"model_name_or_path": tiny("qwen3_vl"), "env": f"{GAMES}:Gallery", "max_turns": 3, "max_steps": 1}
     result = train(run | {"data_file_paths": None, "question_template": None})

@@ -38,6 +38,18 @@ def test_each_family_keeps_the_contract(job):
 
 
 @every_family
+def test_each_familys_cold_start_replies_earn_the_rewards_and_end_as_its_template_does(job):
+    template = "<think>a</think><answer>{Answer}</answer>"
+    assert not succeed("check", **job, supervised=True, reply_template=template).codes("warning")
+    encoder = open_model(settings_of(**job))[1]
+    turns = (Message("user", ("?",)), Message("assistant", ("cat",)), Message("user", ("?",)))
+    written = encoder.render(Example(turns, "?", "", PROBE))
+    *body, end = encoder.reply_tokens("cat")
+    assert encoder.reply_text([*body, end]).endswith("cat") and end in encoder.end_ids
+    assert written.partition("cat")[2].lstrip().startswith(encoder.tokenizer.decode([end]))
+
+
+@every_family
 def test_each_family_passes_check_trains_on_cuda_earns_rewards_and_exports(job, shared, family, tmp_path):
     assert not succeed("check", **job).codes("warning")
     result = on_pretend_cuda("train", **job)

@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 import yaml
-from vlm_grpo.cli.main import COMMANDS, main
+from vlm_grpo.cli.main import COMMANDS, command_module, main
 from vlm_grpo.resolver.resolve import resolve
 from vlm_grpo.tools.diagnostics.environment import PACKAGES
 from vlm_grpo.tools.diagnostics.rendezvous import add_options, parse_options
@@ -99,7 +99,7 @@ def _vlm_grpo(words, is_inline):
         assert main(words) == 0
         return "run"
     assert name in COMMANDS, f"vlm-grpo has no command {name}"
-    module = importlib.import_module(f"vlm_grpo.cli.{name}")
+    module = command_module(name)
     if is_inline and all(word.startswith("--") or word in _ACTIONS for word in arguments):
         assert all(word in module.help_text() for word in arguments), words
         return "named"
@@ -108,6 +108,9 @@ def _vlm_grpo(words, is_inline):
         return "resolved"
     if name == "train" or "--execute" in arguments:
         return _train(name, arguments)
+    if name in ("cold-start", "curate"):
+        succeed(*words, *SHORT[:-2], "--use_cpu", max_completion_length=4 if name == "curate" else None)
+        return "run"
     if "--endpoint" in arguments:
         with serving(chat("<answer>[4, 4, 20, 20]</answer>")) as (url, _):
             succeed(*words, "--endpoint", url)

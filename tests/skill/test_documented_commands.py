@@ -10,6 +10,7 @@ from tests.skill.pages import PAGES
 from tests.skill_evals.task import MODEL, inside
 from tests.support.rows import picture, row, write_jsonl
 from tests.support.running import ROOT, succeed
+from tests.support.tiny_models import with_spaces
 
 # A folder of the same name stands in for a model on the Hub.
 MODELS = {MODEL: "qwen2_5_vl", "HuggingFaceTB/SmolVLM-256M-Instruct": "idefics3", "models/llava": "llava"}
@@ -21,11 +22,14 @@ def project(tiny, tmp_path_factory):
     with inside(tmp_path_factory.mktemp("project")):
         for name, model_type in MODELS.items():
             Path(name).parent.mkdir()
-            Path(name).symlink_to(tiny(model_type))
+            with_spaces(tiny(model_type), name)
         Path("images").mkdir()
         for name, numbers in {"train.jsonl": range(16), "val.jsonl": range(16, 18)}.items():
             pictures = [picture(Path(f"images/{n}.png"), n).absolute() for n in numbers]
             write_jsonl(Path(name), [row("<image>Where is it?", "[4, 4, 20, 20]", image=str(p)) for p in pictures])
+        for number, folder in enumerate(["train/bag", "train/shoe"] * 4 + ["val/bag", "val/shoe"]):
+            Path("photos", folder).mkdir(parents=True, exist_ok=True)
+            picture(Path(f"photos/{folder}/{number}.png"), number)
         write_jsonl(Path("replies.jsonl"), [{"method": "mcq", "response": "B", "ground_truth": "B"}])
         page = (ROOT / "sub-skills/training-workflows/SKILL.md").read_text()
         Path("run.yaml").write_text(re.search(r"```yaml\n(.*?) *```", page, re.S)[1])

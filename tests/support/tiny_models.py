@@ -1,6 +1,7 @@
 """Tiny random models with real processors, saved as a Hub model is."""
 
 import copy
+import shutil
 
 import torch
 import transformers as hf
@@ -304,6 +305,11 @@ BUILDERS = {
 }
 # One random token in ten ends a reply, so that the lengths in a group differ.
 EXTRA_END_TOKENS = list(range(200, 226))
+
+
+def with_spaces(model, folder):
+    """A copy of a tiny model without the extra end tokens, one of which is the space."""
+    return shutil.copytree(model, folder, ignore=shutil.ignore_patterns("generation_config.json"))
 
 
 def save_tiny_model(model_type, folder, seed=0):

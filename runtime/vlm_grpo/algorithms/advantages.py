@@ -20,6 +20,22 @@ def grpo_advantages(rewards: Tensor, eps: float = 1e-4) -> Tensor:
     return centred_advantages(rewards) / (rewards.std(dim=1, keepdim=True) + eps)
 
 
+def gdpo_advantages(rewards: Tensor, weights: Tensor, eps: float = 1e-4) -> Tensor:
+    """GDPO: standardise each reward within its group, add them by weight, and standardise the sums over the step.
+
+    `rewards` has the shape [groups, replies, rewards]. It is NaN where a reward does not apply to a reply.
+    """
+    # As in `centred_advantages`, this shift makes equal rewards give exactly 0.
+    shifted = rewards - rewards.nan_to_num(-torch.inf).amax(dim=1, keepdim=True)
+    centred = shifted - shifted.nanmean(dim=1, keepdim=True)
+    count = (~rewards.isnan()).sum(dim=1, keepdim=True)
+    deviation = (centred.square().nansum(dim=1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
+    sums = (centred / (deviation + eps) * weights).nansum(dim=2)
+    # The mean of the sums is already 0.
+    scored = (~rewards.isnan()).any(dim=2).sum()
+    return sums / ((sums.square().sum() / (scored - 1).clamp(min=1)).sqrt() + eps)
+
+
 def pass_at_k_advantages(rewards: Tensor, eps: float = 1e-4) -> Tensor:
     """Only the best reply of a group gets an advantage: its normalised lead over the second best."""
     top = rewards.topk(2, dim=1)

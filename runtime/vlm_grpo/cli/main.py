@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from types import ModuleType
 from typing import NoReturn
 
 from vlm_grpo import __version__
@@ -19,6 +20,8 @@ from vlm_grpo.core.processes import is_under_torchrun, limit_spin_waiting
 COMMANDS = {
     "demo": "train a small model on generated images, and show its accuracy before and after",
     "train": "train with GRPO",
+    "cold-start": "train on given replies first, if the model never earns a reward",
+    "curate": "sample each row, and write the rows and the right replies that are worth training on",
     "plan": "estimate whether a run fits your GPUs, and print the fastest settings that fit",
     "check": "check whether a run can learn, before you launch it",
     "config": "print the settings that training would use; works on any machine",
@@ -77,7 +80,7 @@ def main(arguments: Sequence[str]) -> int:
         print(f"vlm-grpo {__version__}")
         return 0
     if name in COMMANDS and ("-h" in rest or "--help" in rest):
-        print(importlib.import_module(f"vlm_grpo.cli.{name}").help_text())
+        print(command_module(name).help_text())
         return 0
     console, stdout = Console(), sys.stdout
 
@@ -99,11 +102,15 @@ def main(arguments: Sequence[str]) -> int:
     return finish(outcome.status, outcome)
 
 
+def command_module(name: str) -> ModuleType:
+    return importlib.import_module(f"vlm_grpo.cli.{name.replace('-', '_')}")
+
+
 def _run_command(name: str, arguments: list[str], console: Console) -> Outcome:
     if name not in COMMANDS:
         fix = f"{did_you_mean(name, COMMANDS)}The commands are {', '.join(COMMANDS)}."
         raise InputError("bad-argument", f"Unknown command {name!r}.", fix)
-    return importlib.import_module(f"vlm_grpo.cli.{name}").run(arguments, console)
+    return command_module(name).run(arguments, console)
 
 
 def _report(cause: BaseException, console: Console) -> int:

@@ -85,7 +85,7 @@ def _output(path: Path, sources: list[Path]) -> Path:
 def _compare(sources: list[Path], options: Namespace, console: Console) -> Outcome:
     path = _output(options.output or Path(COMPARISON_PAGE), sources)
     for name in ("steps", "groups", "base_dir", "reply_box_frame"):
-        if getattr(options, name):
+        if getattr(options, name) not in (None, [], ()):
             _PARSER.error(f"--{name} applies to the replies, which are shown only in the report of a single run")
     names = short_names(sources)
     histories = [read_history(source, options.task_reward) for source in sources]

@@ -37,7 +37,7 @@ def _rejecting(value: str, reason: str) -> BeforeValidator:
 
 Algorithm = Literal["grpo", "dapo", "gspo", "cispo", "sapo", "rloo", "remax", "reinforce_plus_plus"]
 Estimator = Annotated[
-    Literal["grpo", "dr_grpo", "grpo_passk", "rloo", "remax", "reinforce_plus_plus"],
+    Literal["grpo", "dr_grpo", "gdpo", "grpo_passk", "rloo", "remax", "reinforce_plus_plus"],
     _rejecting("gae", "GAE needs a critic, and vlm-grpo does not train a critic"),
 ]
 KlPenalty = Annotated[
@@ -98,6 +98,16 @@ class ObjectiveSettings(Section):
     )
     log_prob_diff_max: float = setting(
         20.0, "In the policy loss, the log of the probability ratio is clamped to at most this value.", gt=0, le=80
+    )
+    entropy_coef: float = setting(
+        0.0, "The weight of an entropy bonus. The loss is lowered by this weight times the mean entropy.", ge=0
+    )
+    top_entropy_quantile: float = setting(
+        1.0,
+        "Only this share of a step's tokens, those with the highest entropy, get the advantage of their reply. 1 "
+        "turns this off.",
+        gt=0,
+        le=1,
     )
 
 
@@ -178,6 +188,11 @@ class FilterSettings(Section):
         20,
         "Maximum number of sampling rounds per step in online filtering. 0 or less means no limit.",
         may_change=True,
+    )
+    skip_flat_prompts: bool = setting(
+        False,
+        "Sample a row less often if its recent groups had the same task reward for every reply (GRESO). This has "
+        "an effect from the second pass over the rows.",
     )
     overlong_buffer_length: int = setting(
         0,

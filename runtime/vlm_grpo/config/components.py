@@ -56,6 +56,7 @@ class DataConfig(Config):
     answer_key: str | None
     image_key: str | None
     video_key: str | None
+    needs_labels: bool
     env: str | None
     env_of_all_rows: str | None
     env_classes: dict[str, str]
@@ -300,6 +301,8 @@ class RolloutConfig(Config):
     num_iterations: int
     updates_per_pass: int
     debug_rollout: bool
+    supervised: bool
+    skip_flat_prompts: bool
 
 
 # Learning
@@ -310,6 +313,10 @@ class AdvantageConfig(Config):
     adv_estimator: str
     advantage_epsilon: float
     gamma: float
+    reward_funcs: list[str]
+    reward_weights: list[float]
+    overlong_penalty_factor: float
+    top_entropy_quantile: float
     kl_in_reward: bool
     kl_penalty: str
     mask_truncated_completions: bool
@@ -334,6 +341,10 @@ class LossConfig(Config):
     beta: float
     use_kl_loss: bool
     kl_penalty: str
+    entropy_coef: float
+    supervised: bool
+    teacher_model: str | None
+    teacher_kl_coef: float
 
 
 @dataclass(frozen=True)
@@ -378,6 +389,7 @@ class LoopConfig(Config):
     num_iterations: int
     val_only: bool
     debug_rollout: bool
+    supervised: bool
     eval_on_start: bool
     eval_strategy: Strategy
     eval_steps: int | None

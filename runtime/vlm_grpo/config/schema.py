@@ -29,6 +29,7 @@ from vlm_grpo.config.fields import (
     setting,
 )
 from vlm_grpo.config.vllm_settings import VllmSettings
+from vlm_grpo.config.warm_start_settings import NO_REWARD, WarmStartSettings
 
 Schedule = Literal[
     "linear",
@@ -672,6 +673,7 @@ SECTIONS: tuple[type[Section], ...] = (
     UpdateSettings,
     FilterSettings,
     MismatchSettings,
+    WarmStartSettings,
     OptimizerSettings,
     MemorySettings,
     ValidationSettings,
@@ -684,6 +686,7 @@ class Settings(
     ValidationSettings,
     MemorySettings,
     OptimizerSettings,
+    WarmStartSettings,
     MismatchSettings,
     FilterSettings,
     UpdateSettings,
@@ -744,6 +747,16 @@ class Settings(
     @property
     def rewards_apply_to_episodes(self) -> bool:
         return self.add_reward_funcs or self.changed("reward_funcs")
+
+    @property
+    def needs_labels(self) -> bool:
+        return self.reward_funcs != [NO_REWARD] or self.reply_template is not None
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        """False for a cold start, and for distillation in which no reward has a weight."""
+        is_weighted = self.reward_funcs != [NO_REWARD] and (not self.reward_weights or any(self.reward_weights))
+        return not self.supervised and (not self.teacher_model or is_weighted or bool(self.env_of_all_rows))
 
     def with_values(self, **values: Any) -> Self:
         """Return a copy with these values, which are validated in the same way as user input."""

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -53,9 +54,10 @@ def unreadable(path: Path, what: str, error: OSError) -> InputError:
     )
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str | Iterable[str]) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
+    with partial.open("w", encoding="utf-8") as stream:
+        stream.writelines([text] if isinstance(text, str) else text)
     flush_to_disk(partial)
     partial.replace(path)
 

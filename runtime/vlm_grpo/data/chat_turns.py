@@ -11,7 +11,13 @@ def user_turn(text: str) -> dict[str, Any]:
 
 
 def is_assistant(turn: Any) -> bool:
-    return isinstance(turn, dict) and turn.get("role") == "assistant"
+    return isinstance(turn, dict) and usual_role(str(turn.get("role"))) == "assistant"
+
+
+def usual_role(role: str) -> str:
+    """Without this, a final turn of "Assistant" would put the answer into the prompt."""
+    plain = role.strip().lower()
+    return plain if plain in ("user", "assistant") else role
 
 
 def history_turns(history: Any, origin: Origin) -> list[dict[str, Any]]:

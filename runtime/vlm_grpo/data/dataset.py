@@ -213,6 +213,7 @@ def _shared_options(config: DataConfig) -> RowOptions:
         answer_key_is_named=bool(config.answer_key),
         image_keys=(config.image_key,) if config.image_key else defaults.image_keys,
         video_keys=(config.video_key,) if config.video_key else defaults.video_keys,
+        needs_labels=config.needs_labels,
         env=config.env_of_all_rows,
         env_classes=frozenset() if config.env else frozenset({*BUILT_IN, *config.env_classes}),
     )

@@ -41,7 +41,7 @@ class Layout:
 
 def stored_layout(media: Media, origin: Origin) -> Layout:
     with _opened(media, origin) as image:
-        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
         if image.format == "TIFF" or orientation not in range(1, 9):  # Pillow rotates a TIFF as it opens it
             return Layout(image.size)
         return Layout(image.size, int(orientation))

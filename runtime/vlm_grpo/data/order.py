@@ -12,8 +12,13 @@ def rows_of_rollout(rollout: int, num_rows: int, prompts: int, seed: int | None)
     The last batch of an epoch is dropped if it is incomplete.
     """
     epoch, batch = divmod(rollout, num_rows // prompts)
-    order = np.arange(num_rows) if seed is None else _shuffle(num_rows, seed, epoch)
-    return order[batch * prompts : (batch + 1) * prompts].tolist()
+    return [row_at(epoch * num_rows + batch * prompts + slot, num_rows, seed) for slot in range(prompts)]
+
+
+def row_at(position: int, num_rows: int, seed: int | None) -> int:
+    """The row at this position in the sequence of all epochs."""
+    epoch, index = divmod(position, num_rows)
+    return index if seed is None else int(_shuffle(num_rows, seed, epoch)[index])
 
 
 @lru_cache(maxsize=1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from vlm_grpo.core.findings import Finding, excerpt
 from vlm_grpo.data.boxes import Frame
-from vlm_grpo.data.chat_turns import history_turns, is_assistant, reply_text, user_turn
+from vlm_grpo.data.chat_turns import history_turns, is_assistant, reply_text, user_turn, usual_role
 from vlm_grpo.data.example import Example, Media, Message, Origin, Part
 from vlm_grpo.data.generated import STUB_PROMPT
 from vlm_grpo.data.jsonl import parse_json
@@ -48,6 +48,7 @@ class RowOptions:
     answer_key_is_named: bool = False  # if True, --answer_key takes priority over every other answer field
     image_keys: tuple[str, ...] = ("images", "image")
     video_keys: tuple[str, ...] = ("videos", "video")
+    needs_labels: bool = True
     env: str | None = None  # the environment of every row
     env_classes: frozenset[str] = frozenset()  # a row with any other env_class is single-turn
 
@@ -95,7 +96,8 @@ class _Row:
         named = None
         if is_vlm_r1:
             messages, answer = self._conversation(self.fields.pop("conversations"), media)
-            self.reply = answer if isinstance(answer, str) else None
+            # `curate` adds a completion, and leaves the answer turn as the label.
+            self.reply = reply_text(self.fields.get("completion")) or (answer if isinstance(answer, str) else None)
             if options.answer_key_is_named and (named := self._first(options.answer_keys)):
                 answer = self.fields[named]
         else:
@@ -174,8 +176,7 @@ class _Row:
         return messages, label
 
     def _gets_default_template(self, messages: list[Message]) -> bool:
-        # `curate` writes accu_reward_method, beside prompts that already went through their template.
-        if not self.needs_format or ("messages" in self.keys_read and self.fields.get("accu_reward_method")):
+        if not self.needs_format:
             return False
         text = "".join(message.text for message in messages) + (self.options.system_message or "")
         return "<answer>" not in text and "\\boxed" not in text
@@ -272,9 +273,9 @@ class _Row:
         messages = [self._message(turn) for turn in turns]
         users = [index for index, message in enumerate(messages) if message.role == "user"]
         if not users or messages[-1].role == "assistant":
-            raise self.origin.error(
-                "bad-row", "The prompt does not end with a turn for the model to answer.", _CHAT_SHAPE
-            )
+            roles = excerpt([message.role for message in messages])
+            problem = f"The prompt does not end with a turn for the model to answer. Its roles are {roles}."
+            raise self.origin.error("bad-row", problem, _CHAT_SHAPE)
         marked = [index for index in users if has_markers(messages[index].text)]
         owner = (marked or users)[0]  # the message that gets the media from the row's image and video fields
         for index in sorted({*marked, owner}):
@@ -290,7 +291,7 @@ class _Row:
         if not isinstance(content, (str, list)) or not isinstance(turn.get("role"), str) or turn.get("tool_calls"):
             raise self.origin.error("bad-row", f"This message cannot be read: {excerpt(turn)}.", _CHAT_SHAPE)
         parts = [content] if isinstance(content, str) else [self._part(part) for part in content]
-        return Message(turn["role"], tuple(joined(parts)))
+        return Message(usual_role(turn["role"]), tuple(joined(parts)))
 
     def _part(self, part: Any) -> Part:
         if isinstance(part, str):
@@ -322,7 +323,7 @@ class _Row:
         if self.reply and (self.needs_format or not self._env_sets_task):
             self.needs_format = True
             return label_of_reply or answer_text(self.reply, self.origin)
-        if self._env:
+        if self._env or not self.options.needs_labels:
             return ""
         places = f"`{self.options.answer_keys[0]}`, `reward_model.ground_truth` or `reward_spec.ground_truth`"
         raise self.origin.error(

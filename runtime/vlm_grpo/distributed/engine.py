@@ -13,6 +13,7 @@ from vlm_grpo.config.components import EngineConfig
 from vlm_grpo.distributed.mesh import Mesh
 from vlm_grpo.distributed.optimizer import AnyOptimizer, Optimizer, ReplicatedOptimizer
 from vlm_grpo.models.device import reporting_out_of_memory
+from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.file_layout import in_file_layout
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.quantization import QuantizedLinear
@@ -36,8 +37,11 @@ class Engine:
         # not train, and are copied into every saved model.
         self.unused_tensors: dict[str, Tensor] = {}
 
-    def add_frozen(self, model: Policy) -> Policy:
-        """Places a model that never trains, such as the reference. Use the returned policy from then on."""
+    def add_frozen(self, model: Policy, encoder: Encoder | None = None) -> Policy:
+        """Places a model that never trains, such as the reference. Use the returned policy from then on.
+
+        Pass `encoder` if the model does not use the policy's encoder.
+        """
         return model
 
     def make_optimizer(self) -> AnyOptimizer:

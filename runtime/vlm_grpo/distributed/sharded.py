@@ -121,12 +121,15 @@ class ShardedEngine(Engine):
         self._runners: dict[ModelRunner, ShardedRunner] = {}
         self._features: dict[FeatureStore, FeatureStore] = {}
         self._models: list[Policy] = []  # one per runner. Ranks identify a model by its index here
+        self._own_dummies: dict[int, DummyBatch] = {}  # of the models that have their own encoder
         if policy.trains_vision:
             policy.model.get_input_embeddings().register_forward_hook(_with_gradient)
         super().__init__(self._place(policy, shard_policy), config, mesh)
         self._runner = _runner_of(self.policy)
 
-    def add_frozen(self, model: Policy) -> Policy:
+    def add_frozen(self, model: Policy, encoder: Encoder | None = None) -> Policy:
+        if encoder:
+            self._own_dummies[len(self._models)] = DummyBatch(encoder)
         return self._place(model, self._shard_frozen)
 
     def make_optimizer(self) -> AnyOptimizer:
@@ -194,7 +197,8 @@ class ShardedEngine(Engine):
 
     def _run_dummy_pass(self, wanted: CollectivePass) -> None:
         policy = self._models[wanted.model]
-        runner, loss = _runner_of(policy), partial(self._dummy.zero_loss, policy, wanted.kind)
+        dummy = self._own_dummies.get(wanted.model, self._dummy)
+        runner, loss = _runner_of(policy), partial(dummy.zero_loss, policy, wanted.kind)
         # This rank may be about to replay or record the experts of a real pass.
         own_routing = policy.routing.paused() if policy.routing else nullcontext()
         with runner.in_pass(), torch.set_grad_enabled(wanted.with_gradients), own_routing:

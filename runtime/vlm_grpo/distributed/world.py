@@ -82,7 +82,7 @@ def joined_world(config: WorldConfig, console: Console | None = None) -> Iterato
 # Paths may differ between nodes. The contents of the rows and the model are compared separately.
 _PATHS = (
     *("model_name_or_path", "processor_name_or_path", "data_file_paths", "image_folders", "val_file_paths"),
-    *("val_image_folders", "chat_template", "format_prompt", "model_adapter", "output_dir"),
+    *("val_image_folders", "chat_template", "format_prompt", "model_adapter", "teacher_model", "output_dir"),
 )
 _PER_NODE_SETTINGS = (*_PATHS, "nproc_per_node", "nnodes", "run_name")
 

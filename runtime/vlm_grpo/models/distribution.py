@@ -26,26 +26,40 @@ class TokenDistribution:
             scaled[:, token].masked_fill_(reply_positions < self.min_length, -torch.inf)
         return scaled.log_softmax(dim=-1)
 
-    def logprobs_of(self, tokens: Tensor, logits: Tensor, reply_positions: Tensor) -> Tensor:
-        """The log-probability of one given token per row. The result is differentiable."""
-        return _ChosenLogprobs.apply(logits, tokens[:, None], reply_positions, self)
+    def score(
+        self, tokens: Tensor, logits: Tensor, reply_positions: Tensor, with_entropy: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """The log-probability of one given token per row, and each row's entropy. Both are differentiable."""
+        return _TokenScores.apply(logits, tokens[:, None], reply_positions, self, with_entropy)
 
 
-class _ChosenLogprobs(torch.autograd.Function):
+class _TokenScores(torch.autograd.Function):
     """Overwrites the saved log-probs with the gradient. Plain autograd would allocate six tensors of that size."""
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, tokens: Tensor, reply_positions: Tensor, distribution: TokenDistribution
-    ) -> Tensor:
+        ctx: Any,
+        logits: Tensor,
+        tokens: Tensor,
+        reply_positions: Tensor,
+        distribution: TokenDistribution,
+        with_entropy: bool,
+    ) -> tuple[Tensor, Tensor | None]:
         logprobs = distribution.logprobs(logits, reply_positions)
-        ctx.save_for_backward(logprobs, tokens)
+        # A masked token gives 0 times infinity, which counts as 0.
+        entropy = -logprobs.exp().mul_(logprobs).nansum(dim=1) if with_entropy else None
+        ctx.save_for_backward(logprobs, tokens, entropy)
+        ctx.set_materialize_grads(False)
         ctx.temperature, ctx.dtype = distribution.temperature, logits.dtype
-        return logprobs.gather(1, tokens)[:, 0]
+        return logprobs.gather(1, tokens)[:, 0], entropy
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        logprobs, tokens = ctx.saved_tensors
+    def backward(ctx: Any, gradient: Tensor, entropy_gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        logprobs, tokens, entropy = ctx.saved_tensors
         gradient = gradient[:, None] / ctx.temperature
-        return logprobs.exp_().mul_(-gradient).scatter_add_(1, tokens, gradient).to(ctx.dtype), None, None, None
+        factor = -gradient
+        if entropy_gradient is not None:  # the entropy H has the gradient -p (log p + H)
+            factor = logprobs.nan_to_num(torch.nan, neginf=0).add_(entropy[:, None])
+            factor.mul_(-entropy_gradient[:, None] / ctx.temperature).sub_(gradient)
+        return logprobs.exp_().mul_(factor).scatter_add_(1, tokens, gradient).to(ctx.dtype), None, None, None, None

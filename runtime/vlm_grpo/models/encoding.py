@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from PIL import Image
@@ -257,6 +258,23 @@ class Encoder:
     def reply_text(self, token_ids: Sequence[int]) -> str:
         """The reply text that rewards receive. `token_ids` are the sampled tokens, including the end token."""
         return self.replies.text(token_ids)
+
+    def reply_tokens(self, text: str) -> list[int]:
+        """The inverse of `reply_text`: the tokens of a complete reply, including the end token."""
+        gap, closing = self._around_reply
+        tokens = self.replies.body_tokens(text, after_space=gap == " ")
+        if tokens and tokens[-1] in self.replies.endings:
+            return tokens
+        written = self.tokenizer(closing, add_special_tokens=False)["input_ids"]
+        ends = [token for token in (*written, self.tokenizer.eos_token_id) if token in self.end_ids]
+        return [*tokens, (ends or self.end_ids)[0]]
+
+    @cached_property
+    def _around_reply(self) -> tuple[str, str]:
+        """What the chat template writes between a prompt and a reply, and after the reply."""
+        turns = (Message("user", ("?",)), Message("assistant", (_REPLY_MARK,)), Message("user", ("?",)))
+        before, _, after = self.render(replace(probe("?"), messages=turns)).partition(_REPLY_MARK)
+        return before.removeprefix(self.render(probe("?"))), after
 
     def _require_usable(self, example: Example) -> None:
         for kind in {media.kind for media in example.media} - set(self.family.media_kinds):

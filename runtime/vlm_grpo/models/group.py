@@ -56,6 +56,7 @@ class Completion:
     loss_weights: list[float] | None = None  # importance weights; 0 leaves a token out
     reference_logprobs: list[float] | None = None
     old_logprobs: list[float] | None = None
+    teacher_logprobs: list[float] | None = None
     episode: Episode | None = None
 
     @property

@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +15,21 @@ from vlm_grpo.models.packing import Segment
 from vlm_grpo.models.policy import FeatureSource, Policy
 
 
-def completion_logprobs(policy: Policy, batch: MicroBatch, features: FeatureSource, chunk_size: int) -> Tensor:
-    """Returns fp32 log-probs of shape [completions, longest], with zeros for padding and observations.
+class TokenScores(NamedTuple):
+    """fp32 tensors of shape [completions, longest], with zeros for padding and observations."""
 
-    Logits are computed only for sampled tokens, and for at most `chunk_size` tokens at a time.
-    """
+    logprobs: Tensor
+    entropies: Tensor | None
+
+
+def completion_logprobs(policy: Policy, batch: MicroBatch, features: FeatureSource, chunk_size: int) -> Tensor:
+    return token_scores(policy, batch, features, chunk_size).logprobs
+
+
+def token_scores(
+    policy: Policy, batch: MicroBatch, features: FeatureSource, chunk_size: int, with_entropy: bool = False
+) -> TokenScores:
+    """Logits are computed only for sampled tokens, and for at most `chunk_size` tokens at a time."""
     completions = completions_of(batch)
     places = [place for completion in completions for place in completion.positions_in_turn]
     tokens = torch.tensor([token for one in completions for token in one.token_ids], device=policy.device)
@@ -31,16 +42,19 @@ def completion_logprobs(policy: Policy, batch: MicroBatch, features: FeatureSour
     else:
         states = torch.cat([_plain_states(policy, group, features) for group in batch])[sampled]
 
-    def score(chunk: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
-        return policy.distribution.logprobs_of(tokens, policy.head(chunk), positions)
+    def score(chunk: Tensor, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor | None]:
+        return policy.distribution.score(tokens, policy.head(chunk), positions, with_entropy)
+
+    def by_completion(parts: tuple[Tensor, ...]) -> Tensor:
+        values = parts[0].new_zeros(len(tokens))
+        values[sampled] = torch.cat(parts)
+        return pad_sequence(list(values.split([len(one.token_ids) for one in completions])), batch_first=True)
 
     *chunks, last = zip(*(t.split(chunk_size) for t in (states, tokens[sampled], positions[sampled])), strict=True)
     # Autograd would keep every chunk's logits. So all chunks but the last are recomputed in the backward pass.
     recomputed = partial(checkpoint, score, use_reentrant=False) if torch.is_grad_enabled() else score
-    scored = [*(recomputed(*chunk) for chunk in chunks), score(*last)]
-    logprobs = scored[0].new_zeros(len(tokens))
-    logprobs[sampled] = torch.cat(scored)
-    return pad_sequence(list(logprobs.split([len(one.token_ids) for one in completions])), batch_first=True)
+    logprobs, entropies = zip(*(recomputed(*chunk) for chunk in chunks), score(*last), strict=True)
+    return TokenScores(by_completion(logprobs), by_completion(entropies) if with_entropy else None)
 
 
 def replayed_routing(policy: Policy, batch: MicroBatch) -> AbstractContextManager[None]:

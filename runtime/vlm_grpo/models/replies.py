@@ -60,6 +60,24 @@ class ReplyDecoder:
             text = text.partition("</think>")[2] if "</think>" in self.prefill else text.removeprefix("<think>")
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
+    def body_tokens(self, text: str, after_space: bool) -> list[int]:
+        """Like `tokens`, but spelled as the model itself would: with its own tags, and after the prefill.
+
+        `after_space` says that the chat template puts a space before a reply, which the model must then write.
+        """
+        if self.prefill and not text.startswith("<think>"):
+            text = f"{self.prefill}{'' if '</think>' in self.prefill else '</think>'}{text}"
+        if text.startswith(self.prefill):
+            text = text.removeprefix(self.prefill)
+        else:
+            text = text.partition("</think>")[2] if "</think>" in self.prefill else text.removeprefix("<think>")
+        for own, usual in self._aliases.items():
+            text = text.replace(usual, own)
+        # A SentencePiece tokenizer adds that space by itself.
+        adds_space = self._tokenizer.tokenize("a")[0].startswith("\N{LOWER ONE EIGHTH BLOCK}")
+        text = f" {text}" if after_space and not adds_space else text
+        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
     def stopped(self, token_ids: list[int]) -> list[int]:
         """The tokens up to and including the first end token, which is where a sampler would stop."""
         end = next((index for index, token in enumerate(token_ids) if token in self._end_ids), len(token_ids))

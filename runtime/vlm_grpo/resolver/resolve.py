@@ -26,6 +26,7 @@ from vlm_grpo.resolver.flags import parse_flags
 from vlm_grpo.resolver.grpo_rec import translate_grpo_rec
 from vlm_grpo.resolver.layers import Layers, Place
 from vlm_grpo.resolver.rules import check_settings
+from vlm_grpo.resolver.supervised import FIXED, for_cold_start
 from vlm_grpo.resolver.unused import OVERRIDDEN_BY, unused_settings
 
 _BF16_BY_DTYPE = {"bfloat16": True, "bf16": True, "float32": False, "fp32": False, "auto": None, "None": None}
@@ -138,8 +139,12 @@ def _validated(layers: Layers, evaluates: bool) -> Resolved:
     preset = PRESETS.get(settings.algorithm or "", {})
     unchosen = layers.defaults | {name for name, value in preset.items() if values.get(name) == value}
     settings = _for_episodes(settings, layers)
+    settings, turned_off = for_cold_start(settings, values.keys() - unchosen)
     findings += check_settings(settings)
-    for name, reason in unused_settings(settings, evaluates).items():
+    unused = unused_settings(settings, evaluates)
+    if settings.supervised:  # the cold start sets these itself
+        unused = {name: reason for name, reason in unused.items() if name not in FIXED}
+    for name, reason in (unused | dict.fromkeys(turned_off, "a cold start samples no replies")).items():
         if name not in unchosen and not layers.place(name).recipe:
             findings.append(_without_effect(name, reason, settings, layers))
     raise_errors(findings)

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from vlm_grpo.config.episode_settings import check_source
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.config.vllm_settings import VllmSettings, base_url, wanted_sampler
+from vlm_grpo.config.warm_start_settings import ANSWER, NO_REWARD
 from vlm_grpo.core.findings import Finding, did_you_mean
 from vlm_grpo.data.templates import QUESTION, TASK_TEMPLATES
 from vlm_grpo.rewards.catalog import GRADERS, SHAPES, check_method, check_reward_names, plugin_name
@@ -30,7 +31,9 @@ def check_settings(settings: Settings) -> Iterator[Finding]:
     yield from check_task_reward(TaskRule.of(settings.reward_funcs, settings.reward_weights, settings.task_reward))
     yield from filter(None, map(check_method, [*settings.reward_method, *settings.reward_by_source.values()]))
     yield from _reward_keywords(settings)
-    yield from _inverted_rewards(settings)
+    if settings.learns_from_rewards:
+        yield from _inverted_rewards(settings)
+    yield from _check_warm_start(settings)
     yield from _algorithm_conflicts(settings)
     yield from _risks(settings)
     yield from _check_episodes(settings)
@@ -104,6 +107,30 @@ def _conflicts(settings: Settings) -> Iterator[Finding]:
         yield conflict("With top_k 1 all replies of a group are the same, so nothing is learned.", "Remove top_k.")
     for key in settings.model_init_kwargs.keys() & _OWN_INIT_KWARGS.keys():
         yield conflict(f"model_init_kwargs may not set {key}.", f"Use --{_OWN_INIT_KWARGS[key]}.")
+
+
+def _check_warm_start(settings: Settings) -> Iterator[Finding]:
+    s = settings
+    conflicts = (
+        (
+            s.reply_template is not None and ANSWER not in s.reply_template,
+            f"reply_template lacks {ANSWER}, so the model would learn the same reply for every row.",
+            f"Add {ANSWER}.",
+        ),
+        (
+            s.supervised and (s.debug_rollout or s.debug_train),
+            "A cold start has no rollouts to save or to read.",
+            "Remove --debug_rollout and --debug_train.",
+        ),
+        (
+            NO_REWARD in s.reward_funcs and s.learns_from_rewards,
+            f"The reward {NO_REWARD} is only for a run that has no other reward, and a teacher or given replies.",
+            f"Add --teacher_model, or remove {NO_REWARD} from --reward_funcs.",
+        ),
+    )
+    for applies, message, fix in conflicts:
+        if applies:
+            yield Finding("error", "settings-conflict", message, fix)
 
 
 def _check_4bit(settings: Settings) -> Iterator[Finding]:
@@ -185,9 +212,19 @@ def _algorithm_conflicts(settings: Settings) -> Iterator[Finding]:
     has_bounds = s.filter_low is not None and s.filter_high is not None
     conflicts = (
         (
-            s.num_generations < 2 and by_group,
+            s.num_generations < 2 and by_group and s.learns_from_rewards,
             f"{s.adv_estimator} compares the replies of a group, so a group needs at least 2 replies.",
             "Raise the group size, --num_generations.",
+        ),
+        (
+            s.adv_estimator == "gdpo" and s.kl_in_reward,
+            "gdpo normalises each reward separately, so the KL penalty cannot be part of the reward.",
+            "Pass --use_kl_loss true.",
+        ),
+        (
+            s.skip_flat_prompts and (s.num_generations < 2 or not s.learns_from_rewards),
+            "skip_flat_prompts compares the rewards within a group, so it needs rewards and at least 2 replies.",
+            "Remove --skip_flat_prompts.",
         ),
         (
             s.prompts_per_update and s.optimizer_steps,

@@ -116,7 +116,9 @@ SHAPES: dict[str, Grader] = {
     "rec_format": Grader(grounding.box_format, None, needs=_TAGS),
     "length": Grader(None, None),
     "repetition": Grader(shaping.repetition, None),
+    "none": Grader(lambda _: Grade(0.0), None),  # for a run that learns only from a teacher or from given replies
 }
+WITHOUT_FULL_MARKS = ("length", "repetition", "none")
 GRADERS = METHODS | SHAPES
 # A method's name can also be used as a reward. That method then grades every row.
 REWARD_NAMES = ("accuracy", *SHAPES, *METHODS)

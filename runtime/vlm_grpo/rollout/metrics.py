@@ -5,13 +5,25 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from itertools import compress
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import get_args
 
 from vlm_grpo.core.stopwatch import Metrics
 from vlm_grpo.envs.pool import Ending
-from vlm_grpo.models.group import Completion, Group
+from vlm_grpo.models.group import Completion, Group, completions_of
+
+
+def rollout_metrics(groups: Sequence[Group]) -> Metrics:
+    # The mean of -log p over sampled tokens is an unbiased estimate of the entropy. It also covers the groups that
+    # the learner leaves out, whose entropy is usually the lowest.
+    logprobs = (value for c in completions_of(groups) for value in compress(c.sampler_logprobs, c.loss_mask))
+    return reward_metrics(groups) | reward_std_metrics(groups) | {"entropy": 0.0 - fmean([*logprobs] or [0.0])}
+
+
+def length_metric(groups: Sequence[Group]) -> Metrics:
+    return {"completion_length": fmean(sum(c.loss_mask) for c in completions_of(groups))}
 
 
 def reward_metrics(groups: Sequence[Group]) -> Metrics:
@@ -24,7 +36,7 @@ def reward_metrics(groups: Sequence[Group]) -> Metrics:
         "reward_timeouts": sum(c.score.timeouts for c in completions),
         "reward_errors": sum(c.score.errors for c in completions),
         "reward_unscored": sum(c.score.unscored for c in completions),
-        "completion_length": fmean(sum(c.loss_mask) for c in completions),
+        **length_metric(groups),
         "truncated_share": fmean(not c.finished for c in completions),
         **_episode_metrics(completions),
     }
@@ -74,12 +86,18 @@ def rewards_summary(metrics: Metrics) -> str:
     return f"reward {metrics['reward']:.3f} ({', '.join(parts)})"
 
 
+def step_summary(metrics: Metrics) -> str:
+    """A cold start has no rewards."""
+    return rewards_summary(metrics) if "reward" in metrics else f"loss {metrics['loss']:.3f}"
+
+
 def step_line(metrics: Metrics, total_steps: int, seconds_per_step: float) -> str:
     left = timedelta(seconds=round(seconds_per_step * (total_steps - metrics["step"])))
     fields = [
         f"step {metrics['step']}/{total_steps}",
-        rewards_summary(metrics),
-        f"std {metrics['reward_std']:.3f}",
+        step_summary(metrics),
+        *([f"std {metrics['reward_std']:.3f}"] if "reward_std" in metrics else []),
+        *([f"teacher kl {metrics['teacher_kl']:.3g}"] if "teacher_kl" in metrics else []),
         *([f"kl {metrics['kl']:.2g}"] if "kl" in metrics else []),
         *([f"grad {metrics['grad_norm']:.3g}"] if "grad_norm" in metrics else []),
         f"length {metrics['completion_length']:.0f}",

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 from statistics import fmean
+from typing import Any
 
 from vlm_grpo.config.components import RewardConfig
 from vlm_grpo.models.group import Completion, Group, completions_of
@@ -18,7 +19,7 @@ def attempts_of(scorer: Scorer, groups: Sequence[Group]) -> list[Attempt]:
         grids = group.prompt.inputs.get("image_grid_thw")
         size, resized = group.prompt.first_image_sizes
         view = scorer.view(size, resized)
-        columns = {"image_view": image_view_of(view) if size else None}
+        columns: dict[str, Any] = {"image_view": image_view_of(view) if size else None}
         columns |= {} if grids is None else {"image_grid_thw": grids[0].tolist()}
         for completion in group.completions:
             turns = (

@@ -1,7 +1,7 @@
 """Where a step's scored groups come from: the sampler, or the files of an earlier run."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -16,9 +16,11 @@ from vlm_grpo.data.order import rows_of_rollout
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.group import Group, completions_of
 from vlm_grpo.rewards.scorer import Score
+from vlm_grpo.rewards.task_reward import TaskRule
 from vlm_grpo.rollout.lost_rows import LostRows
-from vlm_grpo.rollout.metrics import reward_metrics, reward_std_metrics
+from vlm_grpo.rollout.metrics import length_metric, rollout_metrics
 from vlm_grpo.rollout.records import read_groups
+from vlm_grpo.rollout.skipping import SkipTable
 from vlm_grpo.rollout.worker import RolloutTask, RolloutWorker
 
 
@@ -27,10 +29,11 @@ class Rollout:
     groups: list[Group]
     metrics: Metrics
     rounds: int = 1  # the number of batches of rows that this rollout consumed
+    skip_table: SkipTable | None = None  # after this rollout; None without skip_flat_prompts
 
 
 class RolloutSource(Protocol):
-    def collect(self, step: int, rounds_so_far: int, clock: Stopwatch) -> Rollout: ...
+    def collect(self, step: int, rounds_so_far: int, table: SkipTable, clock: Stopwatch) -> Rollout: ...
 
 
 @dataclass(frozen=True)
@@ -41,42 +44,51 @@ class SampledRollouts:
     console: Console
     # Called with the rows of the next round, as soon as they are known.
     expect: Callable[[list[int]], None] = lambda _: None
+    task_rule: TaskRule = field(default_factory=TaskRule)
 
     @cached_property
     def _lost(self) -> LostRows:
         return LostRows(self.rows, self.config.skip_bad_rows, self.console.report)
 
-    def collect(self, step: int, rounds_so_far: int, clock: Stopwatch) -> Rollout:
+    def collect(self, step: int, rounds_so_far: int, table: SkipTable, clock: Stopwatch) -> Rollout:
         config, wanted = self.config, self.config.prompts_per_step
         kept: list[Group] = []
         sampled: list[Group] = []
-        rounds = 0
+        rounds, first_position = 0, table.position
         while len(kept) < wanted and not 0 < config.max_try_make_batch <= rounds:
-            groups = self._round(step, rounds_so_far + rounds, len(sampled), clock)
+            rows, table = self._rows_of(rounds_so_far + rounds, table)
+            groups = self._round(rows, step, rounds_so_far + rounds, len(sampled), clock)
+            if config.skip_flat_prompts:
+                table = table.after(groups, self.task_rule)
             rounds += 1
             kept += [group for group in groups if not config.online_filtering or self._is_informative(group)]
             sampled += [replace(group, prompt=group.prompt.without_tensors()) for group in groups]
         # The metrics cover all sampled groups. Filtering drops groups that are all right or all wrong, so the kept
         # groups alone would hide both success and failure.
-        metrics = reward_metrics(sampled) | reward_std_metrics(sampled)
+        metrics = length_metric(sampled) if config.supervised else rollout_metrics(sampled)
+        if config.skip_flat_prompts:
+            metrics["skipped_prompts"] = table.position - first_position - len(sampled)
         if config.online_filtering:
             metrics |= {"filter/rounds": rounds, "filter/kept_share": len(kept) / len(sampled)}
             self._require_enough(len(kept), len(sampled), metrics)
-        self.expect(self._rows_of(rounds_so_far + rounds))
-        return Rollout(kept[:wanted], metrics, rounds)
+        self.expect(self._rows_of(rounds_so_far + rounds, table)[0])
+        return Rollout(kept[:wanted], metrics, rounds, table if config.skip_flat_prompts else None)
 
-    def _rows_of(self, number: int) -> list[int]:
+    def _rows_of(self, number: int, table: SkipTable) -> tuple[list[int], SkipTable]:
         config = self.config
         size = min(config.prompts_per_step, len(self.rows))
         if config.online_filtering:
             size = min(config.prompts_per_round or size, len(self.rows))
-        return rows_of_rollout(number, len(self.rows), size, config.order_seed if config.shuffle else None)
+        order_seed = config.order_seed if config.shuffle else None
+        if config.skip_flat_prompts:
+            return table.pick(size, len(self.rows), order_seed, config.seed)
+        return rows_of_rollout(number, len(self.rows), size, order_seed), table
 
-    def _round(self, step: int, number: int, first_slot: int, clock: Stopwatch) -> list[Group]:
+    def _round(self, rows: list[int], step: int, number: int, first_slot: int, clock: Stopwatch) -> list[Group]:
         config = self.config
         tasks = [
             RolloutTask(index, config.num_generations, (config.seed, step, slot), config.adv_estimator == "remax")
-            for slot, index in enumerate(self._rows_of(number), start=first_slot)
+            for slot, index in enumerate(rows, start=first_slot)
         ]
         failures = 0
         while True:
@@ -131,7 +143,7 @@ class SavedRollouts:
     rows: Dataset
     encoder: Encoder
 
-    def collect(self, step: int, rounds_so_far: int, clock: Stopwatch) -> Rollout:
+    def collect(self, step: int, rounds_so_far: int, table: SkipTable, clock: Stopwatch) -> Rollout:
         config = self.config
         path = self.files[rounds_so_far]
         with clock.phase("data"):
@@ -154,6 +166,6 @@ class SavedRollouts:
                 str(path),
             )
         for completion in completions_of(groups):  # these values belong to the run that saved the rollout
-            completion.old_logprobs = completion.reference_logprobs = None
+            completion.old_logprobs = completion.reference_logprobs = completion.teacher_logprobs = None
             completion.token_advantages = completion.loss_weights = None
-        return Rollout(groups, reward_metrics(groups) | reward_std_metrics(groups))
+        return Rollout(groups, rollout_metrics(groups))

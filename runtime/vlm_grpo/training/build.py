@@ -1,7 +1,7 @@
 """Building a trainer, for a new run or from a checkpoint."""
 
 import hashlib
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -53,6 +53,7 @@ from vlm_grpo.training.checkpoints.resuming import (
 from vlm_grpo.training.checkpoints.run_folder import RunFolder, saved_rollout_files
 from vlm_grpo.training.checkpoints.saver import Saver
 from vlm_grpo.training.checkpoints.weights import UNFINISHED_ROLLOUT
+from vlm_grpo.training.cold_start import GivenReplyWorker
 from vlm_grpo.training.health.monitor import HealthMonitor
 from vlm_grpo.training.learner.learner import Learner
 from vlm_grpo.training.learner.schedule import learning_rate_schedule
@@ -60,9 +61,11 @@ from vlm_grpo.training.memory.estimate import Hardware, MemoryEstimator
 from vlm_grpo.training.memory.findings import describe_estimate, memory_findings
 from vlm_grpo.training.memory.shapes import ModelShape, RowShape
 from vlm_grpo.training.model_setup import describe_policy, load_learner, open_model
+from vlm_grpo.training.preflight.given_replies import GivenReplies
 from vlm_grpo.training.preflight.prompts import measure_rows
 from vlm_grpo.training.preflight.rows import RunRows
 from vlm_grpo.training.session import RunInputs
+from vlm_grpo.training.teacher_setup import TeacherFiles, load_teacher
 from vlm_grpo.training.tracking.metrics_logger import MetricsLogger
 from vlm_grpo.training.trainer import Trainer
 from vlm_grpo.training.validation import Validator, held_out_sampling
@@ -76,6 +79,7 @@ class _Preflight:
     plan: EnginePlan
     source: ModelSource
     encoder: Encoder
+    teacher: TeacherFiles | None
     rows: RunRows
     has_video: bool
     longest_row: Example | None
@@ -191,6 +195,7 @@ def _run_preflight(inputs: RunInputs, console: Console) -> _Preflight:
         plan,
         source,
         encoder,
+        measured.teacher,
         rows,
         prompts.has_video,
         prompts.worst,
@@ -209,7 +214,8 @@ def _estimate_memory(run: _Preflight, hardware: Hardware, ranks: int, console: C
     try:
         row = RowShape.of(run.encoder.encode(run.longest_row), family)
         model = ModelShape(family, settings.trust_remote_code)
-        estimator = MemoryEstimator(model, row, len(run.rows.training), run.plan, ranks)
+        teacher = ModelShape(run.teacher.source.family, settings.trust_remote_code) if run.teacher else None
+        estimator = MemoryEstimator(model, row, len(run.rows.training), run.plan, ranks, teacher)
         estimate, findings = estimator.estimate(settings, hardware), memory_findings(estimator, settings, hardware)
     except InputError:  # all ranks report a bad row or a bad LoRA setting when they use it
         return
@@ -250,6 +256,8 @@ def _load_learner(
         learner, start_fingerprint = load_learner(
             settings, run.source, run.encoder, placement, checkpoint, inputs.stop, plan, world
         )
+        if run.teacher and plan.trains:
+            learner.teacher = load_teacher(run.teacher, settings, learner.engine, placement)
     describe_policy(learner.policy, placement, console)
     if world.size > 1 or plan.is_sharded:
         console.say(f"Engine: {plan.name} on {world.size} ranks")
@@ -268,13 +276,18 @@ def _rollout_source(
     config, rows = RolloutConfig.of(run.settings), run.rows.training
     if run.settings.debug_train:
         return SavedRollouts(config, saved_rollout_files(run.settings), rows, run.encoder)
+    if run.settings.supervised:
+        given = GivenReplyWorker(rows, run.encoder, GivenReplies(run.settings, inputs.rewards.scorer, run.encoder))
+        worker = DistributedRolloutWorker(given, rows, learner.engine.mesh, nullcontext, config, console)
+        return SampledRollouts(config, rows, worker, console)
     local = LocalRolloutWorker(rows, run.encoder, samplers.make(SamplingConfig.of(run.settings)), inputs.rewards)
     if has_idle_host(learner.policy.device):
         local = replace(local, lookahead=resources.enter_context(closing(Lookahead(run.encoder))))
     if _overlaps_reference_with_rewards(run.settings, inputs, learner):
         local = replace(local, reference=learner.score_locally_with_reference)
     shared = DistributedRolloutWorker(local, rows, learner.engine.mesh, samplers.sampling_batch, config, console)
-    return SampledRollouts(config, rows, shared, console, lambda next_rows: local.expect(shared.own(next_rows)))
+    rule = inputs.rewards.scorer.task_rule
+    return SampledRollouts(config, rows, shared, console, lambda later: local.expect(shared.own(later)), rule)
 
 
 def _overlaps_reference_with_rewards(settings: Settings, inputs: RunInputs, learner: Learner) -> bool:
@@ -301,14 +314,21 @@ def _validator(
 
 
 def _describe_run(settings: Settings, policy: Policy, rows: RunRows, total_steps: int, console: Console) -> None:
+    size = (
+        "rows with their replies" if settings.supervised else f"prompts x {settings.num_generations} completions"
+    )
     console.say(
         f"Data: {len(rows.training):,} rows, {len(rows.held_out):,} held out, {rows.skipped:,} skipped. "
-        f"{total_steps:,} steps of {settings.prompts_per_step} prompts x {settings.num_generations} completions"
+        f"{total_steps:,} steps of {settings.prompts_per_step} {size}"
     )
-    console.say(
-        f"Sampling: temperature {settings.temperature}, top_p {settings.top_p}, top_k {settings.top_k or 'off'}, "
-        f"at most {settings.max_completion_length} tokens, ending on token {list(policy.distribution.end_ids)}"
-    )
+    if settings.supervised:
+        console.say(f"Cold start: supervised training, at a peak learning rate of {settings.learning_rate:g}")
+    else:
+        console.say(
+            f"Sampling: temperature {settings.temperature}, top_p {settings.top_p}, "
+            f"top_k {settings.top_k or 'off'}, "
+            f"at most {settings.max_completion_length} tokens, ending on token {list(policy.distribution.end_ids)}"
+        )
     if policy.shares_prompt and settings.attn_implementation:
         message = (
             "attn_implementation applies only to the vision tower, because the language model uses its own "
@@ -380,6 +400,8 @@ def _resumed_progress(checkpoint: Checkpoint, settings: Settings, total_steps: i
         checkpoint.manifest.settings[name] != getattr(settings, name) for name in validation_settings
     ):
         progress.best_reward = None  # scores are not comparable, so the next validation replaces the best step
+    if not same_rows:  # the table refers to rows by their index
+        progress.skip_table = {}
     if changed_settings(checkpoint, settings).keys() & {"beta", "kl_type"}:
         progress.beta = None  # use the new setting instead of the adapted value
     return progress

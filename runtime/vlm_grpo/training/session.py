@@ -89,6 +89,8 @@ def checked_inputs(resolved: Resolved, console: Console, world: World | None = N
             require_same_settings(checkpoint, settings, console.report)
         else:
             require_model_folder(str(settings.model_name_or_path))
+        if settings.teacher_model:
+            require_model_folder(settings.teacher_model, "Correct --teacher_model.")
         with opened_rows(resolved, stop, console) as (rows, rewards):
             checks = [LabelCheck(rewards, settings), RankingCheck(rewards.scorer)]
             rows = rows.passing(checks, "Checking rows", settings, console)

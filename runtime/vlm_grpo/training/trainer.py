@@ -15,8 +15,9 @@ from vlm_grpo.distributed.world import World
 from vlm_grpo.generation.choice import Samplers
 from vlm_grpo.models.device import peak_memory, reporting_out_of_memory, synchronize
 from vlm_grpo.models.group import Group, completions_of
-from vlm_grpo.rollout.metrics import rewards_summary
-from vlm_grpo.rollout.sources import RolloutSource
+from vlm_grpo.rollout.metrics import step_summary
+from vlm_grpo.rollout.skipping import SkipTable
+from vlm_grpo.rollout.sources import Rollout, RolloutSource
 from vlm_grpo.training.checkpoints.manifest import Progress
 from vlm_grpo.training.checkpoints.saver import Saver
 from vlm_grpo.training.health.monitor import HealthMonitor
@@ -123,7 +124,7 @@ class Trainer:
                 self.world.run_and_gather(self.stop.check)
                 metrics, updates = self._take_step()
                 self.logger.step(metrics, self.groups)
-                advance(rewards_summary(metrics))
+                advance(step_summary(metrics))
                 progress.skips_in_a_row = self.health.observe(metrics, updates, progress.skips_in_a_row)
                 self._after_step()
                 if progress.step < progress.total_steps:
@@ -152,14 +153,12 @@ class Trainer:
         clock = _AnnouncingStopwatch(self.world, progress.step + 1, lambda: synchronize(learner.policy.device))
         metrics: Metrics = {}
         updates: list[Update] = []
-        rounds = 0
+        rounds, skip_table = 0, None
         with reporting_out_of_memory(lambda: clock.current):
             if not self._is_mid_rollout() or not self.groups:
-                with ExitStack() as ready:
-                    with clock.phase("sync"):
-                        ready.enter_context(self.samplers.ready(progress.step))
-                    rollout = self.source.collect(progress.step, progress.rounds, clock)
-                self.groups, progress.rollout_metrics, rounds = rollout.groups, rollout.metrics, rollout.rounds
+                rollout = self._collect(clock)
+                self.groups, progress.rollout_metrics = rollout.groups, rollout.metrics
+                rounds, skip_table = rollout.rounds, rollout.skip_table
                 if not config.debug_rollout:
                     progress.rollout_metrics |= prepare_rollout(learner, self.groups, clock)
             if not config.debug_rollout:
@@ -173,8 +172,9 @@ class Trainer:
                         self._check_sampler,
                         self._after_failed_pass,
                     )
-                metrics |= {"learning_rate": rate, **gap_metrics(self.groups)}
+                metrics |= {"learning_rate": rate, **({} if config.supervised else gap_metrics(self.groups))}
         progress.step, progress.rounds = progress.step + 1, progress.rounds + rounds
+        progress.skip_table = vars(skip_table) if skip_table else progress.skip_table
         metrics = {
             "step": progress.step,
             "epoch": progress.step / self.steps_per_epoch,
@@ -186,6 +186,14 @@ class Trainer:
         if not self._is_mid_rollout():
             learner.end_rollout()
         return metrics | self._resource_metrics(clock), updates
+
+    def _collect(self, clock: Stopwatch) -> Rollout:
+        progress = self.progress
+        with ExitStack() as ready:
+            if not self.config.supervised:
+                with clock.phase("sync"):
+                    ready.enter_context(self.samplers.ready(progress.step))
+            return self.source.collect(progress.step, progress.rounds, SkipTable(**progress.skip_table), clock)
 
     def _resource_metrics(self, clock: Stopwatch) -> Metrics:
         own = peak_memory(self.learner.policy.device, self.workers_peak_gb())
@@ -201,7 +209,7 @@ class Trainer:
 
     def _check_sampler(self) -> None:
         """Compare the sampler's and the learner's log-probs, on the first rollout that this process samples."""
-        if not self._is_sampler_checked and not self._is_mid_rollout():
+        if not (self._is_sampler_checked or self._is_mid_rollout() or self.config.supervised):
             self._is_sampler_checked, limit = True, gap_limit(self.config.sampler_check, self.exact)
             self.world.run_and_gather(lambda: require_agreement(self.groups, limit, self.config.sampler_check))
 

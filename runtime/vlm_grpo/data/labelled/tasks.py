@@ -1,6 +1,7 @@
 """The question, answer form and reward method that detection and classification data get."""
 
 import json
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,7 +45,9 @@ def detection_answer(objects: Iterable[tuple[Box, str]]) -> str:
 
 
 def class_question(classes: Iterable[str], medium: str = "image") -> str:
-    names = {name.casefold(): name for name in sorted(classes)}
+    # Spellings that all_match treats as equal are one class. The shortest of them is listed.
+    spellings = sorted(classes, key=lambda name: (-len(name.encode()), name))
+    names = {unicodedata.normalize("NFKC", name).casefold().rstrip("."): name for name in spellings}
     return f"Classify the {medium}. Answer with one of: {', '.join(names[key] for key in sorted(names))}."
 
 

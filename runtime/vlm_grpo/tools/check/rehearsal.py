@@ -34,9 +34,11 @@ from vlm_grpo.rollout.scoring import attempts_of
 from vlm_grpo.rollout.sharing import DistributedRolloutWorker
 from vlm_grpo.rollout.worker import LocalRolloutWorker, RolloutTask
 from vlm_grpo.tools.check.contract import noise_image
+from vlm_grpo.training.cold_start import GivenReplyWorker
 from vlm_grpo.training.health.no_signal import WAYS_OUT_OF_ZERO_REWARD, with_ways_out
 from vlm_grpo.training.learner.advantages import gap_metrics
 from vlm_grpo.training.learner.learner import Learner
+from vlm_grpo.training.preflight.given_replies import GivenReplies
 from vlm_grpo.training.preflight.prompts import Measured
 
 _GROUPS = 4
@@ -65,14 +67,17 @@ class Rehearsal:
         examples = [rows[index] for index in rows_of_rollout(0, len(rows), count, settings.order_seed)]
         if (worst := measured.prompts.worst) and worst not in examples and not worst.env:
             examples[-1] = worst  # this row is the most likely to run out of memory
-        self._console.say(f"Rehearsing {len(examples)} groups of {settings.num_generations} replies")
-        groups = self._rollout(examples)
-        found = {
-            **self._check_replies(groups),
-            "box_frames": self._compare_frames(groups),
-            "image_effect": self._image_effect(groups, measured),
-            **self._step(groups),
-        }
+        found: dict[str, Any] = {}
+        if settings.supervised:
+            self._console.say(f"Rehearsing {len(examples)} rows with their replies")
+            replies = GivenReplies(settings, self._rewards.scorer, self._encoder)
+            worker = GivenReplyWorker(cast(Dataset, examples), self._encoder, replies)
+            groups = [worker.group(slot, 0) for slot in range(len(examples))]
+        else:
+            self._console.say(f"Rehearsing {len(examples)} groups of {settings.num_generations} replies")
+            groups = self._rollout(examples)
+            found = {**self._check_replies(groups), "box_frames": self._compare_frames(groups)}
+        found |= {"image_effect": self._image_effect(groups, measured), **self._step(groups)}
         peaks = world.gather(peak_memory(self._learner.policy.device, self._rewards.workers_peak_gb()))
         return found | {name: max(one[name] for one in peaks) for name in peaks[0]}
 
@@ -100,7 +105,7 @@ class Rehearsal:
     def _check_replies(self, groups: list[Group]) -> dict[str, Any]:
         metrics = reward_metrics(groups) | reward_std_metrics(groups)
         replies = [group.completions[0].text for group in groups]
-        has_teacher = bool(self._settings.model_dump().get("teacher_model"))
+        has_teacher = bool(self._settings.teacher_model)
         if has_teacher:
             std_note = "OK: the teacher gives a learning signal"
         elif self._settings.num_generations == 1:
@@ -116,9 +121,10 @@ class Rehearsal:
         )
         for reply in replies:
             self._console.say(f"  {excerpt(reply, 200)}")
-        never_earned = [name for name in ("format", "rec_format") if metrics.get(f"rewards/{name}") == 0]
-        has_rewards = self._settings.reward_funcs != ["none"]
-        if has_rewards and (metrics["parse_rate"] < _LOW_PARSE_RATE or never_earned):
+        never_earned = [
+            name for name in ("format", "graded_format", "rec_format") if metrics.get(f"rewards/{name}") == 0
+        ]
+        if self._settings.learns_from_rewards and (metrics["parse_rate"] < _LOW_PARSE_RATE or never_earned):
             problem = (
                 "No reply earns the format reward"
                 if never_earned
@@ -203,6 +209,7 @@ class Rehearsal:
             completion.advantage = (1.0, -0.5)[index % 2]
         before = self._weight_samples()
         learner.score_with_reference(groups)
+        learner.score_with_teacher(groups)
         learner.accumulate_gradients(groups)
         update = learner.apply_gradients(self._settings.learning_rate or 1e-6)
         changed = {name for name, sample in self._weight_samples().items() if not sample.equal(before[name])}
@@ -226,7 +233,7 @@ class Rehearsal:
         for problem in problems:
             fix = "Run `vlm-grpo contract` on this model, and check --learning_rate."
             self._console.report(Finding("error", "wrong-weights-move", f"In the trial step, {problem}.", fix))
-        return {"moved": dict(moved), **gap_metrics(groups)}
+        return {"moved": dict(moved), **({} if self._settings.supervised else gap_metrics(groups))}
 
     def _weight_samples(self) -> dict[str, Tensor]:
         """A few values of every weight, in the precision in which the optimizer accumulates updates."""

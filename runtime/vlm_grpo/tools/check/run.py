@@ -110,6 +110,7 @@ def _check_with_model(
     from vlm_grpo.training.memory.shapes import ModelShape, RowShape
     from vlm_grpo.training.model_setup import describe_policy, load_learner, open_model
     from vlm_grpo.training.preflight.prompts import measure_rows
+    from vlm_grpo.training.teacher_setup import load_teacher
 
     source, encoder = open_model(settings)
     measured = measure_rows(rows, encoder, rewards, settings, console)
@@ -130,7 +131,8 @@ def _check_with_model(
         hardware = Hardware(options.device_memory_gb, bf16=settings.bf16 is not False)
     model = ModelShape(encoder.family, settings.trust_remote_code)
     row = RowShape.of(encoder.encode(measured.prompts.worst), encoder.family)
-    estimator = MemoryEstimator(model, row, len(measured.rows.training), plan, ranks)
+    teacher = ModelShape(measured.teacher.source.family, settings.trust_remote_code) if measured.teacher else None
+    estimator = MemoryEstimator(model, row, len(measured.rows.training), plan, ranks, teacher)
     report["memory"] = estimator.estimate(settings, hardware).in_gb()
     for finding in memory_findings(estimator, settings, hardware) + vllm_advice(estimator, settings, hardware):
         console.report(finding)
@@ -160,6 +162,8 @@ def _check_with_model(
     with reporting_out_of_memory(lambda: "rehearsal"):
         stop = StopRequest(world.tick)
         learner, _ = load_learner(settings, source, encoder, placement, None, stop, estimator.plan, world)
+        if measured.teacher:
+            learner.teacher = load_teacher(measured.teacher, settings, learner.engine, placement)
         describe_policy(learner.policy, placement, console)
         rehearsal = Rehearsal(settings, encoder, learner, rewards, stop, console).run(measured)
     report["rehearsal"] = {"engine": estimator.plan.name, "ranks": world.size, **rehearsal}

@@ -30,7 +30,7 @@ from vlm_grpo.training.validation import held_out_sampling, held_out_task
 _ROWS_AT_ONCE = 32  # per rank; limits the images in memory, and the work lost on an interruption
 
 
-def ask_model(name: str, collector: Collector) -> dict[str, list[Prediction]]:
+def ask_model(name: str, collector: Collector, with_controls: bool = True) -> dict[str, list[Prediction]]:
     """The predictions by results file: the collector's own file, and the model's controls for the zoom tool."""
     settings = held_out_sampling(collector.inputs.settings.with_values(model_name_or_path=name))
     source, encoder, measured = measured_rows(settings, collector)
@@ -38,7 +38,7 @@ def ask_model(name: str, collector: Collector) -> dict[str, list[Prediction]]:
     at_once = at_once if settings.changed("sampling_batch_size") else min(at_once, _ROWS_AT_ONCE)
     rows, environments = measured.rows.held_out, collector.inputs.rewards.environments
     identity, at_once = source_of(name, settings), at_once * collector.world.size
-    zoomed = _rows_with_tool(rows, collector) if collector.file == MODEL else []
+    zoomed = _rows_with_tool(rows, collector) if with_controls and collector.file == MODEL else []
     with ExitStack() as resources:
         # The weights are loaded once, and only if some file has rows without a result.
         opened = cache(lambda: resources.enter_context(_asking(settings, source, encoder, measured, collector)))

@@ -13,7 +13,7 @@ from vlm_grpo.core.findings import Finding, InputError, Outcome
 from vlm_grpo.core.processes import is_under_torchrun
 from vlm_grpo.tools.diagnostics.sources import read_history
 from vlm_grpo.tools.evaluation.request import Options, Request, evaluated_files, resolve_request
-from vlm_grpo.tools.evaluation.text import _LABELS, _cell
+from vlm_grpo.tools.evaluation.text import LABELS, cell
 from vlm_grpo.tools.export.usage import run_settings
 from vlm_grpo.tools.report.comparison import COMPARISON_PAGE, write_comparison
 from vlm_grpo.tools.report.settings import differing_settings
@@ -117,14 +117,14 @@ def _column(report: dict[str, Any], first_run: str | None) -> dict[str, str]:
     """`first_run` is the run that served as the baseline, if the user named no baseline."""
     column = {"Rows": f"{report['rows']:,}"}
     for key in report:
-        if key in _LABELS or key in report["intervals"] or key.startswith("rewards/"):
-            column[_LABELS.get(key, key)] = _cell(report, key)
+        if key in LABELS or key in report["intervals"] or key.startswith("rewards/"):
+            column[LABELS.get(key, key)] = cell(report, key)
     for file, figures in report.get("by_file", {}).items():
-        column[f"Accuracy on {file}"] = _cell(figures, "accuracy")
+        column[f"Accuracy on {file}"] = cell(figures, "accuracy")
     if difference := report.get("difference"):
         if not first_run:
-            column["Baseline's accuracy"] = _cell(report["baseline"], "accuracy")
+            column["Baseline's accuracy"] = cell(report["baseline"], "accuracy")
         for key in ("accuracy", "mean_iou", "ap"):
             if key in difference:
-                column[f"{_LABELS[key]} minus {first_run or 'baseline'}"] = _cell(difference, key, signed=True)
+                column[f"{LABELS[key]} minus {first_run or 'baseline'}"] = cell(difference, key, signed=True)
     return column

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-_LABELS = {
+LABELS = {
     "accuracy": "Accuracy",
     "parse_rate": "Parse rate",
     "accuracy_among_parsed": "Accuracy among parsed",
@@ -32,10 +32,10 @@ def report_text(report: dict[str, Any]) -> str:
     lines += [f"{report['rows']:,} rows, {report['replies']:,} replies; 95% intervals in brackets", ""]
     table = [["", "Model", "Baseline", "Difference"]] if difference else []
     for key in report:
-        if key in _LABELS or re.fullmatch(r"pass@\d+|rewards/.+", key):
-            table.append([_LABELS.get(key, key), *(_cell(one, key, one is difference) for one in columns)])
+        if key in LABELS or re.fullmatch(r"pass@\d+|rewards/.+", key):
+            table.append([LABELS.get(key, key), *(cell(one, key, one is difference) for one in columns)])
     for file in report.get("by_file", {}):
-        cells = (_cell(one.get("by_file", {}).get(file, {}), "accuracy") for one in columns)
+        cells = (cell(one.get("by_file", {}).get(file, {}), "accuracy") for one in columns)
         table.append([f"Accuracy on {file}", *cells])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines += ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
@@ -52,7 +52,7 @@ def report_text(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _cell(figures: dict[str, Any], key: str, signed: bool = False) -> str:
+def cell(figures: dict[str, Any], key: str, signed: bool = False) -> str:
     if figures.get(key) is None:
         return "-" if key in figures else ""
     style = "+.3f" if signed else ".3f"

@@ -17,6 +17,7 @@ from vlm_grpo.tools.plan.inputs import ASSUMED_PIXELS, assumed_row, model_family
 from vlm_grpo.tools.plan.search import EFFECTS_ON_LEARNING, Candidate, Search
 from vlm_grpo.training.memory.estimate import GB, Hardware, MemoryEstimator
 from vlm_grpo.training.memory.shapes import ModelShape, RowShape
+from vlm_grpo.training.teacher_setup import teacher_settings
 
 _ASSUMED_ROWS = 10_000  # only the host's cache of image features depends on this
 
@@ -33,17 +34,16 @@ def run_plan(settings: Settings, options: PlanOptions, fixed: Collection[str], c
     ranks = settings.nproc_per_node * settings.nnodes
     plan = _engine_plan(settings, ranks, console)
     hardware = Hardware(options.device_memory_gb, bf16=plan.with_precision(settings).bf16 is not False)
-    family = model_family(settings)
-    with reading_model(str(settings.model_name_or_path)):
-        model = ModelShape(family, settings.trust_remote_code)
-    row = assumed_row(family, settings, options.images_per_row, options.text_tokens)
+    model = _shape(settings)
+    row = assumed_row(model.family, settings, options.images_per_row, options.text_tokens)
     if settings.load_in_4bit and not model.quantizable:
         message = (
             "load_in_4bit cannot be used: the model has experts, is already quantized, or has no suitable layer."
         )
         raise InputError("setting-unsupported", message, "Remove --load_in_4bit.")
     _require_room(row, model, settings)
-    best = Search(MemoryEstimator(model, row, _ASSUMED_ROWS, plan, ranks), hardware, fixed).best(settings)
+    teacher = _shape(teacher_settings(settings)) if settings.teacher_model else None
+    best = Search(MemoryEstimator(model, row, _ASSUMED_ROWS, plan, ranks, teacher), hardware, fixed).best(settings)
     chosen = _without_unused(best.settings, kept=set(fixed) - unused_settings(settings).keys())
     choices = [
         {"name": name, "value": value, "changes_learning": name in EFFECTS_ON_LEARNING}
@@ -61,9 +61,15 @@ def run_plan(settings: Settings, options: PlanOptions, fixed: Collection[str], c
         "assumed": {"prompt_tokens": row.tokens, "image_tokens": row.image_tokens},
         "memory": best.estimate.in_gb(),
     }
-    lines = _summary(best, row, hardware, ranks, isinstance(family, GridFamily)) + _choice_lines(choices)
+    lines = _summary(best, row, hardware, ranks, isinstance(model.family, GridFamily)) + _choice_lines(choices)
     comments = "".join(f"# {line}\n" for line in lines)
     return Outcome(comments + settings_yaml(changed_values(chosen)).rstrip(), fields)
+
+
+def _shape(settings: Settings) -> ModelShape:
+    family = model_family(settings)
+    with reading_model(str(settings.model_name_or_path)):
+        return ModelShape(family, settings.trust_remote_code)
 
 
 def _engine_plan(settings: Settings, ranks: int, console: Console) -> EnginePlan:

@@ -66,7 +66,7 @@ def short_names(paths: Sequence[Path]) -> list[str]:
 
 def _shortened(cells: Cells) -> list[str]:
     """Long values, such as templates and paths, are cut to the part where they begin to differ."""
-    shared = len(os.path.commonprefix([cell for cell in cells if cell is not None]))
+    shared = len(os.path.commonprefix([cell for cell in cells if cell is not None]))  # noqa: RUF071 - not paths
     texts = ["-" if cell is None else cell for cell in cells]
     start = max(0, shared - _WIDEST_SETTING // 4)
     return [

@@ -31,6 +31,8 @@ def data_fingerprints(
     for number, example in enumerate(rows):
         tick()
         values = {"the rows' reward methods": example.method, "the rows' tools": example.tools}
+        if settings.supervised and not settings.reply_template:
+            values["the rows' replies"] = example.reply
         if has_reward_code or example.env:
             values |= {f"the column {name!r}": value for name, value in example.columns.items()}
         for name, value in values.items():

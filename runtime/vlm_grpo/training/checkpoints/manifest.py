@@ -28,6 +28,7 @@ class Progress:
     best_step: int | None = None
     best_reward: float | None = None
     rollout_metrics: dict[str, float] = field(default_factory=dict)
+    skip_table: dict[str, Any] = field(default_factory=dict)  # the fields of a SkipTable, with skip_flat_prompts
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _NEW_RUN = "For a new run from these weights, pass the checkpoint as --model_nam
 _ACCEPT_CHANGE = "To continue with the change and keep the optimizer state, add --resume_with_changes."
 # These settings determine which tensors a checkpoint holds, so they can never change on resume.
 _STRUCTURAL = re.compile(
-    r"use_peft|use_rslora|load_in_4bit|lora_.*|freeze_.*|optim|bf16|model_init_kwargs|num_iterations"
+    r"use_peft|use_rslora|load_in_4bit|lora_.*|freeze_.*|optim|bf16|model_init_kwargs|num_iterations|supervised"
 )
 
 

@@ -12,8 +12,8 @@ from vlm_grpo.training.health.history import WINDOW, Row, column, latest, names_
 NO_SIGNAL_CODES = ("no-signal", "no-learning", "no-gradient", "weights-unchanged")
 WAYS_OUT_OF_ZERO_REWARD = (
     "To get the first rewards, train on example replies with `vlm-grpo cold-start`, find the rows that the model "
-    "can sometimes solve with `vlm-grpo curate`, learn from a stronger model with --teacher_model, or give part "
-    "marks for the format with `--reward_funcs accuracy graded_format`."
+    "can sometimes solve with `vlm-grpo curate`, learn from a stronger model with --teacher_model, or give "
+    "partial credit for the format with `--reward_funcs accuracy graded_format`."
 )
 _LONGEST_STREAK = 50  # logged steps
 _CHANCE = 0.01

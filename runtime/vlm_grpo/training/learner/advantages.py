@@ -1,6 +1,8 @@
 """From a rollout's rewards to the advantage and the weight of every token."""
 
+import math
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -13,6 +15,10 @@ from vlm_grpo.algorithms.importance import ImportanceOptions, importance_weights
 from vlm_grpo.algorithms.kl import kl_estimate
 from vlm_grpo.config.components import AdvantageConfig
 from vlm_grpo.models.group import Completion, Group, completions_of
+from vlm_grpo.rewards.catalog import metric_name
+
+# The replies of a group share entropies up to rounding, and the mask must treat such tokens alike.
+_SAME_ENTROPY = 1e-5
 
 
 def padded(rows: Sequence[Any], dtype: torch.dtype = torch.float64) -> Tensor:
@@ -39,6 +45,8 @@ def assign_advantages(groups: Sequence[Group], config: AdvantageConfig, beta: fl
         )
         _store(completions, "token_advantages", by_token)
         advantages = masked_mean(by_token, mask, dim=1)
+    elif config.adv_estimator == "gdpo":
+        advantages = _by_reward(groups, config).flatten()
     else:
         advantages = _group_advantages_of_scored(
             rewards.sum(dim=1).view(len(groups), -1), groups, config
@@ -46,6 +54,19 @@ def assign_advantages(groups: Sequence[Group], config: AdvantageConfig, beta: fl
     for completion, advantage in zip(completions, advantages.tolist(), strict=True):
         completion.advantage = advantage
     return metrics | {"advantage_abs": float(advantages.abs().mean())}
+
+
+def keep_high_entropy_tokens(groups: Sequence[Group], entropies: Sequence[Sequence[float]], share: float) -> None:
+    """Set the advantage of all other tokens to 0. The threshold is a quantile of the complete step's tokens."""
+    completions = completions_of(groups)
+    pairs = list(zip(completions, entropies, strict=True))
+    ranked = sorted((value for one, row in pairs for value in compress(row, one.weights)), reverse=True)
+    threshold = ranked[math.ceil(share * len(ranked)) - 1] - _SAME_ENTROPY if ranked else 0.0
+    for one, row in pairs:
+        advantages = one.token_advantages or [one.advantage] * len(row)
+        one.token_advantages = [
+            a if entropy >= threshold else 0.0 for a, entropy in zip(advantages, row, strict=True)
+        ]
 
 
 def assign_loss_weights(groups: Sequence[Group], config: AdvantageConfig) -> dict[str, float]:
@@ -115,8 +136,27 @@ def _by_token(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
     return torch.zeros_like(advantages).scatter(1, order, advantages)
 
 
+def _by_reward(groups: Sequence[Group], config: AdvantageConfig) -> Tensor:
+    names = [metric_name(reward) for reward in config.reward_funcs]
+    weights = dict(zip(names, config.reward_weights or [1.0] * len(names), strict=True))
+    weights = {"env": 1.0, "overlong": config.overlong_penalty_factor} | weights
+    rewards = [
+        [
+            [c.score.parts.get(name, math.nan) if c.has_reward else math.nan for name in weights]
+            for c in g.completions
+        ]
+        for g in groups
+    ]
+    by_reward = torch.tensor(rewards, dtype=torch.float64)
+    return estimators.gdpo_advantages(
+        by_reward, by_reward.new_tensor([*weights.values()]), config.advantage_epsilon
+    )
+
+
 def _group_advantages_of_scored(rewards: Tensor, groups: Sequence[Group], config: AdvantageConfig) -> Tensor:
     """Failed episodes and unscored replies get no advantage and are left out of their group's baseline."""
+    if rewards.shape[1] == 1 and config.adv_estimator != "remax":  # distillation allows groups of one reply
+        return torch.zeros_like(rewards)
     advantages = _by_group(rewards, groups, config)
     for index, group in enumerate(groups):
         scored = [number for number, completion in enumerate(group.completions) if completion.has_reward]

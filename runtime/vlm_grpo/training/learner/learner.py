@@ -9,19 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlm_grpo.algorithms.averaging import token_shares
-from vlm_grpo.algorithms.kl import kl_estimate
-from vlm_grpo.algorithms.losses import LossOptions, policy_loss
 from vlm_grpo.config.components import LearnerConfig
 from vlm_grpo.core.interrupts import StopRequest
 from vlm_grpo.distributed.engine import Engine, Pass
 from vlm_grpo.distributed.optimizer import Update
 from vlm_grpo.models.group import Completion, Group, MicroBatch, completions_of
-from vlm_grpo.models.logprobs import completion_logprobs, replayed_routing
+from vlm_grpo.models.logprobs import replayed_routing, token_scores
 from vlm_grpo.models.policy import FeatureSource, Policy
 from vlm_grpo.rollout.sharing import WorkSplitter
-from vlm_grpo.training.learner.advantages import padded
+from vlm_grpo.training.learner.loss import loss_terms
 from vlm_grpo.training.learner.micro_batches import plan_micro_batches, tokens_of
+from vlm_grpo.training.learner.teacher import Teacher
 from vlm_grpo.training.learner.vision_gradients import VisionGradients
 
 
@@ -40,15 +38,7 @@ class Learner:
         self._splitter, self._stop = splitter, stop or StopRequest()
         self._trains_vision = self.policy.trains_vision
         self._has_kl_term = reference is not None and loss.use_kl_loss
-        self._loss_options = LossOptions(
-            loss.loss_type,
-            loss.epsilon,
-            loss.epsilon_high,
-            loss.clip_ratio_dual,
-            loss.tau_positive,
-            loss.tau_negative,
-            (loss.log_prob_diff_min, loss.log_prob_diff_max),
-        )
+        self.teacher: Teacher | None = None
 
     @cached_property
     def optimizer(self) -> Any:
@@ -79,16 +69,40 @@ class Learner:
         """The log-probs of each reply's tokens, under the policy or the reference."""
         return self._over_ranks(groups, partial(self.engine.scoring, policy), partial(self._score, policy))
 
+    @torch.no_grad()
+    def entropies(self, groups: Sequence[Group]) -> list[list[float]]:
+        """The policy's entropy at each reply's tokens."""
+        work = partial(self._score, self.policy, of_entropy=True)
+        return self._over_ranks(groups, partial(self.engine.scoring, self.policy), work)
+
+    @torch.no_grad()
+    def score_with_teacher(self, groups: Sequence[Group]) -> None:
+        if (teacher := self.teacher) is None:
+            return
+
+        def score(policy: Policy, own: Sequence[Group]) -> list[list[float]]:
+            return self._score(policy, self._micro_batches(own, policy))
+
+        def work(batches: list[MicroBatch]) -> list[list[float]]:
+            return teacher.logprobs([group for batch in batches for group in batch], score)
+
+        rows = self._over_ranks(groups, partial(self.engine.scoring, teacher.policy), work)
+        teacher.policy.features.end_batch()
+        for completion, row in zip(completions_of(groups), rows, strict=True):
+            completion.teacher_logprobs = row
+
     def contributing(self, groups: Sequence[Group]) -> list[Group]:
         """The groups that have a gradient."""
-        return [g for g in groups if self._has_kl_term or any(c.has_signal for c in g.completions)]
+        needs_no_advantage = self._has_kl_term or self.teacher or self.config.loss.entropy_coef
+        return [g for g in groups if needs_no_advantage or any(c.has_signal for c in g.completions)]
 
     def accumulate_gradients(self, groups: Sequence[Group]) -> dict[str, float]:
         """Backpropagate the loss of one update."""
         self.optimizer.zero_grad()
         kept = [sum(weight > 0 for weight in completion.weights) for completion in completions_of(groups)]
         counts = (sum(kept), sum(map(bool, kept)))
-        totals, groups = {"loss": 0.0, "clip_ratio": 0.0}, self.contributing(groups)
+        totals = {"loss": 0.0} if self.config.loss.supervised else {"loss": 0.0, "clip_ratio": 0.0}
+        groups = self.contributing(groups)
         vision = VisionGradients(self.policy)
         backpropagate = partial(self._backpropagate, vision=vision, counts=counts, totals=totals)
         rows = self._over_ranks(groups, self.engine.accumulating, backpropagate)
@@ -139,14 +153,18 @@ class Learner:
         found = dict(pair for pairs in self.engine.mesh.run_and_gather(work_on_own) for pair in pairs)
         return [found[position] for position in range(len(positions))]
 
-    def _score(self, policy: Policy, batches: list[MicroBatch]) -> list[list[float]]:
+    def _score(self, policy: Policy, batches: list[MicroBatch], of_entropy: bool = False) -> list[list[float]]:
         self._encode_media(policy, batches)
         found = []
         for batch in batches:
             self._stop.check()
             with replayed_routing(policy, batch):
-                rows = completion_logprobs(policy, batch, policy.features.get, self.config.logprob_chunk_size)
-            found += _unpadded(completions_of(batch), rows)
+                scores = token_scores(
+                    policy, batch, policy.features.get, self.config.logprob_chunk_size, of_entropy
+                )
+            found += _unpadded(
+                completions_of(batch), scores.logprobs if scores.entropies is None else scores.entropies
+            )
         return found
 
     def _backpropagate(
@@ -183,43 +201,20 @@ class Learner:
     def _loss(
         self, batch: MicroBatch, features: FeatureSource, counts: tuple[int, int], totals: dict[str, float]
     ) -> Tensor:
-        completions = completions_of(batch)
-        logprobs = completion_logprobs(self.policy, batch, features, self.config.logprob_chunk_size)
+        completions, config = completions_of(batch), self.config.loss
+        with_entropy = config.supervised or config.entropy_coef > 0
+        scores = token_scores(self.policy, batch, features, self.config.logprob_chunk_size, with_entropy)
         # The first update on a rollout uses the weights that sampled it, so these are also the old log-probs.
-        for completion, row in zip(completions, _unpadded(completions, logprobs), strict=True):
+        for completion, row in zip(completions, _unpadded(completions, scores.logprobs), strict=True):
             completion.old_logprobs = completion.old_logprobs or row
-        terms = self._loss_terms(completions, logprobs, counts)
+        terms = loss_terms(completions, scores, counts, config, self.beta if self._has_kl_term else None)
         for name, value in terms.items():
             totals[name] = totals.get(name, 0.0) + value.item()
         return terms["loss"]
 
-    def _micro_batches(self, groups: Sequence[Group]) -> list[MicroBatch]:
+    def _micro_batches(self, groups: Sequence[Group], policy: Policy | None = None) -> list[MicroBatch]:
         size, tokens = self.config.micro_batch_size, self.config.pack_max_length
-        return plan_micro_batches(groups, size, tokens, self.policy.shares_prompt)
-
-    def _loss_terms(
-        self, completions: list[Completion], logprobs: Tensor, counts: tuple[int, int]
-    ) -> dict[str, Tensor]:
-        def tensor(rows: Sequence[Any]) -> Tensor:
-            return padded(rows, torch.float32).to(logprobs.device)
-
-        config = self.config.loss
-        weights = tensor([c.weights for c in completions])
-        mask = (weights > 0).float()
-        shares = token_shares(mask, config.loss_avg_mode, *counts)
-        advantages = tensor([c.token_advantages or [c.advantage] * len(c.token_ids) for c in completions])
-        tokens = policy_loss(
-            logprobs, tensor([c.old_logprobs for c in completions]), advantages, mask, self._loss_options
-        )
-        terms = {
-            "loss": (tokens.losses * weights * shares).sum(),
-            "clip_ratio": ((tokens.clipped | tokens.dual_clipped) * shares).sum(),
-        }
-        if self._has_kl_term:
-            kl = kl_estimate(logprobs, tensor([c.reference_logprobs for c in completions]), config.kl_penalty)
-            terms["kl"] = (kl * shares).sum()
-            terms["loss"] = terms["loss"] + self.beta * terms["kl"]
-        return terms
+        return plan_micro_batches(groups, size, tokens, (policy or self.policy).shares_prompt)
 
 
 def _unpadded(completions: list[Completion], rows: Tensor) -> list[list[float]]:

@@ -8,21 +8,28 @@ from vlm_grpo.core.interrupts import StopRequest
 from vlm_grpo.core.stopwatch import Metrics, Stopwatch
 from vlm_grpo.distributed.optimizer import Update
 from vlm_grpo.models.group import Group
-from vlm_grpo.training.learner.advantages import assign_advantages, assign_loss_weights
+from vlm_grpo.training.learner.advantages import assign_advantages, assign_loss_weights, keep_high_entropy_tokens
 from vlm_grpo.training.learner.learner import Learner
 from vlm_grpo.training.learner.micro_batches import plan_updates
 
 
 def prepare_rollout(learner: Learner, groups: Sequence[Group], clock: Stopwatch) -> Metrics:
     config = learner.config
+    if config.loss.supervised:
+        return {}
     with clock.phase("reference"):
         learner.score_with_reference([g for g in groups if g.completions[0].reference_logprobs is None])
+    if learner.teacher:
+        with clock.phase("teacher"):
+            learner.score_with_teacher(groups)
     with clock.phase("old"):
         needs_old_logprobs_first = config.advantages.kl_in_reward or bool(config.advantages.rollout_is_threshold)
         if needs_old_logprobs_first:
             learner.score_with_old_policy(groups)
         metrics = assign_advantages(groups, config.advantages, learner.beta)
         metrics |= assign_loss_weights(groups, config.advantages)
+        if config.advantages.top_entropy_quantile < 1:
+            keep_high_entropy_tokens(groups, learner.entropies(groups), config.advantages.top_entropy_quantile)
         if not needs_old_logprobs_first:
             # The first update computes its own old log-probs. Later updates run on changed weights, so their
             # groups are scored here.

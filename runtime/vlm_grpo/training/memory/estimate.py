@@ -126,6 +126,7 @@ class MemoryEstimator:
     num_rows: int
     plan: EnginePlan
     ranks: int
+    teacher: ModelShape | None = None
 
     def on_ranks(self, ranks: int, settings: Settings) -> Self:
         """An estimator for the same run on a different number of ranks."""
@@ -152,6 +153,7 @@ class MemoryEstimator:
         trained, total, layers = model.trained(settings), model.parts.total(), model.layer_sizes
         in_4_bits = model.quantizable if settings.load_in_4bit else []
         sizes = Sizes(total, trained.total(), total - sum(layers), max(layers, default=0), sum(in_4_bits))
+        sizes = replace(sizes, teacher=self.teacher.parts.total() if self.teacher else 0)
         state = model_memory(sizes, settings, self.plan_for(settings), self.ranks, hardware.bf16)
         resident = state.weights + state.reference + state.optimizer - state.gradients - state.offloaded
         trains_vision = trained["tower"] + trained["projector"] > 0

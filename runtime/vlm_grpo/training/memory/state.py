@@ -19,12 +19,13 @@ class Sizes:
     outside_layers: int  # embeddings, head and projector, which stay gathered during a pass
     largest_layer: int
     quantized: int = 0
+    teacher: int = 0
 
 
 @dataclass(frozen=True)
 class ModelMemory:
     weights: float
-    reference: float
+    reference: float  # and the teacher
     optimizer: float  # gradients, master weights and moments
     gradients: float  # the part of `optimizer` that is on the device only during an update
     gathered: float = 0.0  # weights gathered for the built-in sampler
@@ -41,12 +42,12 @@ def model_memory(sizes: Sizes, settings: Settings, plan: EnginePlan, ranks: int,
     if not plan.is_sharded:
         # Two fp32 moments. Without master weights: a moment in fp32, a moment in bf16, and the rounding error.
         optimizer = gradients + trained * 8 + (full * 4 if bf16 and not is_compensated else 0)
-        reference = full * width if settings.beta else 0
+        reference = (sizes.teacher + (full if settings.beta else 0)) * width
         offloaded = settings.offload_optimizer * trained * 8
         return ModelMemory(weights, reference, optimizer, gradients, offloaded=offloaded)
     zero = plan.zero
     shards = ranks if zero else min(ranks, settings.fsdp_size or ranks)
-    reference = sizes.model * width / shards if settings.beta and full else 0
+    reference = (sizes.teacher + (sizes.model if settings.beta and full else 0)) * width / shards
     gathers = wanted_sampler(settings) == "builtin" and settings.ds3_gather_for_generation and plan.name != "zero2"
     gathered = gathers * weights
     # An unsharded gradient is copied to fp32 for the sum over ranks.

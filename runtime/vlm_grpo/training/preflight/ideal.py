@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.findings import Finding, RunError, excerpt
-from vlm_grpo.data.boxes import View, boxes_in, detections_in, write_box
+from vlm_grpo.data.boxes import Box, View, boxes_in, detections_in, write_box
 from vlm_grpo.data.points import centre_of, write_point
-from vlm_grpo.rewards.catalog import GRADERS, METHODS, TAGGED, metric_name, plugin_name
+from vlm_grpo.rewards.catalog import GRADERS, METHODS, TAGGED, WITHOUT_FULL_MARKS, Grader, metric_name, plugin_name
 from vlm_grpo.rewards.image_view import image_view_of
 from vlm_grpo.rewards.reply import Grade
 from vlm_grpo.rewards.scorer import Attempt, Scorer
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from vlm_grpo.models.encoding import Encoder
 
 _FULL_MARKS = 0.99  # below 1, because coordinates are rounded when they are written as text
-_WITHOUT_FULL_MARKS = ("length", "repetition")
 _PROBED_ROWS = 16  # for reward files and judges, which may be slow or cost money
 _END_TOKEN_FIX = "If replies stop too early, remove that token from eos_token_id in the model's config files."
 
@@ -51,7 +50,7 @@ class IdealCheck(RowCheck):
             graded = [
                 (row, name, attempt)
                 for row, attempt in zip(rows, attempts, strict=True)
-                if (name := self._scorer.grader_name(reward, row.example)) not in (*_WITHOUT_FULL_MARKS, "llm")
+                if (name := self._scorer.grader_name(reward, row.example)) not in (*WITHOUT_FULL_MARKS, "llm")
             ]
             results = self._scorer.results(reward, [attempt for _, _, attempt in graded])
             for (row, name, attempt), result in zip(graded, results, strict=True):
@@ -109,19 +108,26 @@ class IdealCheck(RowCheck):
         )
         return any(a > b for right in tries for a, b in zip(right, wrong, strict=True))
 
-    def _ideal_text(self, row: Row) -> str:
-        names = self._scorer.graders_of(row.example)
-        main = next((GRADERS[name] for name in names if name in METHODS), GRADERS["default"])
+    def answer(self, row: Row, is_rounded: bool = False) -> str:
+        """The row's label as the model should write it. Rounded coordinates are as short as a model's own."""
+        names, main = self._scorer.graders_of(row.example), self._method(row)
         answer = row.example.answer
         if main.boxes == "point" and "rec_format" not in names:  # rec_format needs a box
             view = self._view(row)
             centre = view.convert_point(centre_of(boxes_in(answer)[0]), view.label_frame, view.reply_frame)
-            answer = write_point(centre, self._scorer.box_syntax)
+            answer = write_point(_rounded(centre, view) if is_rounded else centre, self._scorer.box_syntax)
         elif main.boxes or ("rec_format" in names and boxes_in(answer)):
-            answer = self._in_reply_frame(answer, main.boxes == "many", self._view(row))
+            answer = self._in_reply_frame(answer, main.boxes == "many", self._view(row), is_rounded)
         elif "gsm8k" in names:
             answer = answer.rpartition("####")[2].strip()
-        answer = self._with_markers(answer)
+        return self._with_markers(answer)
+
+    def _method(self, row: Row) -> Grader:
+        names = self._scorer.graders_of(row.example)
+        return next((GRADERS[name] for name in names if name in METHODS), GRADERS["default"])
+
+    def _ideal_text(self, row: Row) -> str:
+        names, main, answer = self._scorer.graders_of(row.example), self._method(row), self.answer(row)
         in_tags = bool({"format", "graded_format", "rec_format"} & set(names))
         if main.ideal == TAGGED and "r1v" not in names and not in_tags and not self._asks_for_tags(row):
             return answer
@@ -136,15 +142,17 @@ class IdealCheck(RowCheck):
     def _asks_for_tags(self, row: Row) -> bool:
         return any("<answer>" in message.text for message in row.example.messages)
 
-    def _in_reply_frame(self, answer: str, many: bool, view: View) -> str:
+    def _in_reply_frame(self, answer: str, many: bool, view: View, is_rounded: bool) -> str:
+        def converted(box: Box) -> Box:
+            box = view.convert(box, view.label_frame, view.reply_frame)
+            return _rounded(box, view) if is_rounded else box
+
         if not many:
-            return write_box(
-                view.convert(boxes_in(answer)[0], view.label_frame, view.reply_frame), self._scorer.box_syntax
-            )
+            return write_box(converted(boxes_in(answer)[0]), self._scorer.box_syntax)
         digits = 5 if view.reply_frame == "unit" else 2
         items = [
             {
-                "bbox_2d": [_short(v, digits) for v in view.convert(one.box, view.label_frame, view.reply_frame)],
+                "bbox_2d": [_short(v, digits) for v in converted(one.box)],
                 "label": one.label,
             }
             for one in detections_in(answer) or ()
@@ -190,6 +198,10 @@ class IdealCheck(RowCheck):
             row.example.origin.warning("reward-unreachable", message, _END_TOKEN_FIX)
         ]
         return tokens
+
+
+def _rounded(coordinates: Sequence[float], view: View) -> Any:
+    return tuple(round(value, 3 if view.reply_frame == "unit" else 0) for value in coordinates)
 
 
 def _short(value: float, digits: int) -> float:

@@ -2,20 +2,23 @@
 
 import math
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median_low
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import Finding
+from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.data.example import Example
 from vlm_grpo.data.generated import STUB_PROMPT
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.rollout.reward_sources import RewardSources
 from vlm_grpo.training.preflight.environments import EnvironmentCheck
+from vlm_grpo.training.preflight.given_replies import GivenReplies, GivenReplyCheck
 from vlm_grpo.training.preflight.ideal import IdealCheck
 from vlm_grpo.training.preflight.rows import RunRows
 from vlm_grpo.training.preflight.scan import Row, RowCheck
+from vlm_grpo.training.teacher_setup import TeacherFiles, open_teacher
 
 _PROBE_SIDE_LIMIT = 4096
 
@@ -52,6 +55,7 @@ class Measured:
     rows: RunRows
     prompts: PromptCheck
     ideal: IdealCheck
+    teacher: TeacherFiles | None
 
 
 def measure_rows(
@@ -66,7 +70,13 @@ def measure_rows(
     rewards.environments.box_syntax = family.box_syntax
     rewards.environments.view_of = lambda size: scorer.view(size, encoder.image_cost(size).resized)
     environments = EnvironmentCheck(rewards.environments, settings, encoder)
-    rows = rows.passing([prompts, ideal, environments], "Measuring prompts", settings, console)
+    teacher = open_teacher(settings, encoder, console.report)
+    checks = [prompts, ideal, environments, *([PromptCheck(teacher.encoder)] if teacher else [])]
+    rows = rows.passing(checks, "Measuring prompts", settings, console)
+    if settings.supervised:  # held-out rows need no reply
+        check = GivenReplyCheck(GivenReplies(settings, scorer, encoder))
+        checked = replace(rows, held_out=Dataset.of([])).passing([check], "Checking replies", settings, console)
+        rows = replace(checked, held_out=rows.held_out, columns=rows.columns)
     for opened, length in environments.openings:
         prompts.count(opened, length)
     for finding in _pixel_findings(encoder, settings) + _unused_settings(encoder, settings, prompts.has_video):
@@ -75,7 +85,7 @@ def measure_rows(
         what = "prompt" if family.shares_media or not family.media_kinds else "prompt and images"
         message = f"This model runs its {what} once per reply, because {obstacle}."
         console.report(Finding("note", "plain-path", message, "None needed; the update is the same, only slower."))
-    return Measured(rows.for_training(settings, console), prompts, ideal)
+    return Measured(rows.for_training(settings, console), prompts, ideal, teacher)
 
 
 def _pixel_findings(encoder: Encoder, settings: Settings) -> list[Finding]:

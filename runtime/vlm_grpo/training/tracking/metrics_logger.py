@@ -41,7 +41,7 @@ class MetricsLogger:
         settings, step = self._settings, int(metrics["step"])
         log.append_metrics(self._folder.metrics, metrics)
         self._trackers.log(metrics, step)
-        every = settings.save_rollouts_steps * settings.num_iterations
+        every = 0 if settings.supervised else settings.save_rollouts_steps * settings.num_iterations
         if settings.debug_rollout:
             folder = Path(settings.debug_rollout_dir or self._folder.path / "rollouts").expanduser()
             write_groups(folder / rollout_name(step), groups, with_experts=True)
