@@ -7,6 +7,7 @@ from vlm_grpo.models.group import Completion, Group
 from vlm_grpo.rewards.scorer import Score
 from vlm_grpo.rewards.task_reward import TaskRule
 from vlm_grpo.rollout.skipping import SkipTable
+from vlm_grpo.tools.diagnostics.sources import read_history
 
 from tests.support.rows import read_jsonl
 from tests.support.running import REWARDS, assert_same_weights, command, metrics_of, succeed
@@ -56,3 +57,8 @@ def test_a_run_prefers_the_row_with_a_signal_and_resumes_with_its_table(run, tmp
 def test_skipping_needs_groups():
     result = command("config", skip_flat_prompts=True, num_generations=1, algorithm="remax")
     assert "skip_flat_prompts" in result.error["message"]
+
+
+def test_the_console_output_shows_diagnose_that_prompts_are_skipped(run, tmp_path):
+    (log := tmp_path / "log.txt").write_text(succeed("train", **run, skip_flat_prompts=True).stderr)
+    assert [one["skipped_prompts"] for one in read_history(log).steps] == [0, 0]

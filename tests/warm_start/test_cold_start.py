@@ -124,3 +124,7 @@ def test_reply_tokens_continue_the_templates_prefill(tiny, tmp_path):
         (file := tmp_path / "chat.jinja").write_text(f"{head}{{{{ {prefill!r} }}}}{end}")
         encoder = open_model(settings_of(model_name_or_path=tiny("qwen2_5_vl"), chat_template=file))[1]
         assert encoder.tokenizer.decode(encoder.reply_tokens(text)) == f"{written}<|im_end|>"
+
+
+def test_supervised_cannot_be_turned_off(cold):
+    assert command("cold-start", **cold, supervised=False).error["code"] == "bad-argument"

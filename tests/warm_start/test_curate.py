@@ -103,3 +103,9 @@ def test_it_never_replaces_the_users_rows(job):
         == "output-dir-in-use"
     )
     assert job["data_file_paths"].read_bytes() == before
+
+
+def test_settings_for_held_out_rows_are_reported(job):
+    result = succeed("curate", **job, val_file_paths=job["data_file_paths"], val_temperature=0.1).json
+    notes = [one["message"].split()[0] for one in result["findings"] if one["code"] == "setting-no-effect"]
+    assert notes == ["val_file_paths", "val_temperature"]

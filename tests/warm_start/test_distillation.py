@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
+from vlm_grpo.tools.diagnostics.sources import read_history
 
 from tests.support.episodes import GAMES
 from tests.support.plain_forward import load_unmodified, plain_logprobs
@@ -115,3 +116,15 @@ def test_no_reward_needs_a_teacher_and_rows_then_need_no_label(distil, tmp_path)
     assert command("config", reward_funcs="none").error["code"] == "settings-conflict"
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": f"Why {n}?"} for n in range(6)])
     assert succeed("check", "--data_only", **distil | {"data_file_paths": rows}).json["rows"] == 6
+
+
+@pytest.mark.slow
+def test_a_run_without_rewards_is_read_from_its_console_output_and_is_evaluated_with_a_reward(distil, tmp_path):
+    result = succeed("train", **distil | {"max_steps": 12, "prompts_per_step": 1})
+    (log := tmp_path / "log.txt").write_text(result.stderr)
+    steps = read_history(log).steps
+    logged = [one["teacher_kl"] for one in metrics_of(distil)]
+    assert [one["teacher_kl"] for one in steps] == pytest.approx(logged, rel=0.01) and "kl" not in steps[0]
+    assert "no-signal" not in succeed("diagnose", log).codes()
+    assert "--reward_funcs accuracy" in command("eval", distil["output_dir"]).error["fix"]
+    assert succeed("eval", distil["output_dir"], reward_funcs="accuracy").json["rows"] == 6

@@ -1,6 +1,6 @@
 from vlm_grpo.cli import train
 from vlm_grpo.core.console import Console
-from vlm_grpo.core.findings import Outcome
+from vlm_grpo.core.findings import InputError, Outcome
 
 _HELP = """\
 usage: vlm-grpo cold-start [--reply_template TEXT] [--json] SETTINGS
@@ -25,4 +25,7 @@ def help_text() -> str:
 
 
 def run(arguments: list[str], console: Console) -> Outcome:
+    if any(word.partition("=")[0] == "--supervised" for word in arguments):
+        fix = "Remove it. For reinforcement learning, run `vlm-grpo train`."
+        raise InputError("bad-argument", "cold-start sets --supervised itself.", fix)
     return train.run([*arguments, "--supervised", "true"], console)

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from vlm_grpo.config.episode_settings import ZOOM
 from vlm_grpo.core.findings import Finding, excerpt
 from vlm_grpo.data.boxes import Frame
 from vlm_grpo.data.chat_turns import history_turns, is_assistant, reply_text, user_turn, usual_role
@@ -30,7 +31,6 @@ _CHAT_SHAPE = 'Write messages as {"role": "user", "content": TEXT or [{"type": "
 _CHAT_AS_TEXT = re.compile(r'\[\s*\{\s*"(?:role|content)"\s*:')
 _OTHER_PROMPT_KEYS = ("messages", "query")  # of TRL and ms-swift
 _REPLY_KEYS = ("completion", "response")
-_ENVS_WITHOUT_A_TASK = ("zoom",)  # their rows have a question and a label, like single-turn rows
 _METHOD_BY_SOURCE_NAME = {"gsm8k": "gsm8k", "geo3k": "geo3k", "geometry3k": "geo3k", "dapo": "xtuner_dapo"}
 
 
@@ -184,7 +184,7 @@ class _Row:
     @property
     def _env_sets_task(self) -> bool:
         """Whether the question and the label are optional. Fields such as `query` then go to the environment."""
-        return self._env not in (None, *_ENVS_WITHOUT_A_TASK)
+        return self._env not in (None, ZOOM)  # zoom's rows have a question and a label
 
     def _other_prompt(self) -> Any:
         if self._env_sets_task or not (prompt := self._take(_OTHER_PROMPT_KEYS)):

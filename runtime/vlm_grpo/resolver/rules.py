@@ -125,7 +125,8 @@ def _check_warm_start(settings: Settings) -> Iterator[Finding]:
         (
             NO_REWARD in s.reward_funcs and s.learns_from_rewards,
             f"The reward {NO_REWARD} is only for a run that has no other reward, and a teacher or given replies.",
-            f"Add --teacher_model, or remove {NO_REWARD} from --reward_funcs.",
+            "To train, add --teacher_model or choose other rewards. To evaluate a run that had no reward, pass "
+            "a reward such as --reward_funcs accuracy.",
         ),
     )
     for applies, message, fix in conflicts:

@@ -83,19 +83,21 @@ def _sampling_every_row(settings: Settings, console: Console) -> Settings:
         )
         fix = "To keep the same rows held out in every stage, pass them in --val_file_paths."
         console.report(Finding("warning", "setting-no-effect", message, fix))
-    return settings.with_values(
-        val_only=True,
-        val_file_paths=[],
-        val_image_folders=[],
-        val_split_ratio=0,
-        val_max_rows=None,
-        val_num_generations=settings.num_generations,
-        val_temperature=settings.temperature,
-        val_top_p=settings.top_p,
-        val_top_k=settings.top_k or -1,
-        supervised=False,
-        teacher_model=None,
-    )
+    replaced = {
+        "val_file_paths": [],
+        "val_image_folders": [],
+        "val_max_rows": None,
+        "val_num_generations": settings.num_generations,
+        "val_temperature": settings.temperature,
+        "val_top_p": settings.top_p,
+        "val_top_k": settings.top_k or -1,
+        "supervised": False,
+        "teacher_model": None,
+    }
+    for name in filter(settings.changed, replaced):
+        message = f"{name} has no effect: curate only samples the training rows, with the settings of training."
+        console.report(Finding("note", "setting-no-effect", message, "None needed."))
+    return settings.with_values(**replaced, val_only=True, val_split_ratio=0)
 
 
 def _require_own_folder(path: Path, inputs: Sequence[str]) -> None:
