@@ -83,7 +83,7 @@ def _sampling_every_row(settings: Settings, console: Console) -> Settings:
         )
         fix = "To keep the same rows held out in every stage, pass them in --val_file_paths."
         console.report(Finding("warning", "setting-no-effect", message, fix))
-    replaced = {
+    replaced: dict[str, Any] = {
         "val_file_paths": [],
         "val_image_folders": [],
         "val_max_rows": None,
