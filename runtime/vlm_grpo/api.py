@@ -17,6 +17,7 @@ from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import Failure, InputError
 from vlm_grpo.core.processes import limit_spin_waiting
 from vlm_grpo.data.images import to_rgb
+from vlm_grpo.resolver.dialects.trl import values_of_config
 from vlm_grpo.resolver.resolve import resolve_values
 from vlm_grpo.rewards.catalog import FUNCTION_FILE
 from vlm_grpo.training.checkpoints.manifest import file_checksum
@@ -32,6 +33,7 @@ def train(
     rows: Rows | None = None,
     val_rows: Rows | None = None,
     reward_funcs: Sequence[str | Callable[..., Any]] | str | Callable[..., Any] | None = None,
+    args: Any = None,
     **settings: Any,
 ) -> RunResult:
     """Runs `vlm-grpo train`, with its flags as keyword arguments.
@@ -42,8 +44,21 @@ def train(
     A reward may be a function. The function gets the same arguments as a function in a reward file, but it runs in
     this process and has no time limit.
 
+    The arguments of TRL's GRPOTrainer also work: `args` (a GRPOConfig), `peft_config`, `model` (a name),
+    `train_dataset` and `eval_dataset`. Keyword arguments override `args`.
+
     Raises Failure, whose `findings` say what went wrong.
     """
+    rows, val_rows = (
+        _either("rows", rows, settings, "train_dataset"),
+        _either("val_rows", val_rows, settings, "eval_dataset"),
+    )
+    if (model := _either("model_name_or_path", settings.get("model_name_or_path"), settings, "model")) is not None:
+        if not isinstance(model, str | os.PathLike):
+            message = "The model must be a name or a folder, and not a loaded model."
+            raise InputError("bad-value", message, "Save it with save_pretrained, and pass that folder.")
+        settings["model_name_or_path"] = model
+    trl_config = None if args is None else values_of_config(args)
     rewards = (
         [reward_funcs] if isinstance(reward_funcs, str) or callable(reward_funcs) else list(reward_funcs or [])
     )
@@ -63,19 +78,26 @@ def train(
                 if files_setting in values:
                     message = f"Both {argument} and {files_setting} are set."
                     raise InputError("settings-conflict", message, "Keep one of them.")
-                run = _run_folder({files_setting: ["rows.jsonl"]} | values)
+                run = _run_folder({files_setting: ["rows.jsonl"]} | values, trl_config)
                 path = stack.enter_context(_rows_file(passed_rows, run, files_setting.partition("_")[0]))
                 values = {images_setting: [os.getcwd()], **values, files_setting: [str(path)]}
-        resolved = resolve_values(values)
+        resolved = resolve_values(values, trl_config=trl_config)
         for finding in resolved.findings:
             console.report(finding)
         functions = {name: reward for name, reward in zip(names, rewards, strict=True) if callable(reward)}
         return run_training(replace(resolved, functions=functions), console)
 
 
-def _run_folder(values: dict[str, Any]) -> Path:
+def _either(name: str, value: Any, settings: dict[str, Any], trl_name: str) -> Any:
+    """The argument `name`, or TRL's argument for the same thing, which is removed from `settings`."""
+    if (other := settings.pop(trl_name, None)) is not None and value is not None:
+        raise InputError("settings-conflict", f"Both {name} and {trl_name} are set.", "Keep one of them.")
+    return other if value is None else value
+
+
+def _run_folder(values: dict[str, Any], trl_config: Mapping[str, Any] | None) -> Path:
     if not values.get("output_dir"):  # a config file may set it
-        resolved = resolve_values(values)
+        resolved = resolve_values(values, trl_config=trl_config)
         resolved.require("output_dir")
         values = {"output_dir": resolved.settings.output_dir}
     return Path(values["output_dir"]).expanduser().resolve()

@@ -7,7 +7,7 @@ import yaml
 from vlm_grpo.config.algorithm_settings import PRESETS
 from vlm_grpo.config.recipes import RECIPES
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.resolver.easyr1_keys import DERIVED, DIRECT
+from vlm_grpo.resolver.dialects.easyr1_keys import DERIVED, DIRECT
 
 from tests.support.rows import picture, read_jsonl, row, write_jsonl
 from tests.support.running import command, succeed

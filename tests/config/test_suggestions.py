@@ -23,7 +23,10 @@ from tests.support.running import command
         ("worker.rolout.n", "worker.rollout.n"),
         ("trainer.total_episode", "trainer.total_episodes"),
         *((name, None) for name in ("--quantization_config", "--min_steps", "--top_a", "--max_length")),
-        *((name, None) for name in ("--image_aspect_ratio", "--reward_model", "--use_liger_loss", "--hub_token")),
+        *(
+            (name, None)
+            for name in ("--image_aspect_ratio", "--critic_model", "--use_sparse_loss", "--hub_secret")
+        ),
         *((name, None) for name in ("worker.reward.reward_model", "algorithm.vf_coef", "data.system_prompt")),
     ],
 )

@@ -12,7 +12,7 @@ usage: vlm-grpo config [--config FILE] [--changed_only] [--json] SETTINGS
 
 Print the size of a step and the settings that `vlm-grpo train` would use, as YAML that --config can read.
 --changed_only prints only the settings that differ from the defaults. That shorter file describes the same run.
-The command reads no file except the config file, so it works on any machine.
+The command needs no model or data, so it works on any machine. But it runs an XTuner config, which may need them.
 To see the settings for a cluster, set --nproc_per_node and --nnodes.
 `vlm-grpo train --help` lists the settings."""
 

@@ -12,7 +12,7 @@ from vlm_grpo.core.findings import Finding, InputError, Outcome, did_you_mean, e
 from vlm_grpo.core.network import DEFAULT_PORT, count, is_only_local, port_number
 from vlm_grpo.launch.commands import as_flags, sbatch_file, torchrun_command
 from vlm_grpo.launch.hosts import Host, read_hosts
-from vlm_grpo.resolver.easyr1_syntax import is_nested, split_overrides
+from vlm_grpo.resolver.dialects.dotted import is_nested, split_overrides
 from vlm_grpo.resolver.flags import parse_flags
 from vlm_grpo.resolver.resolve import Resolved, resolve
 
@@ -98,7 +98,7 @@ def _settings(
         file = read_config(Path(options.args_file).expanduser())
         if is_nested(file):
             fix = "Pass it after the `--`, as config=FILE, with a path that every node can read."
-            raise InputError("bad-config", "This is an EasyR1 file, not a flat one.", fix, file.path)
+            raise InputError("bad-config", "This is a nested file, not a flat one.", fix, file.path)
         resolve([*words, *size, "--config", file.path])  # so that errors name the file's lines
         overrides, flag_words = split_overrides(words)
         words = [*overrides, *as_flags(file), *flag_words]

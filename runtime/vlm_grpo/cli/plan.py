@@ -5,7 +5,7 @@ from vlm_grpo.cli.command import Parser, resolve_and_report
 from vlm_grpo.core.console import Console
 from vlm_grpo.core.files import write_atomically
 from vlm_grpo.core.findings import Finding, InputError, Outcome
-from vlm_grpo.resolver.easyr1_syntax import split_overrides
+from vlm_grpo.resolver.dialects.dotted import split_overrides
 from vlm_grpo.resolver.flags import parse_flags
 
 _PARSER = Parser(

@@ -12,7 +12,8 @@ usage: vlm-grpo train [--recipe NAME] [--config FILE] [--json] SETTINGS
        vlm-grpo train config=FILE data.train_files=... [SETTINGS]
 
 Train with GRPO. The settings have the same names as in VLM-R1, and --config reads them from a flat YAML file.
-The second form above is EasyR1's syntax.
+The second form above takes EasyR1's or SkyRL's keys. --config also runs an XTuner config, job.py. The fields of
+TRL's GRPOConfig, --peft_config and ms-swift's --external_plugins work as flags, with the defaults below.
 
   vlm-grpo train --model_name_or_path Qwen/Qwen2.5-VL-3B-Instruct --output_dir runs/first \\
     --data_file_paths train.jsonl --image_folders images --prompts_per_step 8 --freeze_vision_modules

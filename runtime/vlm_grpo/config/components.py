@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from vlm_grpo.config.batch import plan_batch
+from vlm_grpo.config.fields import FileOptions
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.config.vllm_settings import wanted_sampler
 
@@ -47,6 +48,7 @@ class DataConfig(Config):
     image_folders: list[str]
     val_file_paths: list[str]
     val_image_folders: list[str]
+    data_options: dict[str, FileOptions]
     reward_method: list[str]
     reward_by_source: dict[str, str]
     task_type: str | None
@@ -91,6 +93,11 @@ class RewardConfig(Config):
     reward_plugin_timeout: float
     reward_plugin_workers: int
     judge: JudgeConfig
+
+    @property
+    def class_options(self) -> dict[str, Any]:
+        """What a reward class of ms-swift gets as `args`."""
+        return {"max_completion_length": self.max_completion_length, **self.reward_function_kwargs}
 
 
 @dataclass(frozen=True)

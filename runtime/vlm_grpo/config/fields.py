@@ -59,3 +59,10 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
     )
+
+
+class FileOptions(Section):
+    """An entry of the setting data_options."""
+
+    sample_ratio: float = Field(1.0, ge=0, le=1000)
+    system_message: str | None = None

@@ -19,6 +19,7 @@ from vlm_grpo.config.episode_settings import (
 from vlm_grpo.config.fields import (
     CPU_SAMPLING_BATCH_SIZE,
     ColonList,
+    FileOptions,
     JsonObject,
     Numbers,
     Section,
@@ -176,6 +177,12 @@ class DataSettings(Section):
     )
     val_image_folders: ColonList = setting(
         [], "One image folder for each entry of val_file_paths, separated by colons.", may_change=True
+    )
+    data_options: Annotated[dict[str, FileOptions], BeforeValidator(parse_json)] = setting(
+        {},
+        "A sample_ratio or a system_message for entries of data_file_paths and val_file_paths, as in a meta file. "
+        'A JSON object such as {"a.jsonl": {"sample_ratio": 2}}.',
+        may_change=True,
     )
     val_split_ratio: float = setting(
         0.0,

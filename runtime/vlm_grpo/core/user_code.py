@@ -1,6 +1,8 @@
 """Importing a user's Python file, and reporting the file and line of any exception that it raises."""
 
 import importlib.util
+import os
+import runpy
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -9,16 +11,29 @@ from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 from vlm_grpo.core.findings import InputError, describe
 
 
 def import_file(path: Path, what: str, code: str) -> ModuleType:
+    _require_file(path, what)
+    with user_code(path, f"Loading the {what}", code):
+        return _import(path.resolve())
+
+
+def run_file(path: Path, what: str, code: str) -> dict[str, Any]:
+    """Returns the file's variables. Unlike `import_file`, every call runs the file again."""
+    _require_file(path, what)
+    _allow_imports_from(path.resolve().parent)
+    with user_code(path, f"Running the {what}", code):
+        return runpy.run_path(str(path))
+
+
+def _require_file(path: Path, what: str) -> None:
     if not path.is_file():
         fix = f"Correct the path. Relative paths start at {Path.cwd()}."
         raise InputError("file-missing", f"There is no such {what}.", fix, str(path))
-    with user_code(path, f"Loading the {what}", code):
-        return _import(path.resolve())
 
 
 @contextmanager
@@ -30,12 +45,16 @@ def user_code(path: Path, subject: str, code: str) -> Iterator[None]:
             f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).resolve() == path.resolve()
         ]
         line = frames[-1].lineno if frames else getattr(error, "lineno", None)
-        fix = (
-            f"Install {error.name}, which this file imports."
-            if isinstance(error, ModuleNotFoundError)
-            else "Fix the code."
-        )
-        raise InputError(code, f"{subject} raised {describe(error)}", fix, str(path), line) from error
+        raise InputError(code, f"{subject} raised {describe(error)}", _fix_for(error), str(path), line) from error
+
+
+def _fix_for(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return f"Install {error.name}, which this file imports."
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    if isinstance(error, KeyError) and innermost.f_locals.get("self") is os.environ:
+        return f"Set the environment variable {error.args[0]}, which this file reads."
+    return "Fix the code."
 
 
 @cache

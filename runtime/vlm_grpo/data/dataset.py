@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from vlm_grpo.config.components import DataConfig
 from vlm_grpo.config.episode_settings import BUILT_IN
+from vlm_grpo.config.fields import FileOptions
 from vlm_grpo.config.recipes import TEMPLATES
 from vlm_grpo.core.findings import Finding, InputError
 from vlm_grpo.data.containers import Container, Reading, SelectedRows, open_containers, open_data_file, split_name
@@ -145,16 +146,19 @@ def _open(
         path, split = split_name(name)
         folder = Path(folders[number]).expanduser() if folders else None
         root = folder or (path if path.is_dir() else path.parent)
+        own = config.data_options.get(name, FileOptions())
         options = replace(shared, media_root=str(root), method=methods[number] if methods else None)
+        options, ratio = replace(options, system_message=own.system_message), own.sample_ratio
         reading = Reading(folder, columns)
         if is_dataset_list(path):
             if split:
                 raise _no_splits_error(name)
-            sources += _listed_sources(path, options, reading, config.order_seed, findings)
+            listed_sources = _listed_sources(path, options, reading, config.order_seed, findings)
+            sources += [replace(source, sample_ratio=ratio) for source in listed_sources]
             continue
         for container in open_containers(name, findings, reading, held_out, os.path.realpath(path) in trained):
             if not is_meta(container):
-                sources.append(Source(container, options))
+                sources.append(Source(container, options, ratio))
                 continue
             container.close()
             if isinstance(container, SelectedRows):
@@ -164,10 +168,11 @@ def _open(
                     message = "The image folder has no effect on data sets that have a media_root."
                     findings.append(Finding("note", "setting-no-effect", message, "None needed.", container.name))
                 root = entry.media_root or folder or entry.annotation.parent
-                source_options = replace(options, media_root=str(root), system_message=entry.system_message)
+                system = entry.system_message or options.system_message
+                source_options = replace(options, media_root=str(root), system_message=system)
                 listed = Reading(entry.media_root or folder, columns)
                 sources += [
-                    Source(one, source_options, entry.sample_ratio)
+                    Source(one, source_options, entry.sample_ratio * ratio)
                     for one in open_containers(str(entry.annotation), findings, listed, held_out)
                 ]
     for source in sources:

@@ -6,11 +6,23 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vlm_grpo.core.findings import Finding
-from vlm_grpo.resolver.easyr1_syntax import split_overrides
+from vlm_grpo.resolver.dialects.dotted import split_overrides
+from vlm_grpo.resolver.dialects.trl import TRL_NAMES
 from vlm_grpo.resolver.resolve import Resolved
 
 # Flags that load other settings. The resolved settings already include their effect.
-_LAYERS = ("config", "recipe", "algorithm")
+# The resolved settings already include these flags. Ranks could not resolve them again in the same way, because
+# their meaning depends on the config file, or on files that other nodes may not have.
+_LAYERS = (
+    "config",
+    "recipe",
+    "algorithm",
+    "peft_config",
+    "external_plugins",
+    "reward_funcs",
+    "loss_type",
+    *TRL_NAMES,
+)
 
 SHUTDOWN_SECONDS = 86_400  # how long torchrun lets the ranks save after a signal
 

@@ -10,7 +10,7 @@ from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.findings import InputError, excerpt
 
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
-_FOREIGN_LISTS = ("lora_modules_to_save",)
+_FOREIGN_LISTS = ("lora_modules_to_save", "lora_target_parameters", "external_plugins", "label_names", "fsdp")
 _COLON_LIST = typing.get_args(ColonList)[1]
 
 

@@ -40,6 +40,8 @@ class Layers:
     findings: list[Finding] = field(default_factory=list)
     defaults: set[str] = field(default_factory=set)  # settings that a dialect's defaults set, not the user
     variables: dict[str, str] = field(default_factory=dict)  # environment variables
+    project: str = ""  # the project whose defaults apply
+    _layer_of: dict[str, int] = field(default_factory=dict)  # by setting; a later layer has a higher number
 
     def add(
         self, values: Mapping[str, Any], places: Mapping[str, Place] | None = None, is_default: bool = False
@@ -54,6 +56,7 @@ class Layers:
             raise InputError("settings-conflict", message, "Start from a recipe or file that names no algorithm.")
         self._drop_replaced(values)
         preset = PRESETS.get(str(values.get("algorithm")), {})
+        layer = max(self._layer_of.values(), default=0) + 2  # a preset lies between two layers
         for name, value in {**preset, **values}.items():
             # A mapping in `env` sets environment variables, as in VLM-R1. A string names a multi-turn environment.
             if name == "env" and isinstance(value, dict):
@@ -62,6 +65,23 @@ class Layers:
             self.values[_ALIASES.get(name, name)] = value
             (self.defaults.add if is_default else self.defaults.discard)(name)
             self.places[_ALIASES.get(name, name)] = (places or {}).get(name) or Place(name)
+            self._layer_of[_ALIASES.get(name, name)] = layer if name in values else layer - 1
+
+    def derive(self, name: str, value: Any, source: str) -> None:
+        """Sets one of our settings because of `source`, another project's setting. The later layer still wins."""
+        ours, theirs, place = self._layer_of.get(name, 0), self._layer_of[source], self.place(source)
+        current = self.values.get(name)
+        if current is not None and ours >= theirs:
+            if str(current).lower() == str(value).lower():
+                return
+            message = f"{place.spelling} means {name} {excerpt(value)}, but {name} is {excerpt(current)}."
+            if ours == theirs:
+                raise InputError("settings-conflict", message, "Keep one of them.", place.file, place.line)
+            if source not in self.defaults:
+                self.findings.append(place.finding(Finding("note", "setting-no-effect", message, "None needed.")))
+            return
+        self.values[name], self.places[name], self._layer_of[name] = value, place, theirs
+        (self.defaults.add if source in self.defaults else self.defaults.discard)(name)
 
     def place(self, name: str) -> Place:
         return self.places.get(name) or Place(name)

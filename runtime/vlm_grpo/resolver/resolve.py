@@ -1,4 +1,4 @@
-"""Turns a command line (flags or EasyR1's overrides) into checked settings. Reads only config files."""
+"""Turns a command line (flags or dotted overrides) into checked settings. Reads only config files."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -16,14 +16,17 @@ from vlm_grpo.config.fields import split_on_colons
 from vlm_grpo.config.foreign import FOREIGN, OTHER_NAMES, check_foreign
 from vlm_grpo.config.recipes import TEMPLATES, recipe_files
 from vlm_grpo.config.schema import Settings
-from vlm_grpo.config.yaml_file import ConfigFile, read_config
+from vlm_grpo.config.yaml_file import read_config
 from vlm_grpo.core.findings import Finding, InputError, did_you_mean, excerpt, raise_errors
 from vlm_grpo.core.processes import is_under_torchrun
 from vlm_grpo.data.generated import generated_name
-from vlm_grpo.resolver.easyr1 import add_easyr1
-from vlm_grpo.resolver.easyr1_syntax import is_nested, split_overrides
+from vlm_grpo.resolver.dialects.dotted import add_dotted, is_nested, split_overrides
+from vlm_grpo.resolver.dialects.grpo_rec import translate_grpo_rec
+from vlm_grpo.resolver.dialects.peft_config import translate_peft_config
+from vlm_grpo.resolver.dialects.swift import translate_external_plugins
+from vlm_grpo.resolver.dialects.trl import TRL_NAMES, translate_trl
+from vlm_grpo.resolver.dialects.xtuner import add_xtuner, is_xtuner
 from vlm_grpo.resolver.flags import parse_flags
-from vlm_grpo.resolver.grpo_rec import translate_grpo_rec
 from vlm_grpo.resolver.layers import Layers, Place
 from vlm_grpo.resolver.rules import check_settings
 from vlm_grpo.resolver.supervised import FIXED, for_cold_start
@@ -57,33 +60,54 @@ def resolve(arguments: Sequence[str]) -> Resolved:
 
 
 def resolve_values(
-    given: Mapping[str, Any], overrides: Sequence[str] = (), *, evaluates: bool = False
+    given: Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    *,
+    evaluates: bool = False,
+    trl_config: Mapping[str, Any] | None = None,
 ) -> Resolved:
-    """From lowest to highest priority: the recipe, the config file, EasyR1's overrides, the flags (`given`)."""
+    """From lowest to highest priority: the recipe, the config file, the dotted overrides, the flags (`given`).
+
+    `trl_config` holds the values of a GRPOConfig object, which takes the place of a config file.
+    """
     flags, layers = dict(given), Layers()
     named = [override.removeprefix("config=") for override in overrides if override.startswith("config=")]
     overrides = [override for override in overrides if not override.startswith("config=")]
-    config = _config_file([*named, *([flags.pop("config")] if "config" in flags else [])])
+    path = _config_path([*named, *([flags.pop("config")] if "config" in flags else [])])
+    config = read_config(path) if path and not is_xtuner(path) else None
     nested = config if config and is_nested(config) else None
     flat = [config] if config and not nested else []
     recipe = flags.pop("recipe", None) or (flat[0].values.get("recipe") if flat else None)
-    if recipe and nested:
+    if recipe and path and not flat:
         raise InputError(
-            "settings-conflict", "A recipe cannot be combined with an EasyR1 config file.", "Keep one of them."
+            "settings-conflict", "A recipe cannot be combined with another project's config.", "Keep one of them."
         )
+    if trl_config is not None:
+        if recipe or path:
+            raise InputError(
+                "settings-conflict", "args cannot be combined with a config or a recipe.", "Keep one."
+            )
+        layers.add(trl_config, is_default=True)
+        layers.project = "TRL"
+    if path and not config:
+        add_xtuner(layers, path, flags.keys())
     of_recipe = recipe_files(recipe) if recipe else []
     flat = [*of_recipe, *flat]
     for file in flat:
         source = recipe if file in of_recipe else None
         layers.add(file.values, {name: Place(name, file.path, line, source) for name, line in file.lines.items()})
     layers.values.pop("recipe", None)
-    overridden = add_easyr1(layers, nested, overrides, flags, has_base=bool(flat)) if nested or overrides else {}
-    # Everything else on the command line overrides the preset of --algorithm, including EasyR1's overrides.
+    has_base = bool(flat or layers.values)
+    overridden = add_dotted(layers, nested, overrides, flags, has_base) if nested or overrides else {}
+    # Everything else on the command line overrides the preset of --algorithm, including the dotted overrides.
     kept = {
         name: value for name, value in overridden.items() if name in PRESETS.get(str(flags.get("algorithm")), {})
     }
     layers.add(kept | flags, {name: layers.place(name) for name in kept.keys() - flags.keys()})
     translate_grpo_rec(layers)
+    translate_trl(layers)
+    translate_peft_config(layers)
+    translate_external_plugins(layers)
     _drop_unrelated_held_out_rows(layers)
     _use_shipped_template(layers)
     return _validated(layers, evaluates)
@@ -108,10 +132,10 @@ def saved_settings_yaml(settings: Settings) -> str:
     return settings_yaml(settings.with_values(**once).model_dump())
 
 
-def _config_file(names: list[Any]) -> ConfigFile | None:
+def _config_path(names: list[Any]) -> Path | None:
     if len(names) > 1 or any(name in (True, "") for name in names):
         raise InputError("bad-argument", "config takes one file.", "Write --config FILE or config=FILE, once.")
-    return read_config(Path(names[0]).expanduser()) if names else None
+    return Path(names[0]).expanduser() if names else None
 
 
 def _validated(layers: Layers, evaluates: bool) -> Resolved:
@@ -158,12 +182,12 @@ def _validated(layers: Layers, evaluates: bool) -> Resolved:
 
 
 def _without_effect(name: str, reason: str, settings: Settings, layers: Layers) -> Finding:
-    """If a setting from a recipe or from EasyR1's defaults overrides `name`, the fix turns that setting off."""
+    """If a setting from a recipe or from a project's defaults overrides `name`, the fix turns that setting off."""
     place, fix = layers.place(name), "Remove it."
     for winner, off in OVERRIDDEN_BY.get(name, {}).items():
         recipe = layers.place(winner).recipe
         if settings.changed(winner) and (recipe or winner in layers.defaults):
-            source = f"The recipe {recipe} sets" if recipe else "EasyR1's defaults set"
+            source = f"The recipe {recipe} sets" if recipe else f"{layers.project or 'VLM-R1'}'s defaults set"
             fix = f"{source} {winner}. To use {name} instead, add --{winner} {off}."
     return place.finding(Finding("note", "setting-no-effect", f"{place.spelling} has no effect: {reason}.", fix))
 
@@ -200,7 +224,8 @@ def _translate_dtype(values: dict[str, Any]) -> list[Finding]:
 
 
 def _unknown(name: str) -> Finding:
-    known = [*Settings.model_fields, *FOREIGN, "config", "recipe", "torch_dtype", "image_root"]
+    known = [*Settings.model_fields, *FOREIGN, *TRL_NAMES, "config", "recipe", "torch_dtype", "image_root"]
+    known += ["peft_config", "external_plugins"]
     nearest = did_you_mean(OTHER_NAMES.get(name, name), known, "--")
     fix = f"{nearest}`vlm-grpo train --help` lists the settings."
     return Finding("error", "setting-unknown", f"Unknown setting {excerpt(name)}.", fix)

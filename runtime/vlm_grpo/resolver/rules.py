@@ -9,7 +9,7 @@ from vlm_grpo.config.episode_settings import check_source
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.config.vllm_settings import VllmSettings, base_url, wanted_sampler
 from vlm_grpo.config.warm_start_settings import ANSWER, NO_REWARD
-from vlm_grpo.core.findings import Finding, did_you_mean
+from vlm_grpo.core.findings import Finding, did_you_mean, excerpt
 from vlm_grpo.data.templates import QUESTION, TASK_TEMPLATES
 from vlm_grpo.rewards.catalog import GRADERS, SHAPES, check_method, check_reward_names, plugin_name
 from vlm_grpo.rewards.task_reward import TaskRule, check_task_reward
@@ -26,6 +26,7 @@ _OWN_INIT_KWARGS = {
 
 def check_settings(settings: Settings) -> Iterator[Finding]:
     yield from _list_lengths(settings)
+    yield from _unmatched_data_options(settings)
     yield from _conflicts(settings)
     yield from check_reward_names(settings.reward_funcs)
     yield from check_task_reward(TaskRule.of(settings.reward_funcs, settings.reward_weights, settings.task_reward))
@@ -70,6 +71,14 @@ def _list_lengths(settings: Settings) -> Iterator[Finding]:
         if count not in (0, expected):
             message = f"{name} has {count} entries, but {leader} has {expected}."
             yield Finding("error", "list-lengths-differ", message, f"Pass one entry for each entry of {leader}.")
+
+
+def _unmatched_data_options(settings: Settings) -> Iterator[Finding]:
+    files = [*settings.data_file_paths, *settings.val_file_paths]
+    for name in sorted(settings.data_options.keys() - set(files)):
+        message = f"data_options for {excerpt(name)} has no effect: no data file has that name."
+        fix = f"{did_you_mean(name, files)}Write the name exactly as in data_file_paths or val_file_paths."
+        yield Finding("warning", "setting-no-effect", message, fix)
 
 
 def _conflicts(settings: Settings) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """The worker processes that run users' reward files. Each worker loads every file."""
 
+import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -59,7 +60,8 @@ class FileWorkers:
         config, limit = self._config, self._config.reward_plugin_timeout
         self.processes += [WorkerProcess(self._stop) for _ in requests[len(self.processes) :]]
         active = self.processes[: len(requests)]
-        shared = {"reward_type": config.reward_type, "keywords": config.reward_function_kwargs}
+        shared: dict[str, Any] = {"reward_type": config.reward_type, "keywords": config.reward_function_kwargs}
+        shared["class_options"] = json.dumps(config.class_options)
         responses, failures = [], []
         with self._closing_on_timeout_or_crash(reward):
             for process, request in zip(active, requests, strict=True):

@@ -2,9 +2,10 @@
 
 import asyncio
 import inspect
+import json
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
@@ -13,13 +14,24 @@ from typing import Any
 
 import numpy as np
 
+from vlm_grpo.config.components import RewardConfig
 from vlm_grpo.core.findings import Failure, InputError, did_you_mean, excerpt
 from vlm_grpo.core.user_code import import_file, user_code
 from vlm_grpo.rewards.catalog import FUNCTION_FILE, plugin_name
 from vlm_grpo.rewards.reply import Grade
+from vlm_grpo.rewards.swift import allow_swift_imports, instance_of, is_swift_reward, swift_columns
 
 _WRONG_TYPE = (TypeError, AttributeError)
 _LABEL_NAME = re.compile(r"(\w+_)?(truth|gt|label|answer|solution|target|reference|gold)(s?)(_str)?(s|_list)?")
+
+
+class TrainerState(list[dict[str, Any]]):
+    """TRL's `trainer_state`. It is also a list with one entry per reply, for rewards that index every keyword."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self[0]:
+            raise AttributeError(f"trainer_state has no {name}; it has {', '.join(self[0])}")
+        return self[0][name]
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,7 @@ class Plugin:
     convention: str
     # Until June 2025 EasyR1 passed the reply and the label as two arguments, and not in one dict.
     takes_pair: bool = False
+    is_swift: bool = False  # a reward class of ms-swift, which takes the columns in another form
 
     def require_keywords(self, keywords: dict[str, Any]) -> None:
         if self.convention == "columns":
@@ -74,10 +87,14 @@ class Plugin:
         if self.convention == "columns":
             if grids := columns.get("image_grid_thw"):  # VLM-R1 passes tensors, so files call .item() on them
                 columns = columns | {"image_grid_thw": [grid and np.array(grid) for grid in grids]}
+            columns = swift_columns(columns) if self.is_swift else columns
+            if "trainer_state" in columns:
+                columns = columns | {"trainer_state": TrainerState(columns["trainer_state"])}
             offered, parameters = columns | keywords, inspect.signature(self.function).parameters
+            texts = [offered.pop("completions")] if self.is_swift else []  # its parameter may have any name
             if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
                 offered = {name: value for name, value in offered.items() if name in parameters}
-            return _awaited(self.function(**offered))
+            return _awaited(self.function(*texts, **offered))
         if self.takes_pair:
             replies = [completion[-1]["content"] for completion in columns["completions"]]
             if self.convention == "batch":
@@ -113,8 +130,10 @@ class Plugin:
 
 
 @cache
-def load_plugin(reward: str, reward_type: str | None = None, keywords: frozenset[str] = frozenset()) -> Plugin:
-    """`keywords` are the names in reward_function_kwargs."""
+def load_plugin(
+    reward: str, reward_type: str | None = None, keywords: frozenset[str] = frozenset(), class_options: str = "{}"
+) -> Plugin:
+    """`keywords` are the names in reward_function_kwargs. `class_options` is the `args` of a class, as JSON."""
     named = plugin_name(reward)
     assert named is not None
     if named.path.name == FUNCTION_FILE:
@@ -122,21 +141,51 @@ def load_plugin(reward: str, reward_type: str | None = None, keywords: frozenset
         raise InputError(
             "file-missing", message, "Put the function in a file, and pass --reward_funcs FILE.py:NAME."
         )
+    allow_swift_imports()
     module = import_file(named.path, "reward file", "reward-raised")
-    function = getattr(module, named.function, None)
+    registered = registry if isinstance(registry := vars(module).get("orms"), dict) else {}
+    function = getattr(module, named.function, None) or registered.get(named.function)
     if not callable(function):
-        defined = [name for name, value in vars(module).items() if inspect.isfunction(value)]
+        defined = [name for name, value in vars(module).items() if inspect.isfunction(value)] + list(registered)
         fix = f"{did_you_mean(named.function, defined)}The file defines: {', '.join(defined) or 'no function'}."
         raise Failure("reward-unknown", f"The file has no function {named.function}.", fix, str(named.path))
-    calling = _convention(vars(module), function, named.path, reward_type, keywords)
-    return Plugin(named.path, named.function, function, *calling)
+    is_swift = is_swift_reward(function) or any(function is one for one in registered.values())
+    return _plugin(
+        named.path,
+        named.function,
+        function,
+        vars(module),
+        is_swift,
+        reward_type,
+        keywords,
+        json.loads(class_options),
+    )
 
 
-def function_plugin(
-    name: str, function: Callable[..., Any], reward_type: str | None = None, keywords: Collection[str] = ()
-) -> Plugin:
+def function_plugin(name: str, function: Callable[..., Any], config: RewardConfig) -> Plugin:
     path = Path(getattr(getattr(function, "__code__", None), "co_filename", name))
-    return Plugin(path, name, function, *_convention({}, function, path, reward_type, keywords))
+    keywords = config.reward_function_kwargs
+    return _plugin(
+        path, name, function, {}, is_swift_reward(function), config.reward_type, keywords, config.class_options
+    )
+
+
+def _plugin(
+    path: Path,
+    name: str,
+    function: Callable[..., Any],
+    namespace: dict[str, Any],
+    is_swift: bool,
+    reward_type: str | None,
+    keywords: Collection[str],
+    class_options: Mapping[str, Any],
+) -> Plugin:
+    if inspect.isclass(function):
+        with user_code(path, f"Creating the reward {name}", "reward-raised"):
+            function = instance_of(function, class_options)
+    if is_swift:
+        return Plugin(path, name, function, "columns", is_swift=True)
+    return Plugin(path, name, function, *_convention(namespace, function, path, reward_type, keywords))
 
 
 def _convention(

@@ -80,7 +80,7 @@ class Scorer:
         self._builtins = BuiltinGraders(config.reward_timeout, self._stop, workers)
         self._files = FileWorkers(config, self._stop)
         self._functions = {
-            name: function_plugin(metric_name(name), function, config.reward_type, config.reward_function_kwargs)
+            name: function_plugin(metric_name(name), function, config)
             for name, function in (functions or {}).items()
         }
         # The loaded rewards that use an EasyR1 convention, and whether each of them needs its labels as text.
@@ -90,6 +90,8 @@ class Scorer:
         # How the model writes boxes. These are set after the model's config is loaded.
         self.family_frame: Frame = "pixels"
         self.box_syntax: Syntax = "json"
+        # For `trainer_state`. Outside training, they keep these values.
+        self.finished_steps, self.total_steps, self.steps_per_epoch = 0, 1, 1
 
     @property
     def config(self) -> RewardConfig:
@@ -294,6 +296,8 @@ class Scorer:
         rows = [_plugin_row(attempt) for attempt in attempts]
         names = {*self.column_names, *(name for row in rows for name in row)}
         columns = {name: [row.get(name) for row in rows] for name in names}
+        state = {"global_step": self.finished_steps, "max_steps": self.total_steps}
+        columns["trainer_state"] = [state | {"epoch": self.finished_steps / self.steps_per_epoch}] * len(rows)
         as_text = self._config.labels_as_text or self.gets_text_labels.get(reward)
         truths = [attempt.example.answer if as_text else attempt.example.ground_truth for attempt in attempts]
         if reward in self._functions:

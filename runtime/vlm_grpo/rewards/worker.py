@@ -34,11 +34,11 @@ def handle(request: dict[str, Any]) -> Iterator[Any]:
                 importlib.import_module("pycocotools.cocoeval")
             yield None
         case {"job": "load", "reward": reward, "keywords": keywords}:
-            plugin = load_plugin(reward, request["reward_type"], frozenset(keywords))
+            plugin = load_plugin(reward, request["reward_type"], frozenset(keywords), request["class_options"])
             plugin.require_keywords(keywords)
             yield plugin.convention
         case {"job": "call", "reward": reward, "columns": columns, "truths": truths, "keywords": keywords}:
-            plugin = load_plugin(reward, request["reward_type"], frozenset(keywords))
+            plugin = load_plugin(reward, request["reward_type"], frozenset(keywords), request["class_options"])
             seed_libraries(request["seed"])
             yield [grade and vars(grade) for grade in plugin.call(columns, truths, keywords)]
         case _:

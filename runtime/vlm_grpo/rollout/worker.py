@@ -96,6 +96,7 @@ class LocalRolloutWorker:
         clock: Stopwatch,
     ) -> list[Group]:
         """Like `rollout`, but uses `examples` instead of the rows that the tasks name."""
+        self.rewards.scorer.finished_steps = version
         pairs = list(zip(examples, tasks, strict=True))
         single_turn, multi_turn = (
             [pair for pair in pairs if bool(pair[0].env) == has_env] for has_env in (False, True)

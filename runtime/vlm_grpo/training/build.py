@@ -122,10 +122,12 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
         )
     )
     exact = placement.dtype == torch.float32 and samplers.exact
+    scorer, epoch_steps = inputs.rewards.scorer, max(1, steps_per_epoch(settings, len(run.rows.training)))
+    scorer.total_steps, scorer.steps_per_epoch = max(1, run.total_steps), epoch_steps
     trainer = Trainer(
         config=LoopConfig.of(settings),
         progress=progress,
-        steps_per_epoch=max(1, steps_per_epoch(settings, len(run.rows.training))),
+        steps_per_epoch=epoch_steps,
         learning_rate=schedule,
         source=_rollout_source(run, inputs, learner, samplers, resources, console),
         learner=learner,

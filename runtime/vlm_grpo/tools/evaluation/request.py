@@ -18,8 +18,9 @@ from vlm_grpo.core.processes import is_under_torchrun
 from vlm_grpo.data.containers import is_hub_name, open_file
 from vlm_grpo.data.dataset_list import is_dataset_list, read_dataset_list
 from vlm_grpo.data.generated import GeneratedRows
+from vlm_grpo.resolver.dialects.dotted import is_nested, split_overrides
+from vlm_grpo.resolver.dialects.xtuner import is_xtuner
 from vlm_grpo.resolver.earlier_runs import kept_labels
-from vlm_grpo.resolver.easyr1_syntax import is_nested, split_overrides
 from vlm_grpo.resolver.flags import parse_flags
 from vlm_grpo.resolver.resolve import Resolved, resolve_values
 from vlm_grpo.rewards.catalog import SHAPES
@@ -199,7 +200,9 @@ def _vlm_r1_template(flags: Mapping[str, Any], findings: list[Finding]) -> dict[
 def _config_names_rows(name: Any) -> bool:
     if not name or not isinstance(name, str):
         return False
-    config = read_config(Path(name).expanduser())
+    if is_xtuner(path := Path(name).expanduser()):
+        return True
+    config = read_config(path)
     return is_nested(config) or bool(config.values.get("data_file_paths") or config.values.get("val_file_paths"))
 
 

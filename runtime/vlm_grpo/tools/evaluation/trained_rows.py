@@ -20,7 +20,7 @@ from vlm_grpo.training.preflight.overlap import RANDOM_STATE, overlap_findings, 
 from vlm_grpo.training.preflight.scan import ImageSizes
 
 _ROW_SETTINGS = (
-    *("data_file_paths", "image_folders", "prompt_key", "answer_key", "image_key", "video_key"),
+    *("data_file_paths", "image_folders", "prompt_key", "answer_key", "image_key", "video_key", "data_options"),
     *("env", "env_classes", "seed", "data_seed", "val_split_ratio", "skip_bad_rows", "skip_overlong_prompts"),
 )
 

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from vlm_grpo.resolver.dialects.keys import KeyTable, OtherKeys, under
+
 # key: (our setting, EasyR1's default)
 DIRECT: dict[str, tuple[str, Any]] = {
     "data.prompt_key": ("prompt_key", "prompt"),
@@ -140,11 +142,6 @@ MAPPINGS = (
     "worker.rollout.val_override_config",
 )
 
-
-def _under(prefix: str, names: str) -> list[str]:
-    return [f"{prefix}.{name}" for name in names.split()]
-
-
 _SHARDING = (
     "strategy fsdp.enable_full_shard fsdp.enable_cpu_offload fsdp.enable_rank0_init fsdp.use_orig_params "
     "fsdp.fsdp_size fsdp.mp_reduce_dtype fsdp.mp_buffer_dtype offload.offload_params offload.offload_optimizer"
@@ -169,37 +166,52 @@ _CRITIC = " ".join(name for name in _ACTOR if name.startswith(_LIKE_THE_ACTOR) a
 WITHOUT_EFFECT: dict[str, list[str]] = {
     "weights leave the device only with fsdp.enable_cpu_offload": [
         "worker.actor.offload.offload_params",
-        *_under("worker.ref.offload", "offload_params offload_optimizer"),
+        *under("worker.ref.offload", "offload_params offload_optimizer"),
     ],
     "the reference model is sharded in the same way as the actor": [
         "worker.ref.strategy",
-        *_under("worker.ref.fsdp", f"{_FSDP1} enable_full_shard fsdp_size mp_reduce_dtype"),
-        *_under("worker.ref.fsdp", "torch_dtype mp_param_dtype"),
+        *under("worker.ref.fsdp", f"{_FSDP1} enable_full_shard fsdp_size mp_reduce_dtype"),
+        *under("worker.ref.fsdp", "torch_dtype mp_param_dtype"),
     ],
     "no critic is trained": [
-        *_under("worker.critic", f"{_CRITIC} {_SHARDING} padding_free cliprange_value"),
+        *under("worker.critic", f"{_CRITIC} {_SHARDING} padding_free cliprange_value"),
         "worker.critic.micro_batch_size_per_device_for_experience",
-        *_under("worker.critic", "optim.warmup_style optim.training_steps global_batch_size_per_device"),
+        *under("worker.critic", "optim.warmup_style optim.training_steps global_batch_size_per_device"),
         "algorithm.lam",
         "trainer.critic_warmup",
     ],
     "EasyR1 also ignores them, and optim.lr_scheduler_type sets the schedule": ["worker.actor.optim.warmup_style"],
     "EasyR1 overwrites them with the values of other keys": [
-        *_under("worker.actor", "optim.training_steps global_batch_size_per_device"),
-        *_under("worker.actor", "disable_kl use_kl_loss kl_penalty kl_coef"),
-        *_under("worker.ref", "micro_batch_size_per_device_for_experience padding_free dynamic_batching"),
-        *_under("worker.ref", "ulysses_size use_torch_compile"),
-        *_under("worker.rollout", "prompt_length response_length trust_remote_code"),
+        *under("worker.actor", "optim.training_steps global_batch_size_per_device"),
+        *under("worker.actor", "disable_kl use_kl_loss kl_penalty kl_coef"),
+        *under("worker.ref", "micro_batch_size_per_device_for_experience padding_free dynamic_batching"),
+        *under("worker.ref", "ulysses_size use_torch_compile"),
+        *under("worker.rollout", "prompt_length response_length trust_remote_code"),
         "worker.reward.reward_function_name",
     ],
     "the trainer makes these choices automatically": [
-        *_under("worker.actor", "padding_free use_torch_compile micro_batch_size_per_device_for_experience"),
-        *_under("data", "val_batch_size filter_overlong_prompts_workers"),
-        *_under("worker.actor.fsdp", _FSDP1),
-        *_under("worker.rollout", "enable_chunked_prefill disable_log_stats disable_tqdm"),
+        *under("worker.actor", "padding_free use_torch_compile micro_batch_size_per_device_for_experience"),
+        *under("data", "val_batch_size filter_overlong_prompts_workers"),
+        *under("worker.actor.fsdp", _FSDP1),
+        *under("worker.rollout", "enable_chunked_prefill disable_log_stats disable_tqdm"),
         "worker.reward.num_cpus",
         "worker.hybrid_engine",
         "trainer.ray_timeline",
     ],
 }
-ALL_KEYS = (*DIRECT, *DERIVED, *(key for keys in WITHOUT_EFFECT.values() for key in keys))
+
+EASYR1 = KeyTable(
+    project="EasyR1",
+    sections=("data", "algorithm", "worker", "trainer"),
+    direct=DIRECT,
+    derived=DERIVED,
+    others=OtherKeys(WITHOUT_EFFECT),
+    renamed=RENAMED,
+    mappings=MAPPINGS,
+    self_contained=frozenset(
+        under("data", "train_files val_files format_prompt")
+        + under("worker", "reward.reward_function reward.reward_type rollout.name")
+        + under("worker.actor", "optim.betas ulysses_size fsdp.fsdp_size fsdp.mp_reduce_dtype")
+        + under("trainer", "val_freq save_freq save_limit save_checkpoint_path load_checkpoint_path")
+    ),
+)

@@ -1,17 +1,11 @@
 """EasyR1's settings, translated into ours."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
-
 from vlm_grpo.config.recipes import TEMPLATES
-from vlm_grpo.config.yaml_file import ConfigFile
-from vlm_grpo.core.findings import Finding, InputError, excerpt
-from vlm_grpo.resolver.easyr1_keys import DERIVED, DIRECT, WITHOUT_EFFECT
-from vlm_grpo.resolver.easyr1_syntax import DEFAULTS, Given, read_given
-from vlm_grpo.resolver.layers import Layers, Place
+from vlm_grpo.core.findings import Finding
+from vlm_grpo.resolver.dialects.keys import Given
 
 # Behaviour that is fixed in EasyR1, so it has no key there.
 _FIXED = {"advantage_epsilon": 1e-6, "decay_biases_and_norms": True, "keep_best_checkpoint": True}
@@ -19,58 +13,11 @@ _EXAMPLE_REWARDS = {"math": "easyr1_math", "r1v": "r1v", "dapo": "dapo", "androi
 # Example files as they were named before release 0.3.1.
 _EARLIER_EXAMPLES = {"math_format": "math", "r1v_format": "r1v", "dapo_format": "dapo", "math_dapo": "dapo"}
 _IS_BF16 = {"bf16": True, "bfloat16": True, "fp32": False, "float32": False, "32": False}
-# Derived keys that may override a recipe or a flat file.
-_SELF_CONTAINED = {
-    *("data.train_files", "data.val_files", "data.format_prompt", "worker.reward.reward_function"),
-    *("worker.actor.optim.betas", "worker.actor.ulysses_size", "trainer.val_freq", "trainer.save_freq"),
-    *("trainer.save_limit", "trainer.save_checkpoint_path", "trainer.load_checkpoint_path"),
-    *("worker.actor.fsdp.fsdp_size", "worker.actor.fsdp.mp_reduce_dtype", "worker.rollout.name"),
-    "worker.reward.reward_type",
-}
 _AT_THE_END_ONLY = 10**9
 
 
-def add_easyr1(
-    layers: Layers, config: ConfigFile | None, overrides: Sequence[str], flags: Mapping[str, Any], has_base: bool
-) -> dict[str, Any]:
-    """Add the translated settings to `layers`, and return the settings that the dotted overrides set.
-
-    If there is a recipe or a flat file (`has_base`), only the overrides are added, without EasyR1's defaults.
-    """
-    given = read_given(config, overrides)
-    if has_base:
-        _require_self_contained(given)
-    elif flags and not config:
-        message = f"{overrides[0].partition('=')[0]} is EasyR1's key, so EasyR1's defaults apply to the whole run."
-        layers.findings.append(
-            Finding("warning", "dialects-mixed", message, "If you do not want these defaults, use only flags.")
-        )
-    for key in ("data.max_prompt_length", "data.max_response_length"):  # other values are computed from these
-        if flags.get(name := DIRECT[key][0]):
-            given.values[key], given.places[key] = flags[name], Place(name)
-    values = _Translation(given, layers.findings).values()
-    if "overwrite_output_dir" in flags and values["resume_from_checkpoint"] is True:
-        values["resume_from_checkpoint"] = None
-    places = {name: given.places.get(key, Place(key)) for key in DEFAULTS for name in _settings_of(key)}
-    places |= {name: place for key, place in given.places.items() for name in _settings_of(key)}
-    named = {name for key, place in given.places.items() if place.file is None for name in _settings_of(key)}
-    overridden = {name: values.get(name) for name in named}
-    for name, value in overridden.items():
-        if has_base and isinstance(value, dict) and isinstance(layers.values.get(name), dict):
-            overridden[name] = layers.values[name] | value
-    layers.add(overridden if has_base else values, places)
-    layers.defaults = set() if has_base else values.keys() - {n for key in given.values for n in _settings_of(key)}
-    for reason, keys in WITHOUT_EFFECT.items():
-        if unused := [key for key in keys if key in given.values]:
-            message = f"These keys have no effect, because {reason}: {', '.join(unused)}."
-            layers.findings.append(Finding("note", "setting-no-effect", message, "None needed."))
-    return overridden
-
-
-def _require_self_contained(given: Given) -> None:
-    for key in given.values.keys() & DERIVED.keys() - _SELF_CONTAINED:
-        message = f"{key} depends on EasyR1's other keys, which a recipe or a flat file does not have."
-        raise InputError("settings-conflict", message, f"Use --{' or --'.join(_settings_of(key))}.")
+def translate_easyr1(given: Given, findings: list[Finding]) -> dict[str, Any]:
+    return _Translation(given, findings).values()
 
 
 def _absent_example(name: str, *folders: str) -> str:
@@ -80,39 +27,17 @@ def _absent_example(name: str, *folders: str) -> str:
     return _EARLIER_EXAMPLES.get(path.stem, path.stem) if is_example and not path.exists() else ""
 
 
-def _settings_of(key: str) -> list[str]:
-    return DIRECT[key][0].split() if key in DIRECT else DERIVED[key][0].split() if key in DERIVED else []
-
-
 class _Translation:
     def __init__(self, given: Given, findings: list[Finding]) -> None:
-        self._given, self._findings = given, findings
+        self._given, self._get, self._findings = given, given.get, findings
 
     def values(self) -> dict[str, Any]:
-        direct = {name: self._given.values.get(key, default) for key, (name, default) in DIRECT.items()}
         parts = (self._data(), self._actor(), self._optimizer(), self._rollout(), self._trainer())
-        return {**_FIXED, **direct, **{name: value for part in parts for name, value in part.items()}}
-
-    def _get(self, key: str, kind: Any = None) -> Any:
-        value = self._given.values.get(key, DEFAULTS[key])
-        try:
-            return TypeAdapter(
-                kind or DERIVED[key][1], config=ConfigDict(coerce_numbers_to_str=True)
-            ).validate_python(value)
-        except ValidationError as error:
-            raise self._error(
-                key, "bad-value", error.errors()[0]["msg"], f"Its default is {DEFAULTS[key]!r}."
-            ) from error
-
-    def _error(self, key: str, code: str, problem: str, fix: str) -> InputError:
-        place = self._given.places[key]
-        return InputError(
-            code,
-            f"{place.spelling} cannot be {excerpt(self._given.values[key])}: {problem}.",
-            fix,
-            place.file,
-            place.line,
-        )
+        return {
+            **_FIXED,
+            **self._given.direct(),
+            **{name: value for part in parts for name, value in part.items()},
+        }
 
     def _data(self) -> dict[str, Any]:
         values: dict[str, Any] = {"format_prompt": self._template(), "reward_funcs": self._reward()}
@@ -192,7 +117,7 @@ class _Translation:
     def _is_bf16(self, key: str) -> bool:
         name = self._get(key) or "fp32"
         if name not in _IS_BF16:
-            raise self._error(key, "setting-unsupported", "only bf16 and fp32 are supported", "Use bf16.")
+            raise self._given.error(key, "setting-unsupported", "only bf16 and fp32 are supported", "Use bf16.")
         return _IS_BF16[name]
 
     def _optimizer(self) -> dict[str, Any]:
@@ -218,7 +143,7 @@ class _Translation:
         key, names = "worker.rollout.val_override_config", ("n", "temperature", "top_p", "top_k")
         own = self._get(key)
         if others := own.keys() - set(names):
-            raise self._error(
+            raise self._given.error(
                 key,
                 "setting-unsupported",
                 f"{', '.join(others)} cannot be set separately for validation",

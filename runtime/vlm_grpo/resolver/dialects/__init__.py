@@ -1,0 +1,1 @@
+"""Translates the settings of other trainers into ours."""
