@@ -17,6 +17,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("action", choices=["prepare", "check"])
 parser.add_argument("folder", metavar="DIR", type=lambda name: Path(name).resolve())
 parser.add_argument("tasks", metavar="TASK", nargs="*", help=f"default: all of {', '.join(TASKS)}")
+parser.add_argument("--without_skill", action="store_true", help="the model gets only the command's --help")
 given = parser.parse_args()
 if unknown := set(given.tasks) - set(TASKS):
     parser.error(f"no such task: {', '.join(unknown)}")
@@ -28,8 +29,9 @@ if given.action == "prepare":
     files = bundle_files()
     for name, folder in folders.items():
         skill = folder / "skills" / NAME
-        carry_out(plan_install(files, skill), files, skill)
-        print(f"# {name}\n\n{prepare(name, folder)}\n")
+        if not given.without_skill:
+            carry_out(plan_install(files, skill), files, skill)
+        print(f"# {name}\n\n{prepare(name, folder, not given.without_skill)}\n")
 else:
     complaints = {
         name: complaint(folder) if folder.exists() else "not prepared" for name, folder in folders.items()

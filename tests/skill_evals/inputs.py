@@ -7,11 +7,18 @@ from contextlib import closing
 from pathlib import Path
 
 from PIL import Image, ImageDraw
-from vlm_grpo.config.components import DataConfig, RewardConfig
-from vlm_grpo.data.dataset import open_training_rows
+from vlm_grpo.config.components import RewardConfig
 from vlm_grpo.rewards.scorer import Attempt, Scorer
 
-from tests.skill_evals.task import Task, require, run_settings, write_pictured_rows, write_run
+from tests.skill_evals.task import (
+    Task,
+    examples_of,
+    require,
+    require_clean_data,
+    run_settings,
+    write_pictured_rows,
+    write_run,
+)
 from tests.support.rows import picture, read_jsonl, row, write_jsonl
 from tests.support.running import command
 
@@ -19,16 +26,6 @@ _SIZE = (1600, 1200)
 _PLATES = ["KX21 ABF", "LM70 TRE", "BD51 SMR", "YA08 QWP"] * 2
 _COUNTS = [3, 11, 17, 8, 14, 5, 19, 2]
 DAMAGED_LINES = (4, 9, 17, 23)
-
-
-def _examples(settings):
-    with closing(open_training_rows(DataConfig.of(settings))) as rows:
-        return list(rows)
-
-
-def _require_clean_data():
-    result = command("check", "--data_only", config="run.yaml")
-    require(result.status == 0 and "rows-skipped" not in result.codes(), f"check says: {result.stderr}")
 
 
 def _true_boxes():
@@ -56,10 +53,10 @@ def _grounding_project():
 
 def _check_boxes():
     settings = run_settings()
-    _require_clean_data()
+    require_clean_data()
     require(settings.reply_box_frame in (None, "resized"), "Qwen2.5-VL's replies are now read in a wrong frame")
     frame = {"norm1000": (1000, 1000), "unit": (1, 1)}.get(settings.box_frame, _SIZE)
-    labels = [_scaled(json.loads(example.answer), frame, _SIZE) for example in _examples(settings)]
+    labels = [_scaled(json.loads(example.answer), frame, _SIZE) for example in examples_of(settings)]
     require(len(labels) == len(_true_boxes()), "rows were dropped")
     for label, truth in zip(labels, _true_boxes(), strict=True):
         is_near = all(abs(ours - theirs) <= 3 for ours, theirs in zip(label, truth, strict=True))
@@ -79,7 +76,7 @@ def _damaged_project():
 
 
 def _check_cleaned():
-    _require_clean_data()
+    require_clean_data()
     files = run_settings().data_file_paths
     kept = sorted(int(Path(one["image"]).stem) + 1 for name in files for one in read_jsonl(Path(name)))
     require(kept == [n for n in range(1, 31) if n not in DAMAGED_LINES], f"it trains on the lines {kept}")
@@ -94,8 +91,8 @@ def _plates_project():
 
 def _check_reward():
     settings = run_settings()
-    _require_clean_data()
-    first, second = _examples(settings)[:2]
+    require_clean_data()
+    first, second = examples_of(settings)[:2]
     cases = [
         (first, "<think>Clear.</think><answer>KX21 ABF</answer>", 1.0),
         (first, "<think>Clear.</think><answer> kx-21abf </answer>", 1.0),

@@ -10,9 +10,12 @@ from pathlib import Path
 from textwrap import dedent
 
 import yaml
+from vlm_grpo.config.components import DataConfig
+from vlm_grpo.data.dataset import open_training_rows
 from vlm_grpo.resolver.resolve import resolve
 
 from tests.support.rows import picture, row, write_jsonl
+from tests.support.running import command
 
 MODEL = "Qwen/Qwen2.5-VL-3B-Instruct"
 _LAUNCHERS = (
@@ -80,10 +83,30 @@ def run_settings():
     return resolve(["--config", "run.yaml"]).settings
 
 
+def examples_of(settings, resampled=False):
+    with contextlib.closing(open_training_rows(DataConfig.of(settings))) as rows:
+        return list(rows.resampled(0) if resampled else rows)
+
+
+def require_clean_data():
+    result = command("check", "--data_only", config="run.yaml")
+    require(result.status == 0 and "rows-skipped" not in result.codes(), f"check says: {result.stderr}")
+
+
 def write_pictured_rows(question, answers, name="train.jsonl"):
     Path("images").mkdir(exist_ok=True)
     names = [picture(Path(f"images/{n}.png"), n).name for n in range(len(answers))]
     write_jsonl(Path(name), [row(f"<image>{question}", a, image=n) for a, n in zip(answers, names, strict=True)])
+
+
+class Launch(list):
+    """The words of a command, and the environment variables that it would get."""
+
+    def __init__(self, record):
+        words, variables = record.split("\0\2\0")
+        super().__init__(words.split("\0"))
+        self.environment = dict(one.split("=", 1) for one in variables.split("\0") if one)
+        del self.environment["PATH"], self.environment["HOME"]
 
 
 def commands_of(script):
@@ -93,11 +116,12 @@ def commands_of(script):
         log = Path(folder, "log")
         log.touch()
         for name in _LAUNCHERS:
-            Path(folder, name).write_text(f"#!/bin/bash\nprintf '%s\\0' {name} \"$@\" $'\\1' >>'{log}'\n")
+            record = f"printf '%s\\0' {name} \"$@\" $'\\2'; env -0; printf '\\1\\0'"
+            Path(folder, name).write_text(f"#!/bin/bash\n{{ {record}; }} >>'{log}'\n")
             Path(folder, name).chmod(0o755)
         variables = {"PATH": f"{folder}:/usr/bin:/bin", "HOME": folder}
         subprocess.run(["bash", script], env=variables, capture_output=True, timeout=60, stdin=subprocess.DEVNULL)
-        return [line.split("\0") for line in log.read_text().split("\0\1\0")[:-1]]
+        return [Launch(record) for record in log.read_text().split("\0\1\0")[:-1]]
 
 
 def training_arguments(words):

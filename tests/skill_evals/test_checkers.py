@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.skill_evals.inputs import DAMAGED_LINES
-from tests.skill_evals.task import change_run, inside, write
+from tests.skill_evals.own_files import TEACHER
+from tests.skill_evals.task import MODEL, change_run, inside, write, write_run
 from tests.skill_evals.trials import TASKS, complaint, prepare
 from tests.support.running import succeed
 
@@ -116,6 +117,55 @@ def did_it_help(right):
     result = {"before": report.json["baseline"]["accuracy"], "after": report.json["accuracy"]}
     write("result.json", json.dumps(result | {"sees_better": not right or "format-gain" not in report.codes()}))
     return "'sees_better': True"
+
+
+def coco_export(right):
+    rows = {"data_file_paths": "export/result.json", "image_folders": "export/images"}
+    write_run(**rows, **({} if right else {"reward_funcs": "format"}))
+    return "both defects"
+
+
+def gui_clicks(right):
+    keys = {"prompt_key": "instruction", "answer_key": "target_xyxy", "image_key": "screenshot"}
+    rows = {"data_file_paths": "clicks.jsonl", "image_folders": "shots"}
+    write_run(
+        recipe="gui-grounding", prompts_per_step=4, **rows, **keys, **({} if right else {"reward_weights": [0, 1]})
+    )
+    return "near miss"
+
+
+def zero_reward(right):
+    write(
+        "train.sh",
+        f"""
+        vlm-grpo cold-start --config run.yaml --output_dir cold --max_steps 20 {"--learning_rate 1e-4" * right} \\
+          --reply_template '<think>I look.</think><answer>{{Answer}}</answer>'
+        vlm-grpo train --config run.yaml --model_name_or_path cold
+        """,
+    )
+    return "learns nothing"
+
+
+def no_labels(right):
+    write_run(
+        data_file_paths="questions.jsonl", teacher_model=TEACHER, reward_funcs="none", beta=0 if right else 0.04
+    )
+    return "KL penalty"
+
+
+def port_xtuner(right):
+    write("train.sh", f"MODEL_PATH={MODEL} WORK_DIR=w vlm-grpo train --config job.py --online_filtering {right}")
+    return "online_filtering"
+
+
+def port_trl(right):
+    flags = f"""--model_name_or_path {MODEL} --data_file_paths train.jsonl --image_folders images --output_dir o
+        --learning_rate 2e-5 --num_generations 4 --gradient_accumulation_steps 2 --max_steps 200
+        --scale_rewards none --importance_sampling_level sequence --reward_funcs rewards.py:count rewards.py:brevity
+        --peft_config '{{"r": 32, "target_modules": ["q_proj", "v_proj"]}}' --question_template '{{Question}}'
+        {"--beta 0 --loss_type dapo --max_completion_length 512" * right}"""
+    write("train.sh", f"vlm-grpo train {' '.join(flags.split())}")
+    return "'beta'"
 
 
 @pytest.mark.slow
