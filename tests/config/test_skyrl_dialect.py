@@ -1,6 +1,9 @@
 """SkyRL's dotted keys."""
 
+import contextlib
+
 import pytest
+from vlm_grpo.core.findings import InputError
 from vlm_grpo.resolver.dialects.skyrl_keys import SKYRL
 from vlm_grpo.resolver.resolve import resolve
 
@@ -102,9 +105,9 @@ def test_every_key_changes_a_setting_or_gets_a_finding():
         value = (
             not default if isinstance(default, bool) else abs(default) * 2 + 1 if isinstance(default, int) else 0.5
         )
-        result = command("config", "generator.batched=false", f"{key.replace('*', 'x')}={value}")
-        has_finding = result.status or len(result.json["findings"]) > 1 or key.replace("*", "x") in result.stderr
-        assert has_finding or result.json["settings"] != base.settings.model_dump(), key
+        with contextlib.suppress(InputError):  # a refusal is a finding too
+            other = resolve(["generator.batched=false", f"{(name := key.replace('*', 'x'))}={value}"])
+            assert other.settings != base.settings or any(name in one.message for one in other.findings), key
 
 
 def test_keys_override_a_recipe_without_skyrls_defaults():

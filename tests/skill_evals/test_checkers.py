@@ -161,7 +161,8 @@ def port_xtuner(right):
 def port_trl(right):
     flags = f"""--model_name_or_path {MODEL} --data_file_paths train.jsonl --image_folders images --output_dir o
         --learning_rate 2e-5 --num_generations 4 --gradient_accumulation_steps 2 --max_steps 200
-        --scale_rewards none --importance_sampling_level sequence --reward_funcs rewards.py:count rewards.py:brevity
+        --scale_rewards none --importance_sampling_level sequence
+        --reward_funcs rewards.py:count rewards.py:brevity
         --peft_config '{{"r": 32, "target_modules": ["q_proj", "v_proj"]}}' --question_template '{{Question}}'
         {"--beta 0 --loss_type dapo --max_completion_length 512" * right}"""
     write("train.sh", f"vlm-grpo train {' '.join(flags.split())}")
