@@ -17,7 +17,6 @@ from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import Failure, InputError
 from vlm_grpo.core.processes import limit_spin_waiting
 from vlm_grpo.data.images import to_rgb
-from vlm_grpo.resolver.dialects.trl import values_of_config
 from vlm_grpo.resolver.resolve import resolve_values
 from vlm_grpo.rewards.catalog import FUNCTION_FILE
 from vlm_grpo.training.checkpoints.manifest import file_checksum
@@ -58,7 +57,6 @@ def train(
             message = "The model must be a name or a folder, and not a loaded model."
             raise InputError("bad-value", message, "Save it with save_pretrained, and pass that folder.")
         settings["model_name_or_path"] = model
-    trl_config = None if args is None else values_of_config(args)
     rewards = (
         [reward_funcs] if isinstance(reward_funcs, str) or callable(reward_funcs) else list(reward_funcs or [])
     )
@@ -78,10 +76,10 @@ def train(
                 if files_setting in values:
                     message = f"Both {argument} and {files_setting} are set."
                     raise InputError("settings-conflict", message, "Keep one of them.")
-                run = _run_folder({files_setting: ["rows.jsonl"]} | values, trl_config)
+                run = _run_folder({files_setting: ["rows.jsonl"]} | values, args)
                 path = stack.enter_context(_rows_file(passed_rows, run, files_setting.partition("_")[0]))
                 values = {images_setting: [os.getcwd()], **values, files_setting: [str(path)]}
-        resolved = resolve_values(values, trl_config=trl_config)
+        resolved = resolve_values(values, trl_config=args)
         for finding in resolved.findings:
             console.report(finding)
         functions = {name: reward for name, reward in zip(names, rewards, strict=True) if callable(reward)}
@@ -95,9 +93,9 @@ def _either(name: str, value: Any, settings: dict[str, Any], trl_name: str) -> A
     return other if value is None else value
 
 
-def _run_folder(values: dict[str, Any], trl_config: Mapping[str, Any] | None) -> Path:
+def _run_folder(values: dict[str, Any], args: Any) -> Path:
     if not values.get("output_dir"):  # a config file may set it
-        resolved = resolve_values(values, trl_config=trl_config)
+        resolved = resolve_values(values, trl_config=args)
         resolved.require("output_dir")
         values = {"output_dir": resolved.settings.output_dir}
     return Path(values["output_dir"]).expanduser().resolve()

@@ -68,6 +68,8 @@ def test_the_geometry_launch_gives_the_values_of_our_recipe():
             "trainer.resume_mode=from_path trainer.resume_path=r/checkpoint-5",
             {"resume_from_checkpoint": "r/checkpoint-5"},
         ),
+        ("trainer.eval_interval=-1 data.val_data=[v]", {"val_file_paths": []}),
+        ('environment.env_class=a --env_classes {"a":"p.py:A"}', {"env": None}),
         ("environment.env_class=gsm8k", {"env": "none", "reward_funcs": ["gsm8k"]}),
         ("environment.env_class=aime --reward_funcs dapo", {"env": "none", "reward_funcs": ["dapo"]}),
     ],

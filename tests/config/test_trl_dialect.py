@@ -4,8 +4,9 @@ import dataclasses
 import json
 
 import pytest
+from vlm_grpo.core.findings import InputError
 from vlm_grpo.launch.job import Job
-from vlm_grpo.resolver.resolve import resolve, settings_yaml
+from vlm_grpo.resolver.resolve import resolve, resolve_values, settings_yaml
 
 from tests.support.rows import read_jsonl
 from tests.support.running import command, settings_of
@@ -25,6 +26,10 @@ from tests.support.running import command, settings_of
         ),
         ("--use_bias_correction_kl --beta 0.1", {"kl_penalty": "mse"}),
         ("--num_generations_eval 2 --temperature 0.7", {"val_num_generations": 2, "val_temperature": 0.7}),
+        ("--prompts_per_step 4 --optimizer_steps 4 --generation_batch_size 32", {"prompts_per_step": 4}),
+        ("--recipe geometry3k-gspo --importance_sampling_level token", {"loss_type": "default"}),
+        ("--recipe qwen3.5-35b-mixed --vllm_importance_sampling_correction false", {"rollout_is_threshold": []}),
+        ("--dataset_name org/rows --image_root x", {"image_folders": ["x"]}),
         ("--warmup_steps 0.1", {"warmup_steps": 0, "warmup_ratio": 0.1}),
         ("--gradient_accumulation_steps 4 --steps_per_generation 4", {"prompts_per_step": 4}),
         (
@@ -49,6 +54,7 @@ def test_flags_are_translated(flags, expected):
         ("--loss_type dr_grpo", "--loss_type dapo"),
         ("--scale_rewards batch", "group or none"),
         ("--generation_batch_size 32", "--prompts_per_step 4 --optimizer_steps 4"),
+        ("--prompts_per_step 64 --generation_batch_size 8", "--prompts_per_step 1 "),
         ("--use_adaptive_entropy", "entropy_coef"),
         ("--fsdp full_shard auto_wrap", "engine"),
         ("--scale_rewards none --adv_estimator rloo", "Keep one"),
@@ -121,6 +127,12 @@ def config_class(source):
     fields = [("num_generations", int, 8), ("max_completion_length", int, 512), ("beta", float, 0.0)]
     fields += [("loss_type", str, "dapo"), ("scale_rewards", str, "group")]
     return dataclasses.make_dataclass("GRPOConfig", fields, bases=(TrainingArguments,))
+
+
+def test_a_subclass_of_the_config_cannot_hide_a_setting():
+    mine = dataclasses.make_dataclass("Mine", [("use_adaptive_entropy", bool, True)], bases=(config_class("own"),))
+    with pytest.raises(InputError, match="use_adaptive_entropy"):
+        resolve_values({}, trl_config=mine(output_dir="o", use_cpu=True, bf16=False))
 
 
 @pytest.mark.parametrize("source", ["transformers", "trl"])

@@ -137,6 +137,11 @@ def test_flags_replace_the_callbacks(job):
     assert (settings.online_filtering, settings.reward_funcs, settings.reward_by_source) == (True, ["math"], {})
 
 
+def test_one_data_set_cannot_change_the_images_of_the_others(job):
+    line = "training.sampler_config.dataloader_cfg.dataset_config_list[0]['tokenize_fn'].max_pixels = 1000"
+    assert "another data set has 1000" in command("config", config=job(line)).error["message"]
+
+
 def test_an_api_key_is_not_printed(job):
     result = succeed("config", config=job("trainer.rollout_config = v1.RolloutConfig(api_key='s3cret')"))
     assert "RolloutConfig.api_key" in result.stderr and "s3cret" not in result.stderr + json.dumps(result.json)

@@ -52,7 +52,11 @@ def by_row(completions, **columns):
     return [row["trainer_state"]["max_steps"] for row in rows]
 
 orms["my_exact"] = Exact
-orms['accuracy'] = Room
+orms.update({'accuracy': Room})
+
+def my_exact(text, truth):
+    raise AssertionError('a helper with the registered name')
+
 multi_turns["turns"] = Turns
 """
 
@@ -95,6 +99,11 @@ def test_a_reward_that_cannot_load_says_why(plugin, reward, fix):
     with pytest.raises(Failure) as failure:
         totals(plugin, reward)
     assert fix in failure.value.findings[0].fix
+
+
+def test_a_file_without_reward_classes_still_sees_that_swift_is_missing(plugin):
+    plugin.write_text("try:\n    import swift\nexcept ImportError:\n    def main(completions): return [2, 2]")
+    assert totals(plugin, f"{plugin}:main") == [2, 2]
 
 
 def test_a_plugin_that_no_reward_names_is_reported(plugin):

@@ -36,7 +36,7 @@ FOREIGN: dict[str, Foreign] = {
     ),
     "lora_task_type": Foreign("error", "only CAUSAL_LM adapters can be trained", ("causal_lm",)),
     **_each(
-        "gradient_checkpointing_kwargs gradient_checkpointing_use_reentrant",
+        "gradient_checkpointing_kwargs gradient_checkpointing_use_reentrant activation_checkpointing_kwargs",
         Foreign("note", "checkpointing is always non-reentrant"),
     ),
     "per_device_eval_batch_size": Foreign("note", "evaluation decodes sampling_batch_size replies at a time"),
@@ -95,10 +95,7 @@ FOREIGN: dict[str, Foreign] = {
         "fsdp fsdp_config parallelism_config accelerator_config",
         Foreign("error", "sharding is set by engine and the fsdp_ settings", _OFF),
     ),
-    **_each(
-        "activation_checkpointing activation_checkpointing_kwargs",
-        Foreign("error", "use gradient_checkpointing", _OFF),
-    ),
+    "activation_checkpointing": Foreign("error", "use gradient_checkpointing", _OFF),
     "auto_find_batch_size": Foreign("warning", "use `vlm-grpo plan` to find settings that fit", _OFF),
     **_each(
         "load_best_model_at_end metric_for_best_model greater_is_better",

@@ -182,7 +182,6 @@ class DataSettings(Section):
         {},
         "A sample_ratio or a system_message for entries of data_file_paths and val_file_paths, as in a meta file. "
         'A JSON object such as {"a.jsonl": {"sample_ratio": 2}}.',
-        may_change=True,
     )
     val_split_ratio: float = setting(
         0.0,

@@ -24,7 +24,7 @@ from vlm_grpo.resolver.dialects.dotted import add_dotted, is_nested, split_overr
 from vlm_grpo.resolver.dialects.grpo_rec import translate_grpo_rec
 from vlm_grpo.resolver.dialects.peft_config import translate_peft_config
 from vlm_grpo.resolver.dialects.swift import translate_external_plugins
-from vlm_grpo.resolver.dialects.trl import TRL_NAMES, translate_trl
+from vlm_grpo.resolver.dialects.trl import TRL_NAMES, add_trl_config, translate_trl
 from vlm_grpo.resolver.dialects.xtuner import add_xtuner, is_xtuner
 from vlm_grpo.resolver.flags import parse_flags
 from vlm_grpo.resolver.layers import Layers, Place
@@ -64,11 +64,11 @@ def resolve_values(
     overrides: Sequence[str] = (),
     *,
     evaluates: bool = False,
-    trl_config: Mapping[str, Any] | None = None,
+    trl_config: Any = None,
 ) -> Resolved:
     """From lowest to highest priority: the recipe, the config file, the dotted overrides, the flags (`given`).
 
-    `trl_config` holds the values of a GRPOConfig object, which takes the place of a config file.
+    `trl_config` is a GRPOConfig object, which takes the place of a config file.
     """
     flags, layers = dict(given), Layers()
     named = [override.removeprefix("config=") for override in overrides if override.startswith("config=")]
@@ -87,10 +87,9 @@ def resolve_values(
             raise InputError(
                 "settings-conflict", "args cannot be combined with a config or a recipe.", "Keep one."
             )
-        layers.add(trl_config, is_default=True)
-        layers.project = "TRL"
+        add_trl_config(layers, trl_config)
     if path and not config:
-        add_xtuner(layers, path, flags.keys())
+        add_xtuner(layers, path, flags)
     of_recipe = recipe_files(recipe) if recipe else []
     flat = [*of_recipe, *flat]
     for file in flat:
@@ -105,7 +104,7 @@ def resolve_values(
     }
     layers.add(kept | flags, {name: layers.place(name) for name in kept.keys() - flags.keys()})
     translate_grpo_rec(layers)
-    translate_trl(layers)
+    translate_trl(layers, evaluates)
     translate_peft_config(layers)
     translate_external_plugins(layers)
     _drop_unrelated_held_out_rows(layers)

@@ -141,10 +141,10 @@ def load_plugin(
         raise InputError(
             "file-missing", message, "Put the function in a file, and pass --reward_funcs FILE.py:NAME."
         )
-    allow_swift_imports()
+    allow_swift_imports(named.path)
     module = import_file(named.path, "reward file", "reward-raised")
     registered = registry if isinstance(registry := vars(module).get("orms"), dict) else {}
-    function = getattr(module, named.function, None) or registered.get(named.function)
+    function = registered.get(named.function) or getattr(module, named.function, None)
     if not callable(function):
         defined = [name for name, value in vars(module).items() if inspect.isfunction(value)] + list(registered)
         fix = f"{did_you_mean(named.function, defined)}The file defines: {', '.join(defined) or 'no function'}."

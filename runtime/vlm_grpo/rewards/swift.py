@@ -3,9 +3,11 @@
 import importlib.util
 import inspect
 import logging
+import re
 import sys
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -42,9 +44,10 @@ def _stand_in(name: str) -> Any:
     return known[name] if name in known else _Missing(name, (), {})
 
 
-@cache
-def allow_swift_imports() -> None:
-    if not importlib.util.find_spec("swift"):
+def allow_swift_imports(file: Path) -> None:
+    """Only for a file with reward classes, because any other file may handle the ImportError itself."""
+    has_classes = file.is_file() and re.search(rb"\b(ORM|AsyncORM|orms)\b", file.read_bytes())
+    if has_classes and "swift" not in sys.modules and not importlib.util.find_spec("swift"):
         sys.meta_path.append(StandInPackage("swift", _stand_in))
 
 

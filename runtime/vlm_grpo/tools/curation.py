@@ -97,6 +97,9 @@ def _sampling_every_row(settings: Settings, console: Console) -> Settings:
     for name in filter(settings.changed, replaced):
         message = f"{name} has no effect: curate only samples the training rows, with the settings of training."
         console.report(Finding("note", "setting-no-effect", message, "None needed."))
+    for name in filter(settings.changed, ("min_p", "repetition_penalty")):
+        message = f"{name} has no effect: curate samples with temperature, top_p and top_k only."
+        console.report(Finding("warning", "setting-no-effect", message, "None needed."))
     return settings.with_values(**replaced, val_only=True, val_split_ratio=0)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from vlm_grpo.config.fields import split_on_colons
 from vlm_grpo.config.yaml_file import YAML_SUFFIXES
 from vlm_grpo.core.findings import Finding, InputError
+from vlm_grpo.resolver.dialects.trl import translate_dataset_name
 from vlm_grpo.resolver.layers import Layers
 
 _FILES_OF_FOLDERS = {"image_folders": "data_file_paths", "val_image_folders": "val_file_paths"}
@@ -13,6 +14,7 @@ _FILES_OF_FOLDERS = {"image_folders": "data_file_paths", "val_image_folders": "v
 
 def translate_grpo_rec(layers: Layers) -> None:
     _dataset_name(layers)
+    translate_dataset_name(layers)  # any other dataset_name is TRL's
     _image_root(layers)
 
 

@@ -1,5 +1,6 @@
 """`peft_config`: a LoraConfig of peft, as an object, a mapping, JSON text or an adapter_config.json file."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from vlm_grpo.config.fields import parse_json
 from vlm_grpo.core.files import read_text
 from vlm_grpo.core.findings import InputError, excerpt
+from vlm_grpo.resolver.dialects.keys import typed
 from vlm_grpo.resolver.layers import Layers, Place
 
 _NAME = "peft_config"
@@ -16,7 +18,7 @@ _SETTINGS = {
     "r": ("lora_r", 8),
     "lora_alpha": ("lora_alpha", 8),
     "use_rslora": ("use_rslora", False),
-    "lora_dropout": ("lora_dropout", 0),
+    "lora_dropout": ("lora_dropout", 0.0),
 }
 # These fields only describe the adapter, or matter only with another field that is refused.
 _DESCRIPTIVE = {
@@ -35,16 +37,21 @@ def translate_peft_config(layers: Layers) -> None:
     fields = _fields(value, place)
     layers.derive("use_peft", True, _NAME)
     for name, (setting, default) in _SETTINGS.items():
-        layers.derive(setting, fields.pop(name, default), _NAME)
-    targets, excluded = fields.pop("target_modules", None), fields.pop("exclude_modules", None)
+        layers.derive(
+            setting,
+            typed(fields.pop(name, default), type(default), Place(f"{_NAME}.{name}"), "Correct it."),
+            _NAME,
+        )
+    targets, excluded = (
+        typed(fields.pop(name, None), str | set[str] | None, Place(f"{_NAME}.{name}"), "List the layers' names.")
+        for name in ("target_modules", "exclude_modules")
+    )
     if isinstance(targets, str) and targets != "all-linear":
         fix = "List the ends of the layers' names, and leave layers out with exclude_modules."
         raise _refusal("target_modules", targets, fix, place)
     if targets:
-        layers.derive(
-            "lora_target_modules", sorted(targets) if isinstance(targets, set | list) else targets, _NAME
-        )
-    if isinstance(excluded, set | list | tuple):  # peft matches a list by the ends of the names
+        layers.derive("lora_target_modules", sorted(targets) if isinstance(targets, set) else targets, _NAME)
+    if excluded and isinstance(excluded, set):  # peft matches a list by the ends of the names
         excluded = rf"(.*\.)?({'|'.join(re.escape(str(name)) for name in sorted(excluded))})"
     if excluded:
         layers.derive("lora_exclude_modules", excluded, _NAME)
@@ -58,7 +65,7 @@ def _fields(value: Any, place: Place) -> dict[str, Any]:
     if hasattr(value, "to_dict"):
         return dict(value.to_dict())
     if isinstance(value, str) and not value.lstrip().startswith("{"):
-        path = Path(value).expanduser()
+        path = Path(os.path.expanduser(value))
         if not (path := path / "adapter_config.json" if path.is_dir() else path).is_file():
             message = f"{_NAME} {excerpt(str(path))} is not a file. {_FLAGS}."
             raise InputError("file-missing", message, "Correct the path.", place.file, place.line)

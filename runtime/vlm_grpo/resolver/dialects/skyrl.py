@@ -164,9 +164,15 @@ class _Translation:
 
     def environment(self, set_elsewhere: Set[str]) -> dict[str, Any]:
         key = "environment.env_class"
-        if (name := self._get(key)) is None or name in BUILT_IN:
-            return {"env": name}
-        if {"env", "env_classes"} & set_elsewhere:
+        if (name := self._get(key)) is None or "env" in set_elsewhere:
+            return {}
+        if "env_classes" in set_elsewhere:
+            self._note_unused("with env_classes, each row needs its own env_class", key)
+            return {}
+        if name in BUILT_IN:
+            message = f"Every row runs in {name}, even if its own env_class names another environment."
+            fix = f"If the rows have different environments, remove {key}."
+            self._findings.append(Finding("note", "settings-inferred", message, fix))
             return {"env": name}
         if "reward_funcs" in set_elsewhere:
             return {"env": NO_ENVIRONMENT}
@@ -185,7 +191,16 @@ class _Translation:
         elif not path:
             problem, fix = "no checkpoint is named", "Add trainer.resume_path."
             raise self._given.error("trainer.resume_mode", "setting-missing", problem, fix)
+        if steps := self._get("trainer.max_training_steps", int | None):
+            message = f"The run has {steps} steps. SkyRL would stop earlier if trainer.epochs ended first."
+            fix = "If the epochs have fewer steps, remove trainer.max_training_steps."
+            self._findings.append(Finding("warning", "settings-inferred", message, fix))
+        no_validation: dict[str, Any] = {}
+        if not positive("eval_interval"):
+            no_validation = {"val_file_paths": None}
+            self._note_unused("eval_interval turns validation off", "data.val_data")
         return {
+            **no_validation,
             "output_dir": self._get("trainer.ckpt_path") or f"~/ckpts/{self._get('trainer.run_name', str)}",
             "resume_from_checkpoint": path if mode == "from_path" else mode == "latest",
             "eval_steps": positive("eval_interval"),

@@ -1,5 +1,6 @@
 """ms-swift's `--external_plugins`: files that register reward classes, which `--reward_funcs` then names."""
 
+import os
 import re
 from pathlib import Path
 
@@ -19,7 +20,7 @@ def translate_external_plugins(layers: Layers) -> None:
     files = typed(layers.values.pop(_NAME, None) or [], Words, place, "Pass the paths of Python files.")
     if not files:
         return
-    texts = {file: read_text(Path(file).expanduser(), "plugin file") for file in files}
+    texts = {file: read_text(Path(os.path.expanduser(file)), "plugin file") for file in files}
     rewards = typed(layers.values.get("reward_funcs") or [], Words, layers.place("reward_funcs"), "Pass names.")
     located = [_located(reward, texts) for reward in rewards]
     if located != rewards:
@@ -32,7 +33,9 @@ def translate_external_plugins(layers: Layers) -> None:
 
 
 def _located(reward: str, texts: dict[str, str]) -> str:
-    registration = re.compile(rf"(?m)^\s*orms\[\s*['\"]{re.escape(reward)}['\"]\s*\]\s*=")
+    name = re.escape(reward)
+    by_item, by_update = rf"\[\s*['\"]{name}['\"]\s*\]\s*=", rf"\.update\([^)]*\b{name}(['\"]\s*:|\s*=)"
+    registration = re.compile(rf"(?m)^\s*orms({by_item}|{by_update})")
     files = [file for file, text in texts.items() if registration.search(text)]
     if not files and len(texts) == 1 and reward not in REWARD_NAMES and not plugin_name(reward):
         files = list(texts)  # the file may register the name in another way

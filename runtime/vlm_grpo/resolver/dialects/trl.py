@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import FiniteFloat, PositiveInt
 
 from vlm_grpo.config.batch import DEFAULT_DEVICE_BATCH
 from vlm_grpo.config.fields import boolean_word
@@ -27,11 +27,12 @@ _RENAMED = {
 _WEIGHTS = tuple(
     f"vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_max", "clip_min", "cap")
 )
+_GENERATION_BATCH = ("steps_per_generation", "generation_batch_size")
 TRL_NAMES = (
     *_RENAMED,
     *_WEIGHTS,
     *("scale_rewards", "multi_objective_aggregation", "importance_sampling_level", "use_bias_correction_kl"),
-    *("steps_per_generation", "generation_batch_size"),
+    *_GENERATION_BATCH,
 )
 # TRL's loss types that are PPO's clipped loss, and how each is averaged.
 _AVERAGES = {"grpo": "seq", "dapo": "token", "bnpo": "token"}
@@ -39,36 +40,48 @@ _NO_BOUND = 1e9
 _FIX = "See TRL's GRPOConfig for its values."
 
 
-def values_of_config(config: Any) -> dict[str, Any]:
-    """The settings of a GRPOConfig object. Unlike with flags, TRL's defaults apply."""
-    if not dataclasses.is_dataclass(config) or isinstance(config, type):
+def add_trl_config(layers: Layers, config: Any) -> None:
+    """Adds the settings of a GRPOConfig object. Unlike with flags, TRL's defaults apply."""
+    # A subclass may change a default, so the defaults are those of the base class.
+    base = next((one for one in reversed(type(config).__mro__) if one.__name__ == "GRPOConfig"), None)
+    if base is None:
         raise InputError(
             "bad-value", "args must be a GRPOConfig of TRL.", "Pass the settings as keyword arguments."
         )
     # A GRPOConfig fills in several fields when it is created, so the defaults must come from another object.
-    plain = type(config)(**{name: getattr(config, name) for name in ("output_dir", "use_cpu", "bf16")})
-    values = {}
-    for name in (field.name for field in dataclasses.fields(config)):
-        value = getattr(config, name)
-        if name in Settings.model_fields or name in TRL_NAMES or value != getattr(plain, name):
-            values[name] = value.value if isinstance(value, Enum) else value
-    if values.get("loss_type") in ("cispo", "sapo"):
+    plain = vars(base(output_dir=config.output_dir, use_cpu=config.use_cpu, bf16=config.bf16))
+    given = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    if given["max_completion_length"] is None:
+        message = "args.max_completion_length cannot be None: a reply needs a limit."
+        raise InputError("setting-unsupported", message, "Set it to the longest reply that you want.")
+    given.pop("generation_batch_size", None)  # steps_per_generation says the same
+    if given.get("steps_per_generation") == given["gradient_accumulation_steps"]:
+        del given["steps_per_generation"]
+    chosen = {name for name, value in given.items() if name not in plain or value != plain[name]}
+    values = {
+        name: value.value if isinstance(value, Enum) else value
+        for name, value in given.items()
+        if name in chosen or name in Settings.model_fields or name in TRL_NAMES
+    }
+    if values["loss_type"] in ("cispo", "sapo"):
         values["loss_avg_mode"] = "token" if values["loss_type"] == "cispo" else "seq"
-    if values.get("loss_type") == "cispo":  # TRL's epsilon_high is the bound itself, and there is no lower bound
+    if values["loss_type"] == "cispo":  # TRL's epsilon_high is the bound itself, and there is no lower bound
         values |= {"epsilon": 1, "epsilon_high": (values.get("epsilon_high") or 5.0) - 1}
-    values.pop("generation_batch_size", None)  # steps_per_generation says the same
-    return values
+    layers.add(values)
+    layers.defaults, layers.project = values.keys() - chosen, "TRL"
 
 
-def translate_trl(layers: Layers) -> None:
+def translate_trl(layers: Layers, evaluates: bool) -> None:
     chosen = [name for name in TRL_NAMES if layers.values.get(name) is not None]
     chosen += ["loss_type"] if str(layers.values.get("loss_type")) in _AVERAGES else []
-    _note_other_defaults(layers, chosen)
+    if not evaluates:
+        _note_other_defaults(layers, chosen)
     _loss(layers)
     _advantages(layers)
     _importance_weights(layers)
-    _generation_batch(layers)
-    _dataset_name(layers)
+    passes, replies = (_take(layers, name, PositiveInt) for name in _GENERATION_BATCH)
+    if (passes or replies) and not evaluates:
+        _require_same_batch(layers, passes, replies)
     for name, ours in _RENAMED.items():
         if (value := _take(layers, name)) is not None:
             layers.derive(ours, value, name)
@@ -93,12 +106,16 @@ def _number(layers: Layers, name: str, default: float) -> float:
     """Reads one of our settings before the settings are validated."""
     if (value := layers.values.get(name)) is None:
         return default
-    return float(typed(value, float, layers.place(name), f"--{name}: {Settings.model_fields[name].description}"))
+    return float(
+        typed(value, FiniteFloat, layers.place(name), f"--{name}: {Settings.model_fields[name].description}")
+    )
 
 
 def _note_other_defaults(layers: Layers, chosen: list[str]) -> None:
     theirs = {"beta": "0", "loss_type": "dapo", "max_completion_length": "512"}
-    if chosen and (unset := [name for name in theirs if name not in layers.values]):
+    theirs |= {"use_bias_correction_kl": "true"} if _number(layers, "beta", 0) else {}
+    theirs |= {_WEIGHTS[0]: "true"} if boolean_word(layers.values.get("use_vllm")) is True else {}
+    if chosen and not layers.project and (unset := [name for name in theirs if name not in layers.values]):
         message = (
             f"{chosen[0]} is read as in TRL, but the settings that you did not pass have vlm-grpo's defaults."
         )
@@ -125,6 +142,8 @@ def _loss(layers: Layers) -> None:
     level = _take(layers, "importance_sampling_level", Literal["token", "sequence", "sequence_token"])
     if level not in (None, "token"):
         layers.derive("loss_type", "gspo" if level == "sequence" else "gspo_token", "importance_sampling_level")
+    elif level and layers.values.get("loss_type") in ("gspo", "gspo_token"):
+        layers.derive("loss_type", "default", "importance_sampling_level")
 
 
 def _advantages(layers: Layers) -> None:
@@ -148,11 +167,13 @@ def _importance_weights(layers: Layers) -> None:
     modes = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
     kinds = (bool, modes, float, float, float)
     is_on, mode, upper, lower, cap = (_take(layers, *pair) for pair in zip(_WEIGHTS, kinds, strict=True))
+    if is_on is False and layers.values.get("rollout_is_threshold"):
+        layers.derive("rollout_is_threshold", [], _WEIGHTS[0])
     if not named or is_on is False:
         return
     if boolean_word(layers.values.get("use_vllm")) is not True:
-        if not layers.defaults.issuperset(named):
-            message = f"{named[0]} has no effect: as in TRL, it applies only with use_vllm."
+        if chosen := [name for name in named if name not in layers.defaults]:
+            message = f"{chosen[0]} has no effect: as in TRL, it applies only with use_vllm."
             layers.findings.append(Finding("note", "setting-no-effect", message, "Remove it."))
         return
     level, action = (mode or "sequence_mask").split("_")
@@ -163,31 +184,28 @@ def _importance_weights(layers: Layers) -> None:
     )
 
 
-def _generation_batch(layers: Layers) -> None:
-    """These two match our step only if TRL would train on one generation batch in one update."""
-    passes, replies = (_take(layers, name, PositiveInt) for name in TRL_NAMES[-2:])
-    if not (passes or replies):
-        return
+def _require_same_batch(layers: Layers, passes: int | None, replies: int | None) -> None:
+    """A step samples one batch. So TRL's generation batch must be that of a step."""
     per_pass = _number(layers, "per_device_train_batch_size", DEFAULT_DEVICE_BATCH)
     per_pass *= _number(layers, "nproc_per_node", 1) * _number(layers, "nnodes", 1)
     per_update = per_pass * _number(layers, "gradient_accumulation_steps", 1)
-    if (sampled := replies or passes * per_pass) == per_update or not per_update:
+    group, sampled = _number(layers, "num_generations", 8) or 1, replies or (passes or 1) * per_pass
+    if sampled == (_number(layers, "prompts_per_step", 0) * group or per_update) or not per_update:
         return
-    name, prompts = TRL_NAMES[-1 if replies else -2], sampled / (_number(layers, "num_generations", 8) or 1)
-    updates = max(1, round(sampled / per_update))
+    name, updates = _GENERATION_BATCH[bool(replies)], max(1, round(sampled / per_update))
     fix = (
-        f"Use --prompts_per_step {prompts:g} --optimizer_steps {updates}. A step here is one generation batch, so "
-        f"divide max_steps and the other step counts by {updates}."
+        f"Use --prompts_per_step {sampled / group:g} --optimizer_steps {updates}. A step here is one generation "
+        f"batch, so divide max_steps and the other step counts by {updates}."
     )
-    problem = "it differs from the batch of one update"
+    problem = "it differs from the batch of a step"
     raise refusal(replies or passes, layers.place(name), "setting-unsupported", problem, fix)
 
 
-def _dataset_name(layers: Layers) -> None:
+def translate_dataset_name(layers: Layers) -> None:
     values: Mapping[str, Any] = layers.values
     name = str(values.get("dataset_name") or "")
     is_data = "/" in name or os.path.exists(name)  # VLM-R1's scripts pass a placeholder
-    if values.get("data_file_paths") or values.get("dataset_config") or not is_data:
+    if not is_data or any(map(values.get, ("data_file_paths", "dataset_config", "env"))):
         return
     layers.drop("dataset_name")
     split = _take(layers, "dataset_train_split", str)

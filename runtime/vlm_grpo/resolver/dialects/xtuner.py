@@ -1,7 +1,7 @@
 """An XTuner config, translated into our settings. The defaults here are XTuner's."""
 
 import math
-from collections.abc import Set
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,8 +29,8 @@ def is_xtuner(path: Path) -> bool:
     return path.suffix.lower() == ".py"
 
 
-def add_xtuner(layers: Layers, path: Path, flags: Set[str]) -> None:
-    """Runs the file. `flags` names the settings on the command line, which can replace the file's callbacks."""
+def add_xtuner(layers: Layers, path: Path, flags: Mapping[str, Any]) -> None:
+    """Runs the file. `flags` are the settings on the command line, which can replace the file's callbacks."""
     result = Translated(str(path), dict(_FIXED))
     trainer = ConfigObject(run_config(path), Place("trainer", str(path)), result)
     trainer.require("RLColocateTrainerConfig", "RLDisaggregatedTrainerConfig")
@@ -55,6 +55,8 @@ def _trainer(trainer: ConfigObject, worker: ConfigObject) -> None:
         raise worker.field_refusal(
             "load_from", "the trainer's load_from is another model", "Name the same model in both."
         )
+    if worker.get("ref_load_from", None, str | None) not in (None, model):
+        raise worker.field_refusal("ref_load_from", "the reference model is the starting model", "Remove it.")
     trainer.copy("load_from", "model_name_or_path")
     trainer.set("prompts_per_step", trainer.get("train_batch_size"), "train_batch_size")
     trainer.copy("total_epochs", "num_train_epochs")

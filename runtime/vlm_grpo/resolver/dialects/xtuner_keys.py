@@ -35,7 +35,8 @@ _UNSUPPORTED = {
     "skip_grad_norm_threshold": Unsupported("only an update whose gradient is not finite is skipped"),
     "loss_type": Unsupported("XTuner's own loss is the only one translated", ("vanilla",), "See --loss_type."),
     "loss_reduction": Unsupported("XTuner's RL loss is a mean over tokens", ("token",), "See --loss_avg_mode."),
-    "ref_load_from": Unsupported("the reference model is the model that training starts from"),
+    "score": Unsupported("a right reply scores 1", (1,)),
+    "format_score": Unsupported("a wrong reply scores -1, whatever its format", (0,)),
     "sft_dataloader_cfg": Unsupported("supervised steps are a separate stage", fix="Use `vlm-grpo cold-start`."),
     "should_continue_fn": Unsupported("XTuner's callbacks are not called", fix="See --max_try_make_batch."),
     "merge_fn": Unsupported("each row has one judger", fix="Use --reward_funcs with --reward_weights."),
@@ -75,7 +76,7 @@ _WITHOUT_EFFECT = {
     "logs and timings are written to the run folder": "log_dir worker_log_dir trace_config profile_* debug",
     "the trainer makes these choices automatically": (
         "replay_buffer_config tail_batch_trigger_size num_cpus_per_worker cpu_memory_per_worker cpu_resources "
-        "num_accelerators_per_worker pg_pack_strategy device gpus_per_node random_seed sampling_seed "
+        "num_accelerators_per_worker pg_pack_strategy device gpus_per_node seed random_seed sampling_seed "
         "skip_load_weights dist_port_base weight_transport_type weight_update_* update_weight_bucket_size_in_gb "
         "checkpoint_engine_* rollout_timeout rollout_cross_node_comm session_server_timeout health_check_* "
         "max_retry_per_* launch_server_method allow_over_concurrency_ratio request_timeout enable_batch_judge "

@@ -84,7 +84,7 @@ class ConfigObject:
         return refusal(self.kind, self._place, "setting-unsupported", problem, fix)
 
     def field_refusal(self, name: str, problem: str, fix: str) -> InputError:
-        value = self.fields[name][0]
+        value = self.get(name, None)
         return refusal(getattr(value, "__name__", value), self.place(name), "setting-unsupported", problem, fix)
 
     def set(self, setting: str, value: Any, name: str) -> None:

@@ -1,10 +1,12 @@
 """The tasks of an XTuner config: their data sets, sampling settings and judgers."""
 
-from collections.abc import Set
+from collections.abc import Mapping
 from typing import Any
 
+from vlm_grpo.config.fields import boolean_word
 from vlm_grpo.core.findings import Finding
 from vlm_grpo.resolver.dialects.xtuner_reader import ConfigObject
+from vlm_grpo.resolver.layers import Place
 
 _JUDGERS = {"DapoMathJudgerConfig": "xtuner_dapo", "GEO3KJudgerConfig": "geo3k", "GSM8KJudgerConfig": "gsm8k"}
 _OWN_REWARD = "Write the judger as a reward function, and add --reward_funcs FILE.py:function."
@@ -19,7 +21,7 @@ _ENCODING = {
 }
 
 
-def translate_tasks(trainer: ConfigObject, flags: Set[str]) -> list[Finding]:
+def translate_tasks(trainer: ConfigObject, flags: Mapping[str, Any]) -> list[Finding]:
     task, data = _only_task(trainer, "agent_loop_manager_cfg"), _DataSets()
     sampler, sampling = task.child("sampler_config", "SamplerConfig"), _sampling(task)
     sampler.copy("prompt_repeat_k", "num_generations", 1)
@@ -29,24 +31,32 @@ def translate_tasks(trainer: ConfigObject, flags: Set[str]) -> list[Finding]:
     for name in ("temperature", "top_p", "top_k", "repetition_penalty", "skip_special_tokens"):
         sampling.copy(name)
     strategy = task.child("produce_strategy_config")
-    if strategy.get("is_valid_sample_fn", None) and "online_filtering" not in flags:
+    filters = boolean_word(flags.get("online_filtering", flags.get("algorithm") == "dapo"))
+    if strategy.get("is_valid_sample_fn", None) and filters is not True:
         fix = "If it drops the groups whose rewards are all equal, add --online_filtering."
         raise strategy.field_refusal("is_valid_sample_fn", "XTuner's callbacks are not called", fix)
     rewards = _rewards(task, flags)
     for setting, value in rewards.items():
         task.set(setting, value, "judger_config")
-    differences = []
+    unused = []  # each entry has a field, and the reason why it has no effect
+    if "reward_funcs" in flags and "judger_config" in task.fields:
+        unused.append((task.place("judger_config"), "--reward_funcs replaces the judger and its length penalty"))
     if validation := _validation(trainer, data):
-        val_task, val_sampling = validation
-        if val_sampling.get("max_tokens", 2048) != sampling.get("max_tokens", 2048):
-            differences.append(val_sampling.place("max_tokens"))
+        (val_task, val_sampling), reason = validation, "validation uses the value of training"
+        for name, default in {"max_tokens": 2048, "min_tokens": 0, "skip_special_tokens": True}.items():
+            if val_sampling.get(name, default) != sampling.get(name, default):
+                unused.append((val_sampling.place(name), reason))
         if _rewards(val_task, flags) != rewards:
-            differences.append(val_task.place("judger_config"))
+            unused.append((val_task.place("judger_config"), reason))
+        if val_sampling.get("repetition_penalty", 1) != 1:
+            unused.append((val_sampling.place("repetition_penalty"), "validation does not use it"))
+        unused += [(place, "held-out rows are not resampled") for place in data.held_out_ratios]
     trainer.set("data_options", data.options, "agent_loop_manager_cfg")
-    message = "{} has no effect on validation, which uses the value of training."
     return [
-        place.finding(Finding("warning", "setting-no-effect", message.format(place.spelling), "None needed."))
-        for place in differences
+        place.finding(
+            Finding("warning", "setting-no-effect", f"{place.spelling} has no effect: {why}.", "None needed.")
+        )
+        for place, why in unused
     ]
 
 
@@ -62,7 +72,9 @@ def _only_task(trainer: ConfigObject, name: str) -> ConfigObject:
 
 def _sampling(task: ConfigObject) -> ConfigObject:
     fix = "Use SingleTurnAgentLoopConfig. For several turns, also add --env FILE.py:Class."
-    return task.child("agent_loop_config", "SingleTurnAgentLoopConfig", fix=fix).child("sample_params")
+    return task.child("agent_loop_config", "SingleTurnAgentLoopConfig", fix=fix).child(
+        "sample_params", "SampleParams"
+    )
 
 
 def _validation(trainer: ConfigObject, data: "_DataSets") -> tuple[ConfigObject, ConfigObject] | None:
@@ -79,7 +91,7 @@ def _validation(trainer: ConfigObject, data: "_DataSets") -> tuple[ConfigObject,
     sampler.copy("prompt_repeat_k", "val_num_generations")
     data.add(sampler, "val_file_paths", "val_image_folders")
     is_greedy = sampling.get("top_k", 0) == 1 or not sampling.get("temperature", 1.0)
-    sampling.read |= {"temperature", "top_p", "min_tokens"}
+    sampling.read |= {"temperature", "top_p"}
     if not is_greedy:
         sampling.copy("temperature", "val_temperature", 1.0)
         sampling.copy("top_p", "val_top_p")
@@ -91,6 +103,7 @@ def _validation(trainer: ConfigObject, data: "_DataSets") -> tuple[ConfigObject,
 class _DataSets:
     def __init__(self) -> None:
         self.options: dict[str, dict[str, Any]] = {}  # the value of the setting data_options
+        self.held_out_ratios: list[Place] = []
         self._seen: dict[str, dict[str, Any]] = {}
         self._encoding: dict[str, Any] = {}
 
@@ -105,6 +118,8 @@ class _DataSets:
             folders.append(dataset.get("media_root", "", str | None) or ".")
             self._add_options(files[-1], dataset, encoding)
             self._add_encoding(encoding)
+            if files_setting == "val_file_paths" and dataset.get("sample_ratio", 1) != 1:
+                self.held_out_ratios.append(dataset.place("sample_ratio"))
         loader.set(files_setting, files, "dataset_config_list")
         loader.set(folders_setting, folders, "dataset_config_list")
 
@@ -119,15 +134,15 @@ class _DataSets:
 
     def _add_encoding(self, encoding: ConfigObject) -> None:
         for name, setting in _ENCODING.items():
-            if (value := encoding.get(name, None)) is None:
-                continue
+            value = encoding.get(name, None)
             if self._encoding.setdefault(name, value) != value:
                 problem = f"another data set has {self._encoding[name]!r}, and one value applies to all"
                 raise encoding.field_refusal(name, problem, "Use the same value for every data set.")
-            encoding.set(setting, {name: value} if setting == "chat_template_kwargs" else value, name)
+            if value is not None:
+                encoding.set(setting, {name: value} if setting == "chat_template_kwargs" else value, name)
 
 
-def _rewards(task: ConfigObject, flags: Set[str]) -> dict[str, Any]:
+def _rewards(task: ConfigObject, flags: Mapping[str, Any]) -> dict[str, Any]:
     task.get("judger_config", None)
     if "reward_funcs" in flags:
         return {}
