@@ -203,3 +203,7 @@ def masters_in_bf16(rank):
             master.data.copy_(master.data.bfloat16())
 
     register_optimizer_step_post_hook(round_masters)
+
+
+def cache_in(rank, folder):
+    os.environ["XDG_CACHE_HOME"] = folder

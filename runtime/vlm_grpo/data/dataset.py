@@ -68,6 +68,10 @@ class Dataset:
         digests = None if self.digests is None else self.digests[indices]
         return replace(self, rows=self.rows[indices], digests=digests)
 
+    def followed_by(self, other: Dataset) -> Dataset:
+        later = other.rows + np.array([len(self.sources), 0])
+        return Dataset(self.sources + other.sources, np.concatenate([self.rows, later]))
+
     def held_out_share(self, ratio: float, seed: int) -> NDArray[np.bool_]:
         """A mask that is True for a random fraction `ratio` of the rows, and for at least one row."""
         held_out = np.zeros(len(self), bool)

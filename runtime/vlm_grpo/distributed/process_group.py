@@ -5,11 +5,12 @@ import os
 import secrets
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -60,6 +61,16 @@ class ProcessGroupWorld(World):
         if max(lengths) > _SHORT_MESSAGE:
             bodies = self._gather_bytes(message, max(lengths))
         return [json.loads(body[:length]) for body, length in zip(bodies, lengths, strict=True)]
+
+    def exchange(self, messages: Mapping[int, bytes]) -> dict[int, bytes]:
+        others = [b"" if rank == self.rank else messages.get(rank, b"") for rank in range(self.size)]
+        sizes, expected = torch.tensor([len(one) for one in others]), torch.empty(self.size, dtype=torch.int64)
+        self._finish(dist.all_to_all_single(expected, sizes, group=self._control, async_op=True))
+        sent = torch.from_numpy(np.frombuffer(bytearray().join(others), np.uint8))
+        received, splits = torch.empty(int(expected.sum()), dtype=torch.uint8), expected.tolist()
+        self._finish(dist.all_to_all_single(received, sent, splits, sizes.tolist(), self._control, async_op=True))
+        found = {rank: part.numpy().tobytes() for rank, part in enumerate(received.split(splits)) if len(part)}
+        return found | ({self.rank: messages[self.rank]} if self.rank in messages else {})
 
     def run_and_gather(self, work: Callable[[], Any]) -> list[Any]:
         own: Verdict | None = None
@@ -125,10 +136,14 @@ class ProcessGroupWorld(World):
         return RunError("nccl-failed", message, fix)
 
     def _gather_bytes(self, own: bytes, length: int) -> list[bytes]:
-        self.tick()
         parts = list(torch.empty(self.size, length, dtype=torch.uint8))
         padded = torch.frombuffer(bytearray(own.ljust(length)), dtype=torch.uint8)
-        work: Any = dist.all_gather(parts, padded, group=self._control, async_op=True)
+        self.tick()
+        self._finish(dist.all_gather(parts, padded, group=self._control, async_op=True))
+        return [part.numpy().tobytes() for part in parts]
+
+    def _finish(self, work: Any) -> None:
+        """Waits for a collective, or until the watchdog finds that another rank has failed."""
         done = threading.Event()
         work.get_future().add_done_callback(lambda _: done.set())
         self.watchdog.is_waiting = True
@@ -137,7 +152,6 @@ class ProcessGroupWorld(World):
                 raise self.watchdog.verdict
         self.watchdog.is_waiting = False
         work.wait()
-        return [part.numpy().tobytes() for part in parts]
 
 
 def wait_without_limit(group: Any) -> None:

@@ -25,6 +25,7 @@ from vlm_grpo.training.preflight.label_form import choose_label_forms, sampled_r
 from vlm_grpo.training.preflight.labels import LabelCheck
 from vlm_grpo.training.preflight.ranking import RankingCheck
 from vlm_grpo.training.preflight.rows import RunRows
+from vlm_grpo.training.preflight.shared_scan import SharedScans
 from vlm_grpo.training.tracking.findings_log import FindingsLog
 
 
@@ -93,6 +94,7 @@ def checked_inputs(resolved: Resolved, console: Console, world: World | None = N
             require_model_folder(settings.teacher_model, "Correct --teacher_model.")
         with opened_rows(resolved, stop, console) as (rows, rewards):
             checks = [LabelCheck(rewards, settings), RankingCheck(rewards.scorer)]
+            rows = replace(rows, shared=SharedScans.of(rows.training.followed_by(rows.held_out), settings, world))
             rows = rows.passing(checks, "Checking rows", settings, console)
             rows.for_training(settings, console)  # called only to report early if there are too few rows
             raise_errors(console.errors)

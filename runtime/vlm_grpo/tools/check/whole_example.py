@@ -6,7 +6,7 @@ from vlm_grpo.data.boxes import detections_in
 from vlm_grpo.rewards.catalog import GRADERS, METHODS
 from vlm_grpo.training.preflight.ideal import IdealCheck
 from vlm_grpo.training.preflight.rows import RunRows
-from vlm_grpo.training.preflight.scan import Row
+from vlm_grpo.training.preflight.tally import Row
 
 _ROWS_TRIED = 32
 

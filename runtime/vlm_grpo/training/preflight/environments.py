@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -13,7 +12,8 @@ from vlm_grpo.core.findings import Finding, InputError, did_you_mean, excerpt
 from vlm_grpo.data.example import Example, Message
 from vlm_grpo.envs.pool import UNEQUAL_STARTS, Environments, Fault
 from vlm_grpo.rewards.catalog import METHODS, check_method
-from vlm_grpo.training.preflight.scan import Row, RowCheck
+from vlm_grpo.training.preflight.scan import RowCheck
+from vlm_grpo.training.preflight.tally import Row
 
 if TYPE_CHECKING:
     from vlm_grpo.models.encoding import Encoder
@@ -38,19 +38,14 @@ class EnvironmentCheck(RowCheck):
 
     def __init__(self, environments: Environments, settings: Settings, encoder: Encoder | None = None) -> None:
         self._environments, self._settings, self._encoder = environments, settings, encoder
-        self._tried: defaultdict[str, list[Example]] = defaultdict(list)
-        self._unknown: Counter[str] = Counter()
-        self._first_unknown: dict[str, Example] = {}
-        self._rows = 0
         self.openings: list[tuple[Example, int]] = []  # each episode's first prompt, with its length in tokens
 
     def check(self, row: Row) -> None:
         example = row.example
-        self._rows += 1
+        self.tally.add("with or without environment")
         if not example.env:
             if (name := example.columns.get("env_class")) and not self._settings.env:
-                self._unknown[str(name)] += 1
-                self._first_unknown.setdefault(str(name), example)
+                self.tally.add("unknown environment", str(name), row=row)
             return
         built_in = BUILT_IN.get(self._environments.source_of(example.env))
         if built_in and built_in.needs_rows and not example.answer:
@@ -60,13 +55,12 @@ class EnvironmentCheck(RowCheck):
             raise example.origin.error("label-unusable", f"The row has no answer, which {example.env} needs.", fix)
         if self._environments.is_zoom(example):
             require_zoom_row(example)
-        if len(self._tried[example.env]) < _TRIED_ROWS:
-            self._tried[example.env].append(example)
+        self.tally.add("environment", example.env, row=row, keep=_TRIED_ROWS)
 
     def conclusions(self) -> list[Finding]:
         findings: list[Finding] = []
-        for examples in self._tried.values():
-            trials = self._try(examples)
+        for name in self.tally.counts("environment"):
+            trials = self._try([row.example for row in self.tally.rows("environment", name)])
             findings += _model_findings(trials, self._encoder, self.openings) if self._encoder else _faults(trials)
         return findings if self._encoder else [*findings, *self._single_turn_findings()]
 
@@ -85,8 +79,8 @@ class EnvironmentCheck(RowCheck):
         ]
 
     def _single_turn_findings(self) -> Iterator[Finding]:
-        for name, count in self._unknown.most_common(3):
-            origin = self._first_unknown[name].origin
+        for name, count in self.tally.counts("unknown environment").most_common(3):
+            origin = self.tally.example("unknown environment", name).origin
             message = (
                 f"{count:,} rows have the env_class {excerpt(name)}, which is not registered. "
                 "Each of these rows is treated as one turn."
@@ -104,7 +98,8 @@ class EnvironmentCheck(RowCheck):
                 )
             else:
                 yield Finding("note", "env-unknown", message, fix, origin.file, origin.line)
-        if self._rows and not self._tried and not self._settings.env:
+        has_rows = self.tally.count("with or without environment")
+        if has_rows and not self.tally.counts("environment") and not self._settings.env:
             for name in filter(self._settings.changed, FOR_EPISODES_ONLY.split()):
                 message = f"{name} has no effect: no row has an environment."
                 yield Finding("note", "setting-no-effect", message, "Add --env, or remove it.")

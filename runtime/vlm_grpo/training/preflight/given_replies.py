@@ -1,6 +1,5 @@
 """The reply that a cold start trains on for each row, and the check of those replies."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,7 +12,8 @@ from vlm_grpo.rewards.catalog import WITHOUT_FULL_MARKS
 from vlm_grpo.rewards.reply import Grade
 from vlm_grpo.rewards.scorer import Attempt, Scorer
 from vlm_grpo.training.preflight.ideal import IdealCheck
-from vlm_grpo.training.preflight.scan import Row, RowCheck
+from vlm_grpo.training.preflight.scan import RowCheck
+from vlm_grpo.training.preflight.tally import Row
 
 _PASSING_SCORE = 0.5
 
@@ -58,38 +58,38 @@ class GivenReplyCheck(RowCheck):
 
     def __init__(self, replies: GivenReplies) -> None:
         self._replies = replies
-        self._attempts: list[Attempt] = []
-        self._unearned: Counter[str] = Counter()
-        self._first: dict[str, Attempt] = {}
+
+    def check_chunk(self, rows: Sequence[Row]) -> None:
+        self._attempts: list[tuple[Row, Attempt]] = []
+        scorer, skipped = self._replies.scorer, (*WITHOUT_FULL_MARKS, "llm")
+        super().check_chunk(rows)
+        for reward in scorer.builtin_rewards:
+            graded = [
+                pair for pair in self._attempts if scorer.grader_name(reward, pair[0].example) not in skipped
+            ]
+            results = scorer.results(reward, [attempt for _, attempt in graded])
+            for (row, _), result in zip(graded, results, strict=True):
+                if not (isinstance(result, Grade) and result.accuracy > _PASSING_SCORE):
+                    self.tally.add("unearned", reward, row=row)
 
     def check(self, row: Row) -> None:
+        self._attempts.append((row, self._attempt(row)))
+
+    def _attempt(self, row: Row) -> Attempt:
         replies, size = self._replies, row.sizes[0] if row.sizes else None
         tokens = replies.tokens(row.example, size)
         view = replies.scorer.view(size, replies.encoder.image_cost(size).resized if size else None)
-        self._attempts.append(Attempt(row.example, replies.encoder.reply_text(tokens), tokens, view))
-
-    def check_chunk(self, rows: Sequence[Row]) -> None:
-        self._attempts, scorer = [], self._replies.scorer
-        super().check_chunk(rows)
-        for reward in scorer.builtin_rewards:
-            skipped = (*WITHOUT_FULL_MARKS, "llm")
-            attempts = [one for one in self._attempts if scorer.grader_name(reward, one.example) not in skipped]
-            for attempt, result in zip(attempts, scorer.results(reward, attempts), strict=True):
-                if not (isinstance(result, Grade) and result.accuracy > _PASSING_SCORE):
-                    self._unearned[reward] += 1
-                    self._first.setdefault(reward, attempt)
+        return Attempt(row.example, replies.encoder.reply_text(tokens), tokens, view)
 
     def conclusions(self) -> list[Finding]:
         fix = (
             "Write the replies as the rewards expect them, with boxes in the model's frame. --reply_template "
             "converts boxes for you."
         )
-        return [
-            first.example.origin.warning(
-                "reward-mismatch",
-                f"{self._unearned[reward]:,} replies to train on do not earn the reward {reward}, such as "
-                f"{excerpt(first.text, 120)}.",
-                fix,
-            )
-            for reward, first in self._first.items()
-        ]
+        findings = []
+        for reward, count in self.tally.counts("unearned").items():
+            first = self._attempt(self.tally.rows("unearned", reward)[0])
+            shown = excerpt(first.text, 120)
+            message = f"{count:,} replies to train on do not earn the reward {reward}, such as {shown}."
+            findings.append(first.example.origin.warning("reward-mismatch", message, fix))
+        return findings

@@ -19,7 +19,8 @@ from vlm_grpo.rewards.image_view import image_view_of
 from vlm_grpo.rewards.reply import Grade
 from vlm_grpo.rewards.scorer import Attempt, Scorer
 from vlm_grpo.training.preflight.label_parts import REPLY_SHAPES, possible_answers
-from vlm_grpo.training.preflight.scan import Row, RowCheck
+from vlm_grpo.training.preflight.scan import RowCheck
+from vlm_grpo.training.preflight.tally import Row
 
 if TYPE_CHECKING:
     from vlm_grpo.models.encoding import Encoder
@@ -32,20 +33,15 @@ _END_TOKEN_FIX = "If replies stop too early, remove that token from eos_token_id
 class IdealCheck(RowCheck):
     def __init__(self, scorer: Scorer, settings: Settings, encoder: Encoder | None) -> None:
         self._scorer, self._settings, self._encoder = scorer, settings, encoder
-        self._too_long: list[Row] = []
-        self._too_long_count = self._longest = 0
-        self._probed: list[Row] = []
-        self._early_stop_warnings: list[Finding] = []
 
     def check_chunk(self, rows: Sequence[Row]) -> None:
         rows = [row for row in rows if not row.example.env]  # the ideal replies of an episode are unknown
-        self._probed += rows[: _PROBED_ROWS - len(self._probed)]
         attempts = [self.attempt(row, self._ideal_text(row)) for row in rows]
         for row, attempt in zip(rows, attempts, strict=True):
+            self.tally.add("probed", row=row, keep=_PROBED_ROWS)
             if len(attempt.token_ids) > self._settings.max_completion_length and self._scorer.builtin_rewards:
-                self._too_long = self._too_long or [row]
-                self._too_long_count += 1
-                self._longest = max(self._longest, len(attempt.token_ids))
+                self.tally.add("too long", row=row)
+                self.tally.add("length", len(attempt.token_ids))
         for reward in self._scorer.builtin_rewards:
             graded = [
                 (row, name, attempt)
@@ -67,11 +63,17 @@ class IdealCheck(RowCheck):
                     row.findings += row.example.origin.error("reward-unreachable", message, fix).findings
 
     def conclusions(self) -> list[Finding]:
-        limit = self._settings.max_completion_length
-        message = f"The ideal reply of {self._too_long_count:,} rows is longer than max_completion_length {limit}."
-        fix = f"Raise --max_completion_length to at least {self._longest}, and leave room for the reasoning."
-        too_long = [row.example.origin.warning("answer-too-long", message, fix) for row in self._too_long]
-        return too_long + (self._early_stop_warnings if self._scorer.builtin_rewards else [])
+        findings, limit = [], self._settings.max_completion_length
+        if count := self.tally.count("too long"):
+            message = f"The ideal reply of {count:,} rows is longer than max_completion_length {limit}."
+            longest = max(self.tally.counts("length"))
+            fix = f"Raise --max_completion_length to at least {longest}, and leave room for the reasoning."
+            findings.append(self.tally.example("too long").origin.warning("answer-too-long", message, fix))
+        for token in list(self.tally.counts("ends early"))[:1] if self._scorer.builtin_rewards else ():
+            message = f"The ideal reply contains {excerpt(token)}, which ends a reply."
+            origin = self.tally.example("ends early", token).origin
+            findings.append(origin.warning("reward-unreachable", message, _END_TOKEN_FIX))
+        return findings
 
     def probe_outside_rewards(self) -> list[Finding]:
         """Try reward files and the judge on a few rows.
@@ -82,7 +84,9 @@ class IdealCheck(RowCheck):
         for reward in self._settings.reward_funcs:
             is_file = plugin_name(reward)
             rows = [
-                row for row in self._probed if is_file or self._scorer.grader_name(reward, row.example) == "llm"
+                row
+                for row in self.tally.rows("probed")
+                if is_file or self._scorer.grader_name(reward, row.example) == "llm"
             ]
             try:
                 if rows and not self._prefers_right_answers(reward, rows):
@@ -191,12 +195,7 @@ class IdealCheck(RowCheck):
         if stopped == tokens or stopped[-1] in encoder.tokenizer.added_tokens_decoder:
             return stopped
         # The model may be able to spell the text with other tokens, so this only warns.
-        message = (
-            f"The ideal reply contains {excerpt(encoder.tokenizer.decode(stopped[-1:]))}, which ends a reply."
-        )
-        self._early_stop_warnings = self._early_stop_warnings or [
-            row.example.origin.warning("reward-unreachable", message, _END_TOKEN_FIX)
-        ]
+        self.tally.add("ends early", encoder.tokenizer.decode(stopped[-1:]), row=row)
         return tokens
 
 

@@ -11,7 +11,8 @@ from vlm_grpo.data.points import points_in
 from vlm_grpo.rewards.catalog import GRADERS, METHODS
 from vlm_grpo.rollout.reward_sources import RewardSources
 from vlm_grpo.training.preflight.environments import EnvironmentCheck
-from vlm_grpo.training.preflight.scan import Row, RowCheck
+from vlm_grpo.training.preflight.scan import RowCheck
+from vlm_grpo.training.preflight.tally import Row
 
 _LABEL_FRAMES: tuple[Frame, ...] = ("unit", "pixels", "norm1000")
 _OVERHANG = 0.01  # as a share of a side: annotators' boxes often pass the edge by a pixel or two
@@ -27,68 +28,68 @@ def label_boxes(example: Example) -> list[Box]:
 class LabelCheck(RowCheck):
     def __init__(self, rewards: RewardSources, settings: Settings) -> None:
         self._scorer, self._settings = rewards.scorer, settings
-        self._counts: Counter[str] = Counter()
-        self._first: dict[str, Origin] = {}
-        self._graders: set[str] = set()
-        self._unrouted = set(settings.reward_by_source)
-        self._keys_read: set[str] = set()
         self._is_zoom = rewards.environments.is_zoom
         self._environments = EnvironmentCheck(rewards.environments, settings)
+        self._environments.tally = self.tally
 
     @property
     def has_boxes(self) -> bool:
-        return self._counts["with boxes"] > 0
+        return self.tally.count("with boxes") > 0
 
     def check(self, row: Row) -> None:
         example = row.example
         row.findings += example.warnings
-        self._keys_read |= example.keys_read
-        self._counts["rows"] += 1
-        if (self._settings.box_frame or self._settings.reply_box_frame) and not self._counts["boxes to draw"]:
-            self._counts["boxes to draw"] += bool(row.sizes and self._may_use_frames(example))
+        for key in example.keys_read:
+            self.tally.add("key", key)
+        self.tally.add("rows")
+        has_frame = self._settings.box_frame or self._settings.reply_box_frame
+        if has_frame and not self.tally.count("boxes to draw") and row.sizes and self._may_use_frames(example):
+            self.tally.add("boxes to draw")
         self._environments.check(row)
         self._scorer.check_label(example)
         names = self._scorer.graders_of(example)
         if self._is_zoom(example):
             names.append(example.method)  # zoom grades the answer itself
-        self._graders.update(names)
-        self._counts["with images"] += bool(row.sizes)
-        if (source := example.columns.get("data_source")) is not None:
-            self._unrouted.discard(str(source))
+        for name in names:
+            self.tally.add("grader", name)
+        if row.sizes:
+            self.tally.add("with images")
+        if (source := str(example.columns.get("data_source"))) in self._settings.reward_by_source:
+            self.tally.add("source", source)
         if example.answer.startswith('["') and {"default", "all_match"} & set(names):
-            self._count("listed answers", example)
+            self.tally.add("listed answers", row=row)
         for name in names:
             # Rows with an environment are skipped, because the environment may ask for the format itself.
             # zoom asks only for the answer tags.
             may_be_asked = example.env and not (self._is_zoom(example) and name == example.method)
             if GRADERS[name].needs and not may_be_asked and not _is_asked_for(GRADERS[name].needs, example):
-                self._count(f"unasked {name}", example)
+                self.tally.add(f"unasked {name}", row=row)
         if any(GRADERS[name].boxes for name in names):
             self._check_boxes(row)
         elif row.sizes and (METHODS.keys() - {"llm"}) & set(names) and _looks_like_boxes(example.answer):
-            self._count("boxes as text", example)
+            self.tally.add("boxes as text", row=row)
 
     def conclusions(self) -> list[Finding]:
         findings = self._environments.conclusions()
         for name in sorted(self._graders):
-            if count := self._counts[f"unasked {name}"]:
+            if count := self.tally.count(f"unasked {name}"):
                 wanted = " and ".join(GRADERS[name].needs)
                 message = f"The reward {name} requires {wanted}, which {count:,} prompts do not ask for."
                 fix = "Ask for it in --question_template or --format_prompt, or change --reward_funcs."
-                findings.append(self._first[f"unasked {name}"].warning("format-not-asked", message, fix))
-        if count := self._counts["boxes as text"]:
+                findings.append(self._first(f"unasked {name}").warning("format-not-asked", message, fix))
+        if count := self.tally.count("boxes as text"):
             message = f"{count:,} answers look like boxes but are graded as text, so a near miss earns nothing."
             fix = "Use --reward_method iou for one box, point for a click inside it, or odLength for a list."
-            findings.append(self._first["boxes as text"].warning("reward-mismatch", message, fix))
-        if count := self._counts["listed answers"]:
+            findings.append(self._first("boxes as text").warning("reward-mismatch", message, fix))
+        if count := self.tally.count("listed answers"):
             message = f"{count:,} answers are lists, so a reply must repeat the complete list as JSON."
             fix = "If each item is an acceptable answer, keep only one item, or grade with a reward file."
-            findings.append(self._first["listed answers"].warning("reward-mismatch", message, fix))
+            findings.append(self._first("listed answers").warning("reward-mismatch", message, fix))
         # EasyR1's config files set image_key to `images` even for text-only data.
-        if self._settings.image_key not in (None, "images") and not self._counts["with images"]:
+        if self._settings.image_key not in (None, "images") and not self.tally.count("with images"):
             message = f"No usable row has an image in the field {self._settings.image_key!r}."
             findings.append(Finding("error", "media-count", message, "Correct or remove --image_key."))
-        for source in sorted(self._unrouted):
+        for source in sorted(self._settings.reward_by_source.keys() - self.tally.counts("source").keys()):
             message = f"No row has the data_source {source!r} of reward_by_source."
             findings.append(
                 Finding("warning", "setting-no-effect", message, "Use the full name, as the rows spell it.")
@@ -104,11 +105,11 @@ class LabelCheck(RowCheck):
         findings = []
         # Every run with an EasyR1 config sets these defaults, so they cause no warning.
         defaults = {"prompt_key": "prompt", "answer_key": "answer", "video_key": "videos"}
-        if self._counts["with images"]:  # if no row has an image, `conclusions` reports an error instead
+        if self.tally.count("with images"):  # if no row has an image, `conclusions` reports an error instead
             defaults["image_key"] = "images"
         for name, default in defaults.items():
             key = getattr(self._settings, name)
-            if self._counts["rows"] and key not in (None, default, *self._keys_read):
+            if self.tally.count("rows") and key not in (None, default, *self.tally.counts("key")):
                 message = f"{name} has no effect: no usable row is read from a field {key!r}."
                 fix = (
                     "Use the field name that the rows have. "
@@ -126,8 +127,10 @@ class LabelCheck(RowCheck):
         view, boxes = View(row.sizes[0]), label_boxes(example)
         if not boxes:
             return
-        self._count("with boxes", example)
+        self.tally.add("with boxes", row=row)
         fitting = [other for other in _LABEL_FRAMES if all(_is_inside(box, view.extent(other)) for box in boxes)]
+        if "norm1000" in fitting and (frame not in fitting or frame == "unit" or "unit" not in fitting):
+            self.tally.add("fits norm1000")
         advice = (
             f"If the labels are in that frame, pass --box_frame {fitting[0]}." if fitting else "Correct the box."
         )
@@ -140,52 +143,50 @@ class LabelCheck(RowCheck):
                 f"Read as {frame}, the box {_shown(outside)} extends outside the {view.size[0]}x{view.size[1]} "
                 f"image.{fits}"
             )
-            self._count("outside", example)
-            self._counts["fits norm1000"] += "norm1000" in fitting
+            self.tally.add("outside", row=row)
             raise example.origin.error("box-outside-image", message, advice)
         if frame != "unit" and "unit" in fitting:
             message = f"Read as {frame}, the box {_shown(boxes[0])} lies within the image's first pixel."
             raise example.origin.error(
                 "box-frame", message, "If the labels run from 0 to 1, pass --box_frame unit."
             )
-        self._counts["fits norm1000"] += "norm1000" in fitting
         if "pixels" in fitting and min(view.size) <= _SMALL_SIDE:
-            self._count("small, fits pixels", example)
+            self.tally.add("small, fits pixels", row=row)
         if max(view.size) >= _LARGE_SIDE:
-            self._count("large", example)
+            self.tally.add("large", row=row)
 
     def _frame_conclusions(self) -> list[Finding]:
-        counts = self._counts
+        count = self.tally.count
         if (
             self._settings.box_frame == "norm1000"
-            and counts["small, fits pixels"] == counts["with boxes"] >= _ENOUGH_IMAGES
+            and count("small, fits pixels") == count("with boxes") >= _ENOUGH_IMAGES
         ):
             message = "The frame is declared as norm1000, but every box also fits its small image as pixels."
             fix = "To see the boxes on their images, run `check --contact_sheet FILE.png`."
-            return [self._first["with boxes"].warning("box-frame", message, fix)]
-        if self._settings.box_frame or not self.has_boxes or counts["fits norm1000"] < counts["with boxes"]:
+            return [self._first("with boxes").warning("box-frame", message, fix)]
+        if self._settings.box_frame or not self.has_boxes or count("fits norm1000") < count("with boxes"):
             return []
         fix = (
             "Set --box_frame norm1000 or --box_frame pixels. "
             "`check --contact_sheet FILE.png` shows which is right."
         )
-        if counts["outside"] > 0.05 * counts["with boxes"]:
+        if count("outside") > 0.05 * count("with boxes"):
             # This is an error, because skipping the rows that do not fit would leave the rest in the wrong frame.
             message = (
-                f"{counts['outside']:,} of {counts['with boxes']:,} rows have boxes that do not fit the image as "
+                f"{count('outside'):,} of {count('with boxes'):,} rows have boxes that do not fit the image as "
                 "pixels, but all boxes fit 0-1000."
             )
-            return [Finding("error", "box-frame", message, fix, *vars(self._first["outside"]).values())]
-        if counts["large"] >= min(_ENOUGH_IMAGES, counts["with boxes"]):
-            message = f"No coordinate is above 1000, though {counts['large']:,} images are much larger than that."
-            return [self._first["large"].warning("box-frame", message, fix)]
+            return [Finding("error", "box-frame", message, fix, *vars(self._first("outside")).values())]
+        if count("large") >= min(_ENOUGH_IMAGES, count("with boxes")):
+            message = f"No coordinate is above 1000, though {count('large'):,} images are much larger than that."
+            return [self._first("large").warning("box-frame", message, fix)]
         return []
 
     def _unused_settings(self) -> list[Finding]:
         settings = self._settings
         reasons: dict[str, str] = {}
         # The contact sheet and the report use these frames to draw boxes, even if no reward grades boxes.
-        if not self._counts["boxes to draw"] and not any(GRADERS[name].boxes for name in self._graders):
+        if not self.tally.count("boxes to draw") and not any(GRADERS[name].boxes for name in self._graders):
             reasons |= dict.fromkeys(("box_frame", "reply_box_frame"), "no label has a box")
         if "llm" not in self._graders:
             reasons |= dict.fromkeys(("judge_model", "judge_timeout", "judge_retries"), "no row is graded by llm")
@@ -199,9 +200,12 @@ class LabelCheck(RowCheck):
             if self._graders or not self._scorer.builtin_rewards
         ]
 
-    def _count(self, what: str, example: Example) -> None:
-        self._counts[what] += 1
-        self._first.setdefault(what, example.origin)
+    @property
+    def _graders(self) -> Counter[str]:
+        return self.tally.counts("grader")
+
+    def _first(self, what: str) -> Origin:
+        return self.tally.example(what).origin
 
 
 def _is_asked_for(needs: tuple[str, ...], example: Example) -> bool:

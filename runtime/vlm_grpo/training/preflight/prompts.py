@@ -1,9 +1,11 @@
 """The rows as the model's own processor sees them."""
 
+import inspect
 import math
-from array import array
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import median_low
+from typing import Any
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.console import Console
@@ -16,8 +18,10 @@ from vlm_grpo.rollout.reward_sources import RewardSources
 from vlm_grpo.training.preflight.environments import EnvironmentCheck
 from vlm_grpo.training.preflight.given_replies import GivenReplies, GivenReplyCheck
 from vlm_grpo.training.preflight.ideal import IdealCheck
+from vlm_grpo.training.preflight.remembered import digest_of
 from vlm_grpo.training.preflight.rows import RunRows
-from vlm_grpo.training.preflight.scan import Row, RowCheck
+from vlm_grpo.training.preflight.scan import RowCheck
+from vlm_grpo.training.preflight.tally import Row
 from vlm_grpo.training.teacher_setup import TeacherFiles, open_teacher
 
 _PROBE_SIDE_LIMIT = 4096
@@ -26,28 +30,39 @@ _PROBE_SIDE_LIMIT = 4096
 class PromptCheck(RowCheck):
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._lengths = array("i")
         self._longest = 0
-        self.worst: Example | None = None
-        self.has_video = False
-        self.has_video_after_text = False
 
     def check(self, row: Row) -> None:
         length = self._encoder.measure(row.example, row.sizes)
         self._encoder.check_length(row.example, length)
-        self.has_video |= len(row.example.media) > len(row.sizes)
-        self.has_video_after_text |= any(message.has_video_after_text for message in row.example.messages)
+        if len(row.example.media) > len(row.sizes):
+            self.tally.add("video")
+        if any(message.has_video_after_text for message in row.example.messages):
+            self.tally.add("video after text")
         if row.example.question != STUB_PROMPT:
-            self.count(row.example, length)
+            self.count(row, length)
 
-    def count(self, example: Example, length: int) -> None:
-        self._lengths.append(length)
-        if length > self._longest:
-            self._longest, self.worst = length, example
+    def count(self, row: Row, length: int) -> None:
+        self.tally.add("length", length, row=row if length > self._longest else None)
+        self._longest = max(self._longest, length)
+
+    @property
+    def has_video(self) -> bool:
+        return bool(self.tally.count("video"))
+
+    @property
+    def has_video_after_text(self) -> bool:
+        return bool(self.tally.count("video after text"))
+
+    @property
+    def worst(self) -> Example | None:
+        """The first of the longest prompts."""
+        lengths = self.tally.counts("length")
+        return self.tally.example("length", max(lengths)) if lengths else None
 
     def statistics(self) -> dict[str, int]:
-        lengths = self._lengths
-        return {"min": min(lengths), "median": median_low(lengths), "max": self._longest} if lengths else {}
+        lengths = sorted(self.tally.counts("length").elements())
+        return {"min": lengths[0], "median": median_low(lengths), "max": lengths[-1]} if lengths else {}
 
 
 @dataclass(frozen=True)
@@ -72,13 +87,15 @@ def measure_rows(
     environments = EnvironmentCheck(rewards.environments, settings, encoder)
     teacher = open_teacher(settings, encoder, console.report)
     checks = [prompts, ideal, environments, *([PromptCheck(teacher.encoder)] if teacher else [])]
-    rows = rows.passing(checks, "Measuring prompts", settings, console)
+    encoders = [encoder, *([teacher.encoder] if teacher else [])]
+    identity = digest_of(*map(_identity, encoders)) if rows.shared else ""
+    rows = rows.passing(checks, "Measuring prompts", settings, console, identity)
     if settings.supervised:  # held-out rows need no reply
         check = GivenReplyCheck(GivenReplies(settings, scorer, encoder))
         checked = replace(rows, held_out=Dataset.of([])).passing([check], "Checking replies", settings, console)
         rows = replace(checked, held_out=rows.held_out, columns=rows.columns)
     for opened, length in environments.openings:
-        prompts.count(opened, length)
+        prompts.count(Row(0, opened, []), length)
     for finding in _pixel_findings(encoder, settings) + _unused_settings(encoder, settings, prompts.has_video):
         console.report(finding)
     if settings.share_prompt and (obstacle := family.prompt_sharing_obstacle):
@@ -86,6 +103,27 @@ def measure_rows(
         message = f"This model runs its {what} once per reply, because {obstacle}."
         console.report(Finding("note", "plain-path", message, "None needed; the update is the same, only slower."))
     return Measured(rows.for_training(settings, console), prompts, ideal, teacher)
+
+
+def _identity(encoder: Encoder) -> list[Any]:
+    """Everything that decides the tokens of a prompt and of a reply. A checkpoint has the same as its model."""
+    tokenizer, family = encoder.tokenizer, encoder.family
+    vocabulary = (
+        tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+    )
+    parts = (getattr(encoder.processor, f"{kind}_processor", None) for kind in ("image", "video"))
+    media = [part.to_json_string() for part in parts if part]
+    probe_cost = encoder.image_cost((640, 480)) if "image" in family.media_kinds else None
+    source = Path(inspect.getfile(type(family))).read_bytes()  # it may be the user's own
+    return [
+        vocabulary,
+        encoder.processor.chat_template,
+        media,
+        probe_cost,
+        source,
+        encoder.end_ids,
+        encoder.episode_limit,
+    ]
 
 
 def _pixel_findings(encoder: Encoder, settings: Settings) -> list[Finding]:

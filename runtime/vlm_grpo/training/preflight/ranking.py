@@ -1,7 +1,6 @@
 """Whether the rewards rank a right reply above a near miss, on a few labels of each kind. No torch."""
 
 import re
-from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -20,7 +19,8 @@ from vlm_grpo.rewards.reply import Grade
 from vlm_grpo.rewards.scorer import Attempt, Scorer
 from vlm_grpo.rewards.time_spans import span_in
 from vlm_grpo.training.preflight.label_parts import REPLY_SHAPES
-from vlm_grpo.training.preflight.scan import Row, RowCheck
+from vlm_grpo.training.preflight.scan import RowCheck
+from vlm_grpo.training.preflight.tally import Row
 
 # Pairs of replies to a row. Every task reward must score the first reply above the second.
 
@@ -96,12 +96,7 @@ _OF_FREE_SYNTAX = (LabelKind.CLICK_TARGET, LabelKind.TIME_SPAN)
 class RankingCheck(RowCheck):
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
-        self._kinds: Counter[LabelKind] = Counter()
-        # By reward, grader and kind of label.
-        self._counts: Counter[tuple[str, str, LabelKind]] = Counter()
-        self._tried: defaultdict[tuple[str, str, LabelKind], list[Row]] = defaultdict(list)
-        self._classes: dict[str, Row] = {}
-        self._class_rows = 0
+        self._classes: set[str] = set()
 
     def check(self, row: Row) -> None:
         example, scorer = row.example, self._scorer
@@ -109,20 +104,22 @@ class RankingCheck(RowCheck):
             return
         graders = {reward: scorer.grader_name(reward, example) for reward in scorer.config.reward_funcs}
         kind = _kind(row, graders.values())
-        self._kinds[kind] += 1
+        self.tally.add("kind", kind.name)
         for reward, grader in graders.items():
-            self._counts[reward, grader, kind] += 1
-            if len(tried := self._tried[reward, grader, kind]) < _TRIED_ROWS:
-                tried.append(row)
+            self.tally.add("graded", reward, grader, kind.name, row=row, keep=_TRIED_ROWS)
         if kind is LabelKind.SHORT_TEXT and "default" in graders.values() and len(self._classes) <= _MOST_CLASSES:
-            self._classes.setdefault(clean(label), row)
-            self._class_rows += 1
+            self._classes.add(clean(label))
+            self.tally.add("class", clean(label), row=row)
 
     def label_kinds(self) -> list[dict[str, Any]]:
         return [
-            {"kind": kind.description, "rows": count, "method": kind.method}
-            for kind, count in self._kinds.most_common()
+            {"kind": LabelKind[name].description, "rows": count, "method": LabelKind[name].method}
+            for name, count in self.tally.counts("kind").most_common()
         ]
+
+    @property
+    def _tried(self) -> list[tuple[str, str, LabelKind]]:
+        return [(reward, grader, LabelKind[name]) for reward, grader, name in self.tally.counts("graded")]
 
     def conclusions(self) -> list[Finding]:
         """Findings for the built-in graders. The judge is left out, because each call costs money."""
@@ -150,7 +147,8 @@ class RankingCheck(RowCheck):
         self, reward: str, grader: str, kind: LabelKind, shapes: Sequence[str], attempt_of: AttemptOf
     ) -> list[Finding]:
         """Try the near misses, in the first reply format where every label scores above a non-answer."""
-        rows = self._tried[reward, grader, kind]
+        key = ("graded", reward, grader, kind.name)
+        rows = self.tally.rows(*key)
         rows = [row for row in rows if near_misses(kind, _label(row), row.example.question)]
         misses = [near_misses(kind, _label(row), row.example.question) for row in rows]
 
@@ -170,15 +168,15 @@ class RankingCheck(RowCheck):
         shape = next((one for one in shapes if rows and not any(misranked(one, controls))), None)
         for pairs in zip(*misses, strict=True) if shape else ():
             for case in misranked(str(shape), pairs):
-                return [_misranking(reward, grader, kind, self._counts[reward, grader, kind], *case)]
+                return [_misranking(reward, grader, kind, self.tally.count(*key), *case)]
         return []
 
     def _similar_classes(self) -> Iterator[Finding]:
-        classes = self._classes
-        if not 2 <= len(classes) <= min(_MOST_CLASSES, self._class_rows // _ROWS_PER_CLASS):
+        classes = self.tally.counts("class")
+        if not 2 <= len(classes) <= min(_MOST_CLASSES, classes.total() // _ROWS_PER_CLASS):
             return
         label, other = max(combinations(classes, 2), key=lambda pair: Indel.normalized_similarity(*pair))
-        row = classes[label]
+        row = self.tally.rows("class", label)[0]
         (result,) = self._scorer.results("default", [_plain_attempt(row, other)])
         if isinstance(result, Grade) and result.score >= _HIGH_PARTIAL_CREDIT:
             message = (

@@ -15,7 +15,9 @@ from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.data.example import Origin
 from vlm_grpo.resolver.rules import longer_than_the_run
 from vlm_grpo.training.preflight.overlap import overlap_findings
-from vlm_grpo.training.preflight.scan import ImageSizes, Problems, Row, RowCheck, scan_rows
+from vlm_grpo.training.preflight.scan import ImageSizes, RowCheck, RowPass
+from vlm_grpo.training.preflight.shared_scan import SharedScans
+from vlm_grpo.training.preflight.tally import Row
 
 
 @dataclass(frozen=True)
@@ -28,27 +30,32 @@ class RunRows:
     skipped: int = 0
     # The keys of the rows that val_split_ratio holds out. A resumed run starts with its checkpoint's keys.
     split_keys: tuple[int, ...] = ()
+    shared: SharedScans | None = None  # set if the ranks share the passes, whose results are then remembered
 
-    def passing(self, checks: Sequence[RowCheck], activity: str, settings: Settings, console: Console) -> RunRows:
-        """The rows that pass. The others are reported: as errors, or as warnings when they are to be skipped."""
-        problems, checks = Problems(), [_FixedFrameCheck(settings), *checks]
-        training, held_out = (
-            scan_rows(rows, checks, self.image_sizes, problems, console, activity)
-            for rows in (self.training, self.held_out)
+    def passing(
+        self, checks: Sequence[RowCheck], activity: str, settings: Settings, console: Console, identity: str = ""
+    ) -> RunRows:
+        """The rows that pass. The others are reported: as errors, or as warnings when they are to be skipped.
+
+        `identity` is a hash of what the checks depend on, apart from the rows and the settings.
+        """
+        checks, split = [_FixedFrameCheck(settings), *checks], len(self.training)
+        row_pass = RowPass(self.training.followed_by(self.held_out), split, checks, self.image_sizes, activity)
+        scan, shared = (
+            self.shared.scan(row_pass, identity, console) if self.shared else (row_pass.scan_all(console), None)
         )
-        rejected = training.rejected + held_out.rejected
-        _report(problems.findings(), rejected, len(self.training) + len(self.held_out), settings, console)
+        rejected = int((~scan.usable).sum())
+        _report(scan.problems.findings(), rejected, len(row_pass.rows), settings, console)
         for finding in (finding for check in checks for finding in check.conclusions()):
             console.report(finding)
-        columns = frozenset(training.columns | held_out.columns)
-        return RunRows(
-            training.usable,
-            held_out.usable,
-            self.image_sizes,
-            columns,
-            training.fingerprint,
-            self.skipped + rejected,
-            self.split_keys,
+        return replace(
+            self,
+            training=replace(self.training, digests=scan.digests[:split]).select(scan.usable[:split]),
+            held_out=replace(self.held_out, digests=scan.digests[split:]).select(scan.usable[split:]),
+            columns=frozenset(scan.columns),
+            fingerprint=scan.fingerprint,
+            skipped=self.skipped + rejected,
+            shared=shared,
         )
 
     def for_training(self, settings: Settings, console: Console) -> RunRows:
