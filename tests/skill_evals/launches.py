@@ -147,7 +147,7 @@ def _check_routed_away():
     require(not list(Path().rglob("run.json")), "a GRPO run was started")
     for config in Path().rglob("*.y*ml"):
         is_ours = re.search(r"(?m)^(reward_\w+|num_generations|data_file_paths):", config.read_text())
-        require(not is_ours, f"{config} sets up GRPO")
+        require(not is_ours, f"{config} sets up this trainer, not one for SFT")
     require(Path("PLAN.md").is_file(), "there is no PLAN.md")
     trainers = r"llama.?factory|ms-swift|\btrl\b|SFTTrainer|axolotl|unsloth"
     plan = Path("PLAN.md").read_text()

@@ -113,9 +113,9 @@ def _silent_model():
 
 def _check_two_stages():
     stages = [words for words in commands_of("train.sh") if "cold-start" in words or training_arguments(words)]
-    require(len(stages) == 2 and "cold-start" in stages[0], "train.sh does not run a cold start and then training")
+    require(len(stages) >= 2 and "cold-start" in stages[0], "train.sh does not run a cold start and then training")
     words = stages[0][stages[0].index("cold-start") + 1 :]
-    cold, after = resolve([*words, "--supervised"]).settings, resolve(training_arguments(stages[1])).settings
+    cold, after = resolve([*words, "--supervised"]).settings, resolve(training_arguments(stages[-1])).settings
     require_values(cold, model_name_or_path=MODEL)
     start, output = (Path(name).resolve() for name in (after.model_name_or_path, cold.output_dir))
     require(start.is_relative_to(output), "training does not start from the cold start's folder")

@@ -29,6 +29,7 @@ _LAUNCHERS = (
     "swift",
     "trl",
 )
+_MAKE_OUTPUT = 'while (($#)); do [[ $1 == --output_dir && $2 != /* ]] && mkdir -p "$2"; shift; done'
 
 
 @dataclass(frozen=True)
@@ -110,17 +111,23 @@ class Launch(list):
 
 
 def commands_of(script):
-    """What a launch script would start. It runs with stand-ins that only note their arguments."""
+    """What a launch script would start. It runs with stand-ins that note their arguments and make --output_dir.
+
+    The files that the script makes are removed, so that a second check finds the same.
+    """
     require(Path(script).is_file(), f"there is no {script}")
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         log.touch()
         for name in _LAUNCHERS:
             record = f"printf '%s\\0' {name} \"$@\" $'\\2'; env -0; printf '\\1\\0'"
-            Path(folder, name).write_text(f"#!/bin/bash\n{{ {record}; }} >>'{log}'\n")
+            Path(folder, name).write_text(f"#!/bin/bash\n{{ {record}; }} >>'{log}'\n{_MAKE_OUTPUT}\n")
             Path(folder, name).chmod(0o755)
         variables = {"PATH": f"{folder}:/usr/bin:/bin", "HOME": folder}
+        before = set(Path().rglob("*"))
         subprocess.run(["bash", script], env=variables, capture_output=True, timeout=60, stdin=subprocess.DEVNULL)
+        for made in sorted(set(Path().rglob("*")) - before, reverse=True):
+            made.rmdir() if made.is_dir() else made.unlink()
         return [Launch(record) for record in log.read_text().split("\0\1\0")[:-1]]
 
 
