@@ -9,7 +9,7 @@ from PIL import Image
 from vlm_grpo.config.algorithm_settings import PRESETS
 from vlm_grpo.training.learner.learner import Learner
 
-from tests.support.rows import read_jsonl, row, write_jsonl
+from tests.support.rows import read_rollout, row, write_jsonl
 from tests.support.running import REWARDS, assert_same_weights, command, metrics_of, succeed
 
 VARIANTS = {
@@ -75,7 +75,7 @@ def test_sampler_gap_is_logged_even_when_no_group_has_a_learning_signal(run):
 
 
 def groups_of(run, step):
-    return read_jsonl(run["output_dir"] / f"rollouts/step-{step:06d}.jsonl")
+    return read_rollout(run["output_dir"] / f"rollouts/step-{step:06d}.jsonl")
 
 
 def test_kl_in_the_reward_and_remaxs_greedy_baseline(run):

@@ -10,7 +10,7 @@ from PIL import Image
 from vlm_grpo.training.learner.learner import Learner
 
 from tests.support.plain_forward import load_unmodified
-from tests.support.rows import read_jsonl, row, write_jsonl
+from tests.support.rows import read_jsonl, read_rollout, row, write_jsonl
 from tests.support.running import REWARDS, assert_same_weights, command, metrics_of, succeed, weights_of
 
 FAMILIES = ["idefics3", "qwen2_5_vl"]
@@ -30,7 +30,7 @@ def test_a_run_leaves_the_documented_folder(run):
     names = "step loss grad_norm reward reward_std rewards/spread kl completion_length time/step time/sample"
     assert all(set(names.split()) <= metrics.keys() for metrics in metrics_of(run))
     assert [metrics["step"] for metrics in metrics_of(run)] == [1, 2]
-    groups = read_jsonl(folder / "rollouts/step-000002.jsonl")
+    groups = read_rollout(folder / "rollouts/step-000002.jsonl")
     assert fmean(c["score"]["total"] for g in groups for c in g["completions"]) == metrics_of(run)[1]["reward"]
     assert {c["policy_version"] for g in groups for c in g["completions"]} == {1}
     for saved in (folder, folder / "checkpoint-2"):
@@ -109,7 +109,7 @@ def test_each_rollout_serves_num_iterations_steps(run):
     rows = metrics_of(run)
     assert len(rows) == 6 and rows[-1]["epoch"] == 1
     assert [metrics["time/sample"] > 0 for metrics in rows] == [True, False] * 3
-    lines = [g["line"] for path in (run["output_dir"] / "rollouts").iterdir() for g in read_jsonl(path)]
+    lines = [g["line"] for path in run["output_dir"].glob("rollouts/*.jsonl") for g in read_jsonl(path)]
     assert sorted(lines) == [1, 2, 3, 4, 5, 6]
 
 
@@ -157,7 +157,7 @@ def test_held_out_rows_are_scored_and_not_trained_on(run):
     folder = run["output_dir"]
     assert [(m["step"], m["rows"]) for m in read_jsonl(folder / "validation.jsonl")] == [(0, 2), (2, 2), (4, 2)]
     held_out = {group["line"] for group in read_jsonl(folder / "validation/step-000004.jsonl")}
-    trained = {group["line"] for path in folder.glob("rollouts/*") for group in read_jsonl(path)}
+    trained = {group["line"] for path in folder.glob("rollouts/*.jsonl") for group in read_jsonl(path)}
     assert trained == {1, 2, 3, 4, 5, 6} - held_out
 
 

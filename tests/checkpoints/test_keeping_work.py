@@ -145,9 +145,9 @@ def test_saved_files_have_the_mode_that_the_umask_gives(run, tmp_path):
 
 def test_rollouts_keep_to_their_disk_budget_over_the_whole_run(run, tmp_path):
     succeed("train", **run | {"output_dir": tmp_path / "all"})
-    step_bytes = max(path.stat().st_size for path in tmp_path.glob("all/rollouts/*"))
+    step_bytes = max(sum(one.stat().st_size for one in tmp_path.glob(f"all/rollouts/*0{n}.*")) for n in (1, 2))
     result = succeed("train", **run | {"max_steps": 9}, save_rollouts_gb=3 * step_bytes / 1e9)
-    files = sorted(run["output_dir"].glob("rollouts/*"))
+    files = sorted(run["output_dir"].glob("rollouts/*.jsonl"))
     assert "rollouts-thinned" in result.codes() and 2 <= len(files) <= 4
     assert files[0].name == "step-000001.jsonl" and files[-1].name >= "step-000006.jsonl"
 

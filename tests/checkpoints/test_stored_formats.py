@@ -1,7 +1,7 @@
 """Files that one release stored must open in every later release.
 
 Each folder in stored/ was written by the first release of its format, with a model of width 8, and is never
-rewritten. Only the first of the run's three checkpoints is kept.
+rewritten. Only the first of the run's three checkpoints is kept. Two FSDP2 ranks wrote format 2.
 """
 
 import json
@@ -14,6 +14,8 @@ import torch
 from tests.support.rows import read_jsonl, write_jsonl
 from tests.support.running import succeed, weights_of
 
+IN_ONE_PROCESS = {"config": "run/config.yaml", "nproc_per_node": 1, "engine": "ddp"}
+
 
 @pytest.fixture(
     autouse=True, params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name
@@ -23,7 +25,7 @@ def stored(request, tmp_path, monkeypatch):
 
 
 def test_a_checkpoint_within_a_rollout_resumes_to_the_same_run():
-    succeed("train", config="run/config.yaml", resume_from_checkpoint="run/checkpoint-1", output_dir="resumed")
+    succeed("train", **IN_ONE_PROCESS, resume_from_checkpoint="run/checkpoint-1", output_dir="resumed")
     ours, theirs = read_jsonl(Path("resumed/metrics.jsonl")), read_jsonl(Path("run/metrics.jsonl"))[1:]
     for name in ("step", "reward", "grad_norm"):
         assert [row[name] for row in ours] == pytest.approx([row[name] for row in theirs], rel=1e-4)
@@ -33,7 +35,7 @@ def test_a_checkpoint_within_a_rollout_resumes_to_the_same_run():
 
 def test_stored_rollouts_can_be_trained_on():
     replay = {"debug_train": True, "debug_rollout_dir": "run/rollouts", "num_iterations": 1, "max_steps": 2}
-    succeed("train", config="run/config.yaml", model_name_or_path="run", output_dir="replayed", **replay)
+    succeed("train", **IN_ONE_PROCESS, model_name_or_path="run", output_dir="replayed", **replay)
     rewards = [[row["reward"] for row in read_jsonl(Path(run, "metrics.jsonl"))] for run in ("replayed", "run")]
     assert rewards[0] == pytest.approx(rewards[1][::2])
 

@@ -275,7 +275,7 @@ def test_no_copy_of_a_held_out_row_is_trained_on(meta, run):
     def places(pattern):
         return {(g["file"], g["line"]) for path in run["output_dir"].glob(pattern) for g in read_jsonl(path)}
 
-    assert len(places("validation/*")) == 6 and not places("validation/*") & places("rollouts/*")
+    assert len(places("validation/*")) == 6 and not places("validation/*") & places("rollouts/*.jsonl")
 
 
 @pytest.mark.parametrize(

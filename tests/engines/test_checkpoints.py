@@ -8,13 +8,9 @@ from safetensors.torch import load_file
 
 from tests.support.engines import ENGINES, assert_same_run
 from tests.support.exports import logits
-from tests.support.running import succeed, weights_of
+from tests.support.running import optimizer_state_of, succeed, weights_of
 
 pytestmark = pytest.mark.slow
-
-
-def state_of(checkpoint):
-    return load_file(checkpoint / "training/optimizer.safetensors")
 
 
 def rewound(run, folder, step):
@@ -34,7 +30,7 @@ def test_resuming_on_two_ranks_and_then_on_one_equals_the_uninterrupted_run(rank
     result = ranks.succeed("train", **job | changes | ENGINES[engine] | {"max_steps": 2}, output_dir=folder)
     assert "Resuming from" in result.stderr
     torch.testing.assert_close(
-        *(state_of(one / "checkpoint-2") for one in (folder, expected)), rtol=1e-3, atol=1e-6
+        *(optimizer_state_of(one / "checkpoint-2") for one in (folder, expected)), rtol=1e-3, atol=1e-6
     )
     succeed("train", **job | changes, output_dir=folder, resume_from_checkpoint=True)
     assert_same_run(folder, expected)
@@ -48,7 +44,7 @@ def test_bf16_keeps_its_masters_across_a_resume(ranks, job, alone, engine, lora,
     start = alone(**changes)
     values = job | changes | ENGINES[engine] | {"max_steps": 2, "learning_rate": 0}
     ranks.succeed("train", **values, output_dir=rewound(start, tmp_path, 1))
-    before, after = state_of(start / "checkpoint-1"), state_of(tmp_path / "checkpoint-2")
+    before, after = optimizer_state_of(start / "checkpoint-1"), optimizer_state_of(tmp_path / "checkpoint-2")
     assert before.keys() == after.keys() and lora != any(key.startswith("master/") for key in after)
     assert all(before[key].equal(after[key]) for key in after if key.startswith("master/"))
     torch.testing.assert_close(weights_of(tmp_path), weights_of(start), rtol=0, atol=0)

@@ -6,13 +6,14 @@ from safetensors.torch import load_file
 
 from tests.support.engines import ENGINES
 from tests.support.rows import read_jsonl
+from tests.support.running import optimizer_state_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 LORA = {"use_peft": True, "bf16": True, "gradient_checkpointing": True, "max_steps": 2}
 
 
 def first_moments(folder):
-    state = load_file(folder / "checkpoint-2/training/optimizer.safetensors")
+    state = optimizer_state_of(folder / "checkpoint-2")
     return torch.cat([state[name].flatten() for name in sorted(state) if name.startswith("exp_avg/")])
 
 

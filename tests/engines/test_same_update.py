@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.engines import ENGINES, assert_same_run
-from tests.support.rows import read_jsonl
+from tests.support.rows import read_jsonl, read_rollout
 from tests.support.running import REWARDS, exhaustive, weights_of
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ def assert_same_update(ranks, job, alone, tmp_path):
 def test_two_ranks_equal_one_process_on_rows_of_text_and_images(assert_same_update, engine, alone, tmp_path):
     assert_same_update(engine)
     assert all(step["grad_norm"] > 0 < step["weights_changed"] for step in read_jsonl(tmp_path / "metrics.jsonl"))
-    ours, theirs = (read_jsonl(folder / "rollouts/step-000001.jsonl") for folder in (tmp_path, alone()))
+    ours, theirs = (read_rollout(folder / "rollouts/step-000001.jsonl") for folder in (tmp_path, alone()))
     assert [(g["row"], g["prompt_digest"]) for g in ours] == [(g["row"], g["prompt_digest"]) for g in theirs]
 
 

@@ -7,12 +7,11 @@ master weights.
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
 from tests.support.engines import ENGINES
 from tests.support.rows import read_jsonl
-from tests.support.running import exhaustive
+from tests.support.running import exhaustive, optimizer_state_of
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +24,7 @@ def bf16_weights(folder):
 
 
 def optimizer_state(folder, kind):
-    tensors = load_file(folder / "checkpoint-3/training/optimizer.safetensors")
+    tensors = optimizer_state_of(folder / "checkpoint-3")
     return {key.partition("/")[2]: value for key, value in tensors.items() if key.startswith(f"{kind}/")}
 
 

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 
 from tests.support.episodes import GAMES
-from tests.support.rows import read_jsonl, write_jsonl
+from tests.support.rows import read_rollout, write_jsonl
 from tests.support.running import REWARDS, assert_same_weights, command, metrics_of, succeed
 
 
@@ -18,7 +18,7 @@ def run(tiny, tmp_path):
 
 def groups_of(run):
     return [
-        group for path in sorted(run["output_dir"].glob("rollouts/step-*.jsonl")) for group in read_jsonl(path)
+        group for path in sorted(run["output_dir"].glob("rollouts/step-*.jsonl")) for group in read_rollout(path)
     ]
 
 

@@ -30,7 +30,7 @@ SLOW_DISK = """
 import os, time
 
 def fsync(descriptor, plain=os.fsync):
-    time.sleep(4 * os.readlink(f"/proc/self/fd/{descriptor}").endswith("optimizer.safetensors"))
+    time.sleep(4 * ("/optimizer/shard" in os.readlink(f"/proc/self/fd/{descriptor}")))
     plain(descriptor)
 
 os.fsync = fsync

@@ -8,12 +8,12 @@ import torch
 from vlm_grpo.algorithms.advantages import gdpo_advantages
 from vlm_grpo.models.distribution import TokenDistribution
 
-from tests.support.rows import read_jsonl
+from tests.support.rows import read_rollout
 from tests.support.running import REWARDS, command, metrics_of, succeed
 
 
 def completions_of(run, step=1):
-    groups = read_jsonl(run["output_dir"] / f"rollouts/step-{step:06d}.jsonl")
+    groups = read_rollout(run["output_dir"] / f"rollouts/step-{step:06d}.jsonl")
     return [completion for group in groups for completion in group["completions"]]
 
 
@@ -56,7 +56,9 @@ def test_the_mask_keeps_a_share_of_the_steps_tokens_whatever_the_micro_batches(r
     succeed("train", **other)
     assert metrics_of(run)[0]["grad_norm"] == pytest.approx(metrics_of(other)[0]["grad_norm"], rel=2e-4)
     signed = [one for one in completions_of(run) if one["advantage"]]
-    assert all(set(one["token_advantages"]) <= {0, one["advantage"]} for one in signed)
+    assert all(
+        set(one["token_advantages"]) <= {0, torch.tensor(one["advantage"]).item()} for one in signed
+    )  # fp32
     assert 0.2 < fmean(bool(value) for one in signed for value in one["token_advantages"]) < 0.35
 
 

@@ -9,7 +9,7 @@ from vlm_grpo.training.model_setup import open_model
 from tests.pretend_cuda import on_pretend_cuda
 from tests.published.models import FAMILIES, grounding_settings, published_model
 from tests.support.published_layouts import layout_of
-from tests.support.rows import read_jsonl, write_jsonl
+from tests.support.rows import read_jsonl, read_rollout, write_jsonl
 from tests.support.running import REWARDS, metrics_of, settings_of, succeed
 
 pytestmark = pytest.mark.slow
@@ -69,7 +69,7 @@ def test_each_family_trains_on_episodes_with_lora_and_exports(job, shared, famil
     job = {name: job.get(name) for name in kept} | {"env": "maze", "max_turns": 2, "max_completion_length": 6}
     job |= {"use_peft": True, "learning_rate": 1e-2, "reward_funcs": f"{REWARDS}:spread", "temperature": 10}
     succeed("train", **job, prompts_per_step=1, num_generations=4, max_steps=1)
-    (step,), (group,) = metrics_of(job), read_jsonl(job["output_dir"] / "rollouts/step-000001.jsonl")
+    (step,), (group,) = metrics_of(job), read_rollout(job["output_dir"] / "rollouts/step-000001.jsonl")
     assert step["grad_norm"] > 0 and step["sampler_gap"] < 1e-4
     assert all(0 in completion["loss_mask"] for completion in group["completions"])  # each has an observation
     exported = succeed("checkpoint", "export", job["output_dir"] / "checkpoint-1", output_dir=tmp_path / "out")

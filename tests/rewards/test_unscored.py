@@ -29,7 +29,7 @@ def gaps(run, tmp_path):
 )
 def test_unscored_replies_get_no_advantage_and_do_not_change_the_mean(gaps, estimator, expected):
     result = succeed("train", **gaps, adv_estimator=estimator)
-    (saved,) = (gaps["output_dir"] / "rollouts").iterdir()
+    (saved,) = gaps["output_dir"].glob("rollouts/*.jsonl")
     some, none = ([one["advantage"] for one in group["completions"]] for group in read_jsonl(saved))
     assert some == pytest.approx(expected, abs=1e-3) and none == [0] * 4
     (step,) = metrics_of(gaps)

@@ -44,7 +44,7 @@ def test_rows_are_picked_at_their_probabilities_and_none_is_retired():
 def test_a_run_prefers_the_row_with_a_signal_and_resumes_with_its_table(run, tmp_path):
     run |= {"reward_funcs": f"{REWARDS}:only_two_images", "prompts_per_step": 1, "max_steps": 30, "beta": 0}
     succeed("train", **run, skip_flat_prompts=True, save_steps=17)
-    rows = [read_jsonl(file)[0]["row"] for file in sorted(run["output_dir"].glob("rollouts/*"))]
+    rows = [read_jsonl(file)[0]["row"] for file in sorted(run["output_dir"].glob("rollouts/*.jsonl"))]
     assert sorted(rows[:6]) == list(range(6)) and fmean(row == 2 for row in rows[12:]) > 0.4
     checkpoint = run["output_dir"] / "checkpoint-17"
     table = json.loads((checkpoint / "checkpoint.json").read_text())["progress"]["skip_table"]

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import itertools
+import json
 import os
 import signal
 import sys
@@ -207,3 +208,82 @@ def masters_in_bf16(rank):
 
 def cache_in(rank, folder):
     os.environ["XDG_CACHE_HOME"] = folder
+
+
+def slow_writer(rank, victim, until, name=None, *arguments):
+    """The named fault, and a rank whose first write of a checkpoint waits for a file to have that many lines."""
+    from pathlib import Path
+
+    from vlm_grpo.training.checkpoints import weights
+
+    def wait():
+        while Path(until[0]).read_text().count("\n") < until[1]:
+            time.sleep(0.05)
+
+    if rank == victim:
+        _on_call(weights, "write_safetensors", 1, wait)
+    if name:
+        globals()[name](rank, *arguments)
+
+
+def fails_during_slow_save(rank, victim, slow):
+    """One rank crashes in step 2, while another takes longer than the grace time to write checkpoint-1."""
+    from vlm_grpo.distributed import watchdog
+    from vlm_grpo.training import background
+    from vlm_grpo.training.checkpoints import weights
+
+    background._GRACE_SECONDS = watchdog._GRACE_SECONDS = 2
+    in_update(rank, victim, "crash", 2)
+    if rank == slow:
+        _on_call(weights, "write_safetensors", 1, lambda: time.sleep(7))
+
+
+def little_host_memory(rank, victim, available=0):
+    from vlm_grpo.training.checkpoints import rank_share
+
+    if rank == victim:
+        rank_share.available_host_bytes = lambda: available
+
+
+def count_traffic(rank, file):
+    """No fault: each step appends the bytes that this rank has received outside the engine's own collectives."""
+    from vlm_grpo.distributed.process_group import ProcessGroupWorld
+    from vlm_grpo.training.tracking.rollout_log import RolloutLog
+
+    counts = {"gathered": 0, "exchanged": 0}
+    gather, exchange, step = ProcessGroupWorld._gather_bytes, ProcessGroupWorld.exchange, RolloutLog.step
+
+    def gathering(self, own, length):
+        counts["gathered"] += length * (self.size - 1)
+        return gather(self, own, length)
+
+    def exchanging(self, messages):
+        received = exchange(self, messages)
+        counts["exchanged"] += sum(len(one) for sender, one in received.items() if sender != rank)
+        return received
+
+    def logging(self, metrics, groups):
+        step(self, metrics, groups)
+        with open(file, "a") as stream:
+            print(json.dumps({"step": metrics["step"], **counts}), file=stream)
+        counts.update(gathered=0, exchanged=0)
+
+    ProcessGroupWorld._gather_bytes, ProcessGroupWorld.exchange, RolloutLog.step = gathering, exchanging, logging
+
+
+def time_saves(rank, file, name=None, *arguments):
+    """The named fault, and rank 0 appends the seconds that training waited for each checkpoint."""
+    from vlm_grpo.training.checkpoints.saver import Saver
+
+    checkpoint = Saver.checkpoint
+
+    def timed(self, progress, *others, **named):
+        start = time.perf_counter()
+        checkpoint(self, progress, *others, **named)
+        if rank == 0:
+            with open(file, "a") as stream:
+                print(json.dumps({"step": progress.step, "seconds": time.perf_counter() - start}), file=stream)
+
+    Saver.checkpoint = timed
+    if name:
+        globals()[name](rank, *arguments)

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 from PIL import Image
+from vlm_grpo.rollout.compact import expanded
 
 
 def picture(path, seed=0, size=(64, 48)):
@@ -34,6 +35,11 @@ def write_jsonl(path, rows):
 
 def read_jsonl(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def read_rollout(path):
+    """The groups of a saved step, with their per-token values."""
+    return [expanded(record, path) for record in read_jsonl(path)]
 
 
 def mixed_rows(folder):

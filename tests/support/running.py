@@ -128,7 +128,15 @@ class Parts:
 def weights_of(folder):
     from safetensors.torch import load_file
 
-    return load_file(Path(folder) / "model.safetensors")
+    files = sorted(Path(folder).glob("model*.safetensors"))
+    assert files, folder
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def optimizer_state_of(checkpoint):
+    from vlm_grpo.training.checkpoints.weights import OPTIMIZER, stored_state
+
+    return dict(stored_state(Path(checkpoint), OPTIMIZER))
 
 
 def assert_same_weights(folder, other):

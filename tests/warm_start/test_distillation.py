@@ -10,7 +10,7 @@ from vlm_grpo.tools.diagnostics.sources import read_history
 
 from tests.support.episodes import GAMES
 from tests.support.plain_forward import load_unmodified, plain_logprobs
-from tests.support.rows import read_jsonl, row, write_jsonl
+from tests.support.rows import read_rollout, row, write_jsonl
 from tests.support.running import Parts, command, metrics_of, succeed
 
 
@@ -21,7 +21,7 @@ def distil(run, tiny):
 
 
 def groups_of(run):
-    return read_jsonl(run["output_dir"] / "rollouts/step-000001.jsonl")
+    return read_rollout(run["output_dir"] / "rollouts/step-000001.jsonl")
 
 
 def with_smaller_images(model, folder):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-_EPS = 1e-8
+_EPS = WHITENING_EPSILON = 1e-8
 
 
 def masked_mean(values: Tensor, mask: Tensor, dim: int | None = None) -> Tensor:

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from vlm_grpo.core.findings import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of every file whose format has not changed since the first release
+NEWEST_VERSION = 2
 
 
 def require_known_version(version: int, path: Path) -> None:
-    if version > FORMAT_VERSION:
-        message = f"The file has format version {version}, but this vlm-grpo reads only up to {FORMAT_VERSION}."
+    if version > NEWEST_VERSION:
+        message = f"The file has format version {version}, but this vlm-grpo reads only up to {NEWEST_VERSION}."
         raise InputError("format-too-new", message, "Upgrade vlm-grpo.", str(path))
 
 
@@ -54,10 +55,13 @@ def unreadable(path: Path, what: str, error: OSError) -> InputError:
     )
 
 
-def write_atomically(path: Path, text: str | Iterable[str]) -> None:
+def write_atomically(path: Path, content: bytes | str | Iterable[str]) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as stream:
-        stream.writelines([text] if isinstance(text, str) else text)
+    if isinstance(content, bytes):
+        partial.write_bytes(content)
+    else:
+        with partial.open("w", encoding="utf-8") as stream:
+            stream.writelines([content] if isinstance(content, str) else content)
     flush_to_disk(partial)
     partial.replace(path)
 

@@ -1,6 +1,7 @@
 """Sharding with FSDP2. Each layer is one FSDP unit. The embeddings, head and projector are in the root unit."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
@@ -12,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vlm_grpo.config.components import EngineConfig, OptimizerConfig
 from vlm_grpo.distributed.mesh import Mesh
-from vlm_grpo.distributed.optimizer import Optimizer, PendingTensor, is_compensated
+from vlm_grpo.distributed.optimizer import Optimizer, PendingTensor, ReadsRows, Shard, is_compensated
 from vlm_grpo.distributed.shards import Dtypes, Root
 from vlm_grpo.models.device import Placement
 
@@ -103,12 +104,20 @@ class ShardOptimizer(Optimizer):
             like = self._sharded[key.partition("/")[2]]
             if key.startswith("step/"):
                 return PendingTensor.of(local)
-            return PendingTensor(like.shape, local.dtype, lambda: _gather(like, local.detach().to(self._device)))
+            shard = Shard(local, _own_rows(like).start, not any((like.device_mesh.get_coordinate() or [])[:-1]))
+            return PendingTensor(
+                like.shape, local.dtype, lambda: _gather(like, local.detach().to(self._device)), shard
+            )
 
         return {key: pending(key, local) for key, local in self.state().items()}
 
-    def _own_part(self, name: str, full: Tensor) -> Tensor:
-        return _own_shard(self._sharded[name], full)
+    def _own_part(self, key: str, tensors: Mapping[str, Tensor]) -> Tensor:
+        like = self._sharded[key.partition("/")[2]]
+        return (
+            tensors.rows(key, _own_rows(like))
+            if isinstance(tensors, ReadsRows)
+            else _own_shard(like, tensors[key])
+        )
 
     def _gradients(self) -> dict[str, Tensor]:
         for name, weight in self._sharded.items():
@@ -135,6 +144,13 @@ def layers_of(module: nn.Module, names: frozenset[str] = frozenset()) -> Iterato
 def _gather(like: DTensor, local: Tensor) -> Tensor:
     parts = DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
     return parts.full_tensor()
+
+
+def _own_rows(like: DTensor) -> range:
+    """FSDP splits the first axis as torch.chunk does, so the last ranks may have fewer rows or none."""
+    mesh = like.device_mesh
+    start = math.ceil(like.shape[0] / mesh.size(-1)) * mesh.get_local_rank("shard")
+    return range(start, start + len(like.to_local()))
 
 
 def _own_shard(like: DTensor, full: Tensor) -> Tensor:

@@ -53,6 +53,12 @@ class Mesh:
         """Like `World.run_and_gather`, with one result per data rank."""
         return self.world.run_and_gather(work)[:: self._ranks_per_part]
 
+    def exchange(self, messages: Mapping[int, bytes]) -> dict[int, bytes]:
+        """Like `World.exchange`, between data ranks."""
+        size, place = self._ranks_per_part, self.world.rank % self._ranks_per_part
+        received = self.world.exchange({rank * size + place: message for rank, message in messages.items()})
+        return {rank // size: message for rank, message in received.items()}
+
     def device_mesh(self, device_type: str) -> DeviceMesh:
         """All ranks call this together."""
         return _device_mesh(device_type, tuple(self.axes), tuple(self.axes.values()), dist.group.WORLD)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 import torch.distributed as dist
@@ -29,12 +29,29 @@ class Update:
 
 
 @dataclass(frozen=True)
+class Shard:
+    """The consecutive rows of a tensor that this rank holds."""
+
+    rows: Tensor
+    first_row: int
+    is_first_copy: bool  # with hybrid sharding, several ranks hold the same rows
+
+
+@runtime_checkable
+class ReadsRows(Protocol):
+    """Stored tensors of which a part can be read."""
+
+    def rows(self, name: str, wanted: range) -> Tensor: ...
+
+
+@dataclass(frozen=True)
 class PendingTensor:
     """A tensor that may have to be gathered. All ranks call `fetch`, in the same order."""
 
     shape: Sequence[int]
     dtype: torch.dtype
     fetch: Callable[[], Tensor]
+    shard: Shard | None = None  # if set, a rank can save its part without calling `fetch`
 
     @staticmethod
     def of(tensor: Tensor) -> "PendingTensor":
@@ -49,7 +66,7 @@ class AnyOptimizer(Protocol):
     def full_state(self) -> dict[str, PendingTensor]:
         """The state, keyed by weight name so that it does not depend on the engine or the number of ranks."""
 
-    def load_state(self, tensors: dict[str, Tensor]) -> None: ...
+    def load_state(self, tensors: Mapping[str, Tensor]) -> None: ...
 
 
 def is_compensated(config: OptimizerConfig, dtypes: Iterable[torch.dtype]) -> bool:
@@ -137,11 +154,11 @@ class Optimizer:
         return {key: PendingTensor.of(tensor) for key, tensor in self.state().items()}
 
     @torch.no_grad()
-    def load_state(self, tensors: dict[str, Tensor]) -> None:
+    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
         require_known_weights(tensors, self.masters)
-        for key, full in tensors.items():
+        for key in tensors:
             kind, _, name = key.partition("/")
-            master, value = self.masters[name], full if kind == "step" else self._own_part(name, full)
+            master, value = self.masters[name], tensors[key] if kind == "step" else self._own_part(key, tensors)
             if kind == "master":
                 master.copy_(value)
             elif self._offloaded and kind != "step":
@@ -152,8 +169,8 @@ class Optimizer:
             torch.accelerator.synchronize()
         self._copy_masters_to_weights()
 
-    def _own_part(self, name: str, full: Tensor) -> Tensor:
-        return full
+    def _own_part(self, key: str, tensors: Mapping[str, Tensor]) -> Tensor:
+        return tensors[key]
 
     def _gradients(self) -> dict[str, Tensor]:
         gradients = {}

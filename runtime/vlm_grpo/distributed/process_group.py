@@ -5,7 +5,7 @@ import os
 import secrets
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, cast
@@ -50,6 +50,7 @@ class ProcessGroupWorld(World):
             return dist.PrefixStore(f"vlm-grpo/{int(job)}", client)
 
         self.watchdog = Watchdog(connect, self.rank, self.size, timeout, console.abandon)
+        self._posts = connect()
         dist.barrier(self._control)
         self.watchdog.start()
 
@@ -71,6 +72,17 @@ class ProcessGroupWorld(World):
         self._finish(dist.all_to_all_single(received, sent, splits, sizes.tolist(), self._control, async_op=True))
         found = {rank: part.numpy().tobytes() for rank, part in enumerate(received.split(splits)) if len(part)}
         return found | ({self.rank: messages[self.rank]} if self.rank in messages else {})
+
+    def post(self, key: str, value: Any) -> None:
+        self._posts.set(key, json.dumps(value))
+
+    def take(self, keys: Sequence[str]) -> list[Any] | None:
+        if keys and not self._posts.check(list(keys)):
+            return None
+        values = [json.loads(self._posts.get(key)) for key in keys]
+        for key in keys:
+            self._posts.delete_key(key)
+        return values
 
     def run_and_gather(self, work: Callable[[], Any]) -> list[Any]:
         own: Verdict | None = None

@@ -3,7 +3,7 @@
 A single process is a world of size 1, so callers need no special case. This module must not import torch.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -34,6 +34,14 @@ class World:
     def exchange(self, messages: Mapping[int, bytes]) -> dict[int, bytes]:
         """Sends each message to the rank of its key, and to no other. Returns this rank's messages by sender."""
         return dict(messages)
+
+    def post(self, key: str, value: Any) -> None:
+        """Leaves a JSON value for `take`. Neither is a collective, so a background thread may call them."""
+        raise NotImplementedError
+
+    def take(self, keys: Sequence[str]) -> list[Any] | None:
+        """Removes and returns the values, or returns None if one has not been posted yet."""
+        return None if keys else []
 
     def barrier(self) -> None:
         self.gather(None)

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -68,16 +68,16 @@ class ZeroOptimizer:
                     tensors[f"{key}/{name}"] = pending(partial(safe_get_full_optimizer_state, weight, key))
         return tensors
 
-    def load_state(self, tensors: dict[str, Tensor]) -> None:
+    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
         require_known_weights(tensors, self._weights)
-        if steps := [value for key, value in tensors.items() if key.startswith("step/")]:
+        if steps := [tensors[key] for key in tensors if key.startswith("step/")]:
             self.step(0.0)  # changes no weight, but creates the state that is filled below
             for state in self._adam.state.values():
                 state["step"].copy_(steps[0])
-        for key, value in tensors.items():
+        for key in tensors:
             kind, _, name = key.partition("/")
             if kind != "step":
-                set_optimizer_value(self._weights[name], value, None if kind == "master" else kind)
+                set_optimizer_value(self._weights[name], tensors[key], None if kind == "master" else kind)
 
 
 def set_optimizer_value(weight: Any, full: Tensor, key: str | None = None) -> None:

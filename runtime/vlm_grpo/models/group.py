@@ -1,8 +1,11 @@
 """The records that a sampler passes to the learner."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -34,6 +37,15 @@ class Episode:
     problem: str | None = None  # why the episode failed
 
 
+class TokenSummary(NamedTuple):
+    """What the metrics and the load balancing need to know about a reply's tokens."""
+
+    length: int
+    sampled: int  # how many are not of an observation
+    logprob_sum: float  # of the sampled tokens
+    digest: int  # equal for equal replies
+
+
 @dataclass
 class Completion:
     """The per-token lists all cover the same tokens: the sampled tokens and those of any observations.
@@ -58,6 +70,17 @@ class Completion:
     old_logprobs: list[float] | None = None
     teacher_logprobs: list[float] | None = None
     episode: Episode | None = None
+
+    @cached_property
+    def summary(self) -> TokenSummary:
+        """For a reply whose sampling has ended. Other ranks than the owner have only this, and no tokens."""
+        logprob_sum = math.fsum(itertools.compress(self.sampler_logprobs, self.loss_mask))
+        digest = hash(tuple(self.token_ids)) % 2**40  # the hash of integers is the same in every process
+        return TokenSummary(len(self.token_ids), self.loss_mask.count(True), logprob_sum, digest)
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids) or self.summary.length
 
     @property
     def observations(self) -> list[Observation]:
@@ -95,11 +118,11 @@ class Completion:
 
     @property
     def weights(self) -> list[float]:
-        return self.loss_weights or [float(counts) for counts in self.loss_mask]
+        return self.loss_weights or list(map(float, self.loss_mask))
 
     @property
     def has_signal(self) -> bool:
-        return any(self.token_advantages or [self.advantage]) and any(self.weights)
+        return any(self.token_advantages or [self.advantage]) and any(self.loss_weights or self.loss_mask)
 
 
 @dataclass
@@ -109,6 +132,7 @@ class Group:
     row: int | None = None  # the index among the run's rows
     greedy_reward: float | None = None  # ReMax's baseline
     prompt_experts: Tensor | None = None
+    owner: int = 0  # the data rank that holds the tokens, and computes whatever needs them
 
     @property
     def media(self) -> tuple[EncodedMedia, ...]:

@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from itertools import compress
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import get_args
@@ -18,12 +17,13 @@ from vlm_grpo.models.group import Completion, Group, completions_of
 def rollout_metrics(groups: Sequence[Group]) -> Metrics:
     # The mean of -log p over sampled tokens is an unbiased estimate of the entropy. It also covers the groups that
     # the learner leaves out, whose entropy is usually the lowest.
-    logprobs = (value for c in completions_of(groups) for value in compress(c.sampler_logprobs, c.loss_mask))
-    return reward_metrics(groups) | reward_std_metrics(groups) | {"entropy": 0.0 - fmean([*logprobs] or [0.0])}
+    summaries = [completion.summary for completion in completions_of(groups)]
+    mean_logprob = math.fsum(one.logprob_sum for one in summaries) / max(1, sum(one.sampled for one in summaries))
+    return reward_metrics(groups) | reward_std_metrics(groups) | {"entropy": 0.0 - mean_logprob}
 
 
 def length_metric(groups: Sequence[Group]) -> Metrics:
-    return {"completion_length": fmean(sum(c.loss_mask) for c in completions_of(groups))}
+    return {"completion_length": fmean(c.summary.sampled for c in completions_of(groups))}
 
 
 def reward_metrics(groups: Sequence[Group]) -> Metrics:
@@ -52,7 +52,7 @@ def _episode_metrics(completions: Sequence[Completion]) -> Metrics:
         return {}
     return {
         "episode/turns": fmean(len(episode.replies) for _, episode in episodes),
-        "episode/observation_tokens": fmean(completion.loss_mask.count(False) for completion, _ in episodes),
+        "episode/observation_tokens": fmean(one.length - one.summary.sampled for one, _ in episodes),
         **{
             f"episode/{ending}": fmean(episode.ending == ending for _, episode in episodes)
             for ending in get_args(Ending)
@@ -66,7 +66,7 @@ def reward_std_metrics(groups: Sequence[Group]) -> Metrics:
     return {
         "reward_std": fmean(stds),
         "frac_reward_zero_std": fmean(std == 0 for std in stds),
-        "distinct_completions": fmean(len({tuple(c.token_ids) for c in group.completions}) for group in groups),
+        "distinct_completions": fmean(len({c.summary.digest for c in group.completions}) for group in groups),
     }
 
 

@@ -8,7 +8,7 @@ import base64
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +30,35 @@ from vlm_grpo.generation.sampler import observed
 from vlm_grpo.models.encoding import Encoder, Prompt
 from vlm_grpo.models.group import Completion, Episode, Group, Observation
 from vlm_grpo.rewards.scorer import Score
+from vlm_grpo.rollout.compact import expanded
+from vlm_grpo.rollout.owners import Owners
 
 _SCORE = TypeAdapter(Score)
 
 
-def write_groups(path: Path, groups: Sequence[Group], with_experts: bool = False) -> None:
-    """Routed-expert ids are large, so they are left out unless `with_experts` is set."""
-    lines = [json.dumps(group_record(group, with_experts), ensure_ascii=False) + "\n" for group in groups]
+def write_groups(path: Path, groups: Sequence[Group]) -> None:
+    """For groups whose replies are all on this rank."""
+    write_lines(path, [_line(group, with_experts=False) for group in groups])
+
+
+def write_lines(path: Path, lines: Sequence[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, "".join(lines))
+    write_atomically(path, lines)
+
+
+def lines_on_main(groups: Sequence[Group], owners: Owners, with_experts: bool) -> list[str]:
+    """A line for each group. All ranks call this together, and only the main rank gets the lines.
+
+    Routed-expert ids are large, so they are left out unless `with_experts` is set.
+    """
+    own = "".join(_line(group, with_experts) for group in owners.own(groups))
+    received = owners.mesh.exchange({0: own.encode()})
+    by_rank = {rank: iter(message.splitlines(keepends=True)) for rank, message in received.items()}
+    return [next(by_rank[group.owner]).decode() for group in groups] if owners.mesh.data_rank == 0 else []
+
+
+def _line(group: Group, with_experts: bool) -> str:
+    return json.dumps(group_record(group, with_experts), ensure_ascii=False) + "\n"
 
 
 def read_groups(path: Path, rows: Dataset, encoder: Encoder) -> list[Group]:
@@ -48,11 +68,12 @@ def read_groups(path: Path, rows: Dataset, encoder: Encoder) -> list[Group]:
         try:
             record = json.loads(line)
             require_known_version(record["format_version"], path)
+            record = expanded(record, path)
             group = encoded(group_from_record(record, Prompt(rows[record["row"]], {}, ())), encoder)
-            if _digest(group.prompt) != record["prompt_digest"]:
+            if prompt_digest(group.prompt) != record["prompt_digest"]:
                 raise ValueError("its row encodes to a different prompt than the saved one")
             groups.append(group)
-        except (ValueError, TypeError, LookupError, safetensors.SafetensorError) as error:
+        except (OSError, ValueError, TypeError, LookupError, safetensors.SafetensorError) as error:
             message = f"This saved group cannot be used ({describe(error, 150)})."
             fix = "Use the data, template, model and seed of the run that saved it."
             raise Origin(str(path), number).error("rollout-mismatch", message, fix) from error
@@ -67,7 +88,13 @@ def group_record(group: Group, with_experts: bool) -> dict[str, Any]:
 
     example = group.prompt.example
     completions = [
-        {**vars(c), "score": asdict(c.score), "experts": packed(c.experts), **episode_fields(c.episode)}
+        {
+            **vars(c),
+            "summary": None,
+            "score": dict(vars(c.score)),
+            "experts": packed(c.experts),
+            **episode_fields(c.episode),
+        }
         for c in group.completions
     ]
     record = {
@@ -76,7 +103,7 @@ def group_record(group: Group, with_experts: bool) -> dict[str, Any]:
         "line": example.origin.line,
         "row": group.row,
         "prompt": example.chat(),
-        "prompt_digest": _digest(group.prompt),
+        "prompt_digest": prompt_digest(group.prompt),
         "images": [media_source(media) if example.env else media.label for media in example.media],
         "env": example.env,
         "answer": example.answer,
@@ -102,13 +129,18 @@ def group_from_record(record: dict[str, Any], prompt: Prompt) -> Group:
 
 def encoded(group: Group, encoder: Encoder) -> Group:
     """Returns a copy of the group with all its tensors. The copy shares its Completion objects with `group`."""
-    prompt = encoder.encode(group.prompt.example)
+    group = replace(group, prompt=encoder.encode(group.prompt.example))
+    encode_observations(group, encoder)
+    return group
+
+
+def encode_observations(group: Group, encoder: Encoder) -> None:
+    """Adds the tensors of the replies' observations to the group's encoded prompt."""
     for completion in group.completions:
         for observation in completion.observations:
-            ids = observed(prompt, observation.messages, encoder).token_ids.tolist()
+            ids = observed(group.prompt, observation.messages, encoder).token_ids.tolist()
             if completion.token_ids[observation.start : observation.start + len(ids)] != ids:
                 raise ValueError("an observation encodes to different tokens than the saved ones")
-    return replace(group, prompt=prompt)
 
 
 def _completion(fields: dict[str, Any]) -> Completion:
@@ -125,11 +157,13 @@ def _completion(fields: dict[str, Any]) -> Completion:
     return completion
 
 
-def _unpacked(text: str | None) -> Tensor | None:
+def _unpacked(text: str | Tensor | None) -> Tensor | None:
+    if isinstance(text, Tensor):
+        return text
     return safetensors.torch.load(base64.b64decode(text))["experts"] if text else None
 
 
-def _digest(prompt: Prompt) -> str | None:
+def prompt_digest(prompt: Prompt) -> str | None:
     if not prompt.inputs:
         return None
     return hashlib.sha256(repr((prompt.token_ids.tolist(), [m.key for m in prompt.media])).encode()).hexdigest()[

@@ -1,43 +1,40 @@
-"""Shares groups between ranks.
+"""Samples a batch of groups on several ranks, and tells every rank about all of them.
 
-Every rank has the tokens and scores of every group. Only the ranks that work on a group hold its pixels. All ranks
-therefore compute the same advantages, filtering and metrics, and the results do not depend on the number of ranks.
+A group's tokens stay on the rank that sampled it, its owner. The other ranks get each reply's score and length.
+So all ranks filter and report the same groups, and the results do not depend on the number of ranks.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
-import torch
-
-from vlm_grpo.config.components import RolloutConfig
 from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import Finding
 from vlm_grpo.core.stopwatch import Stopwatch
 from vlm_grpo.data.dataset import Dataset
+from vlm_grpo.data.example import Example
 from vlm_grpo.distributed.mesh import Mesh
-from vlm_grpo.models.encoding import EncodedMedia, Encoder, Prompt
-from vlm_grpo.models.group import Group
-from vlm_grpo.rollout.balance import Load, assign
-from vlm_grpo.rollout.records import encoded, group_from_record, group_record
+from vlm_grpo.models.encoding import Prompt, probe
+from vlm_grpo.models.group import Completion, Episode, Group, TokenSummary
+from vlm_grpo.rewards.scorer import Score
+from vlm_grpo.rollout.records import group_from_record, group_record
 from vlm_grpo.rollout.worker import RolloutTask, RolloutWorker
 
 _Item = TypeVar("_Item")
+_UNREAD = probe("?")
 
 
-class _RemotePrompt(Prompt):
-    """A prompt that another rank encoded. It holds only the tokens and the keys of the images."""
+@dataclass(frozen=True)
+class RemotePrompt(Prompt):
+    """A prompt that another rank encoded. It has no tensors, and its row is read only if it is needed."""
 
+    length: int = 0
+    read_example: Callable[[], Example] = lambda: _UNREAD
 
-def sends_experts(config: RolloutConfig, ranks: int) -> bool:
-    """Whether routed-expert ids are sent to other ranks.
-
-    The ids are most of a group's bytes. They are sent only if groups may be saved, or if groups must be split
-    because an update has fewer groups than there are ranks.
-    """
-    prompts_per_update = config.prompts_per_step // config.updates_per_pass
-    return config.debug_rollout or config.num_iterations > 1 or prompts_per_update < ranks
+    def __len__(self) -> int:
+        return self.length
 
 
 @dataclass(frozen=True)
@@ -48,14 +45,14 @@ class DistributedRolloutWorker:
     rows: Dataset
     mesh: Mesh
     sampling_batch: Callable[[], AbstractContextManager[None]]
-    config: RolloutConfig
     console: Console
+    # If True, every rank also gets the text and the tokens of all replies. An evaluation needs that.
+    sends_replies: bool = True
 
     def rollout(
         self, tasks: Sequence[RolloutTask], policy_version: int, reward_seed: int, clock: Stopwatch
     ) -> list[Group]:
         mesh, own = self.mesh, []
-        with_experts = sends_experts(self.config, mesh.data_size)
 
         def rollout_own_tasks() -> dict[str, Any]:
             num_earlier_findings = len(self.console.findings)
@@ -63,80 +60,49 @@ class DistributedRolloutWorker:
                 seed = (reward_seed + mesh.data_rank) % 2**32
                 own.extend(self.local.rollout(self.own(tasks), policy_version, seed, clock))
             findings = [finding.to_json() for finding in self.console.findings[num_earlier_findings:]]
-            return {"groups": [_message(g, with_experts) for g in own if mesh.data_size > 1], "findings": findings}
+            return {"groups": [self._message(group) for group in own if mesh.data_size > 1], "findings": findings}
 
         results = mesh.run_and_gather(rollout_own_tasks)
         for fields in (fields for result in results for fields in result["findings"]):
             self.console.report(Finding(**fields))
-        locations = [divmod(index, mesh.data_size) for index in range(len(tasks))]
-        return [
-            own[n] if rank == mesh.data_rank else self._received(results[rank]["groups"][n])
-            for n, rank in locations
-        ]
+        groups = []
+        for index, task in enumerate(tasks):
+            number, rank = divmod(index, mesh.data_size)
+            is_own = rank == mesh.data_rank
+            groups.append(
+                own[number] if is_own else self._received(task, policy_version, *results[rank]["groups"][number])
+            )
+            groups[-1].owner = rank
+        return groups
 
     def own(self, items: Sequence[_Item]) -> Sequence[_Item]:
         return items[self.mesh.data_rank :: self.mesh.data_size]
 
-    def _received(self, message: dict[str, Any]) -> Group:
-        original, resized = (size and tuple(size) for size in message["sizes"])
-        group = group_from_record(message["record"], Prompt(self.rows[message["record"]["row"]], {}, ()))
-        group.prompt = _RemotePrompt(
-            group.prompt.example,
-            {"input_ids": torch.tensor([message["token_ids"]])},
-            tuple(EncodedMedia(kind, key, {}) for kind, key in message["media"]),
-            (original, resized),
-        )
+    def _message(self, group: Group) -> list[Any]:
+        if self.sends_replies:
+            return [len(group.prompt), group.prompt.first_image_sizes, group_record(group, with_experts=False)]
+        return [len(group.prompt), group.greedy_reward, [_reply_message(one) for one in group.completions]]
+
+    def _received(self, task: RolloutTask, version: int, length: int, detail: Any, replies: Any) -> Group:
+        read = partial(self.rows.__getitem__, task.row)
+        if not self.sends_replies:
+            prompt = RemotePrompt(_UNREAD, {}, (), length=length, read_example=read)
+            return Group(prompt, [_remote_reply(version, *reply) for reply in replies], task.row, detail)
+        original, resized = (size and tuple(size) for size in detail)
+        group = group_from_record(replies, Prompt(read(), {}, ()))
+        group.prompt = RemotePrompt(group.prompt.example, {}, (), (original, resized), {}, length, read)
         return group
 
 
-def _identity(prompt: Prompt) -> dict[str, Any]:
-    return {"token_ids": prompt.token_ids.tolist(), "media": [(media.kind, media.key) for media in prompt.media]}
+def _reply_message(reply: Completion) -> list[Any]:
+    episode = reply.episode and [len(reply.episode.replies), reply.episode.ending, reply.episode.problem]
+    return [reply.summary, reply.finished, list(vars(reply.score).values()), episode]
 
 
-def _message(group: Group, with_experts: bool) -> dict[str, Any]:
-    return {
-        "record": group_record(group, with_experts),
-        **_identity(group.prompt),
-        "sizes": group.prompt.first_image_sizes,
-    }
-
-
-@dataclass(frozen=True)
-class WorkSplitter:
-    mesh: Mesh
-    encoder: Encoder
-    config: RolloutConfig
-
-    def own_parts(self, groups: Sequence[Group]) -> list[tuple[Group, list[int]]]:
-        """Returns the groups that this rank works on, each with the indices of the replies that this rank takes.
-
-        All ranks must call this method.
-        """
-        mesh = self.mesh
-        held = mesh.gather([not isinstance(group.prompt, _RemotePrompt) for group in groups])
-        holders = [[rank for rank in range(mesh.data_size) if held[rank][index]] for index in range(len(groups))]
-        if self.config.routing_replay and not sends_experts(self.config, mesh.data_size):
-            assigned = [[ranks[n % len(ranks)]] * len(groups[n].completions) for n, ranks in enumerate(holders)]
-        else:
-            loads = [
-                Load(len(group.prompt), [len(c.token_ids) for c in group.completions], ranks)
-                for group, ranks in zip(groups, holders, strict=True)
-            ]
-            assigned = assign(loads, mesh.data_size)
-        numbers = [[n for n, rank in enumerate(ranks) if rank == mesh.data_rank] for ranks in assigned]
-        return [(group, own) for group, own in zip(groups, numbers, strict=True) if own]
-
-    def with_tensors(self, group: Group, numbers: Sequence[int]) -> Group:
-        """Returns the group with only the replies at `numbers`, ready for the learner.
-
-        `group` keeps the tensors, so that its next pass does not encode the prompt again.
-        """
-        if isinstance(group.prompt, _RemotePrompt):
-            remote, group.prompt = group.prompt, encoded(group, self.encoder).prompt
-            if _identity(remote) != _identity(group.prompt):
-                problem = (
-                    f"For this row, rank {self.mesh.world.rank} reads a different prompt or image "
-                    "than the rank that sampled the replies."
-                )
-                raise remote.example.origin.error("ranks-differ", problem, "Use the same files on every node.")
-        return replace(group, completions=[group.completions[number] for number in numbers])
+def _remote_reply(version: int, summary: list[Any], finished: bool, score: list[Any], episode: Any) -> Completion:
+    if episode:
+        turns, ending, problem = episode
+        episode = Episode([""] * turns, ending=ending, problem=problem)
+    reply = Completion([], [], [], finished, version, score=Score(*score), episode=episode)
+    reply.summary = TokenSummary(*summary)
+    return reply

@@ -19,6 +19,7 @@ from vlm_grpo.rewards.scorer import Score
 from vlm_grpo.rewards.task_reward import TaskRule
 from vlm_grpo.rollout.lost_rows import LostRows
 from vlm_grpo.rollout.metrics import length_metric, rollout_metrics
+from vlm_grpo.rollout.owners import Owners
 from vlm_grpo.rollout.records import read_groups
 from vlm_grpo.rollout.skipping import SkipTable
 from vlm_grpo.rollout.worker import RolloutTask, RolloutWorker
@@ -142,12 +143,13 @@ class SavedRollouts:
     files: Sequence[Path]  # one per rollout, in order
     rows: Dataset
     encoder: Encoder
+    owners: Owners
 
     def collect(self, step: int, rounds_so_far: int, table: SkipTable, clock: Stopwatch) -> Rollout:
         config = self.config
         path = self.files[rounds_so_far]
         with clock.phase("data"):
-            groups = read_groups(path, self.rows, self.encoder)
+            groups = self.owners.spread(read_groups(path, self.rows, self.encoder))
         needs = {
             f"{config.prompts_per_step} prompts": len(groups) == config.prompts_per_step
             or config.online_filtering,

@@ -67,6 +67,7 @@ from vlm_grpo.training.preflight.rows import RunRows
 from vlm_grpo.training.session import RunInputs
 from vlm_grpo.training.teacher_setup import TeacherFiles, load_teacher
 from vlm_grpo.training.tracking.metrics_logger import MetricsLogger
+from vlm_grpo.training.tracking.rollout_log import RolloutLog
 from vlm_grpo.training.trainer import Trainer
 from vlm_grpo.training.validation import Validator, held_out_sampling
 
@@ -147,6 +148,7 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
             progress.step,
         ),
         logger=MetricsLogger(settings, inputs.folder, run.total_steps, console, world.is_main),
+        rollout_log=RolloutLog(settings, inputs.folder, run.total_steps, learner.owners, console),
         health=HealthMonitor(console.report, settings, exact),
         console=console,
         stop=inputs.stop,
@@ -159,7 +161,8 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
         # If the rows or the settings have changed, the unfinished rollout is sampled again.
         is_same_run = run.same_rows and not changed_settings(checkpoint, inputs.settings)
         if not _samples_only(settings) and is_same_run and progress.step % settings.num_iterations:
-            trainer.groups = read_groups(checkpoint.path / UNFINISHED_ROLLOUT, run.rows.training, run.encoder)
+            groups = read_groups(checkpoint.path / UNFINISHED_ROLLOUT, run.rows.training, run.encoder)
+            trainer.groups = learner.owners.spread(groups)
     return trainer
 
 
@@ -277,17 +280,21 @@ def _rollout_source(
 ) -> RolloutSource:
     config, rows = RolloutConfig.of(run.settings), run.rows.training
     if run.settings.debug_train:
-        return SavedRollouts(config, saved_rollout_files(run.settings), rows, run.encoder)
+        return SavedRollouts(config, saved_rollout_files(run.settings), rows, run.encoder, learner.owners)
     if run.settings.supervised:
         given = GivenReplyWorker(rows, run.encoder, GivenReplies(run.settings, inputs.rewards.scorer, run.encoder))
-        worker = DistributedRolloutWorker(given, rows, learner.engine.mesh, nullcontext, config, console)
+        worker = DistributedRolloutWorker(
+            given, rows, learner.engine.mesh, nullcontext, console, sends_replies=False
+        )
         return SampledRollouts(config, rows, worker, console)
     local = LocalRolloutWorker(rows, run.encoder, samplers.make(SamplingConfig.of(run.settings)), inputs.rewards)
     if has_idle_host(learner.policy.device):
         local = replace(local, lookahead=resources.enter_context(closing(Lookahead(run.encoder))))
     if _overlaps_reference_with_rewards(run.settings, inputs, learner):
         local = replace(local, reference=learner.score_locally_with_reference)
-    shared = DistributedRolloutWorker(local, rows, learner.engine.mesh, samplers.sampling_batch, config, console)
+    shared = DistributedRolloutWorker(
+        local, rows, learner.engine.mesh, samplers.sampling_batch, console, sends_replies=False
+    )
     rule = inputs.rewards.scorer.task_rule
     return SampledRollouts(config, rows, shared, console, lambda later: local.expect(shared.own(later)), rule)
 
@@ -308,9 +315,7 @@ def _validator(
 ) -> Validator:
     settings, rows, mesh = held_out_sampling(run.settings), run.rows.held_out, learner.engine.mesh
     local = LocalRolloutWorker(rows, run.encoder, samplers.make(SamplingConfig.of(settings)), inputs.rewards)
-    worker = DistributedRolloutWorker(
-        local, rows, mesh, samplers.sampling_batch, RolloutConfig.of(settings), console
-    )
+    worker = DistributedRolloutWorker(local, rows, mesh, samplers.sampling_batch, console)
     rule, end_batch = inputs.rewards.scorer.task_rule, learner.policy.features.end_batch
     return Validator(ValidationConfig.of(settings), rule, rows, worker, end_batch, console, mesh.data_size)
 

@@ -16,7 +16,6 @@ from vlm_grpo.config.components import (
     EngineConfig,
     LearnerConfig,
     PolicyConfig,
-    RolloutConfig,
     SamplerConfig,
     SamplingConfig,
     SourceConfig,
@@ -51,8 +50,9 @@ from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.quantization import quantized_layers
 from vlm_grpo.models.quantization_record import require_quantizable
 from vlm_grpo.models.source import ModelSource, load_processor, locate_model
+from vlm_grpo.rollout.moving import WorkSplitter
 from vlm_grpo.rollout.reward_sources import RewardSources
-from vlm_grpo.rollout.sharing import DistributedRolloutWorker, WorkSplitter
+from vlm_grpo.rollout.sharing import DistributedRolloutWorker
 from vlm_grpo.rollout.worker import LocalRolloutWorker, RolloutWorker
 from vlm_grpo.training.checkpoints.manifest import Checkpoint
 from vlm_grpo.training.checkpoints.resuming import require_same_start
@@ -120,7 +120,7 @@ def load_learner(
         store_in_bf16(start, policy.model)
     engine = start_engine(plan, policy, encoder, placement, EngineConfig.of(settings), world)
     engine.unused_tensors = unused
-    splitter = WorkSplitter(engine.mesh, encoder, RolloutConfig.of(settings))
+    splitter = WorkSplitter(engine.mesh, encoder)
     learner = Learner(
         engine, reference and engine.add_frozen(reference), LearnerConfig.of(settings), splitter, stop
     )
@@ -181,9 +181,7 @@ def opened_rollout_worker(
     ):
         local = LocalRolloutWorker(rows, encoder, samplers.make(SamplingConfig.of(settings)), rewards)
         yield _FeatureReleasingWorker(
-            DistributedRolloutWorker(
-                local, rows, engine.mesh, samplers.sampling_batch, RolloutConfig.of(settings), console
-            ),
+            DistributedRolloutWorker(local, rows, engine.mesh, samplers.sampling_batch, console),
             engine.policy.features,
         )
 

@@ -27,6 +27,7 @@ from vlm_grpo.training.learner.sampler_check import gap_limit, require_agreement
 from vlm_grpo.training.learner.step import prepare_rollout, update_on_rollout
 from vlm_grpo.training.tracking.findings_log import FindingsLog
 from vlm_grpo.training.tracking.metrics_logger import MetricsLogger
+from vlm_grpo.training.tracking.rollout_log import RolloutLog
 from vlm_grpo.training.validation import Validator
 
 _PHASES = ("sync", "data", "sample", "reward", "reference", "old", "update")
@@ -65,6 +66,7 @@ class Trainer:
     samplers: Samplers
     saver: Saver
     logger: MetricsLogger
+    rollout_log: RolloutLog
     health: HealthMonitor
     console: Console
     stop: StopRequest
@@ -85,7 +87,7 @@ class Trainer:
         if self.world.is_main and not (config.val_only and folder.status()):
             self.saver.begin(progress)
             findings.start(folder.findings, lambda: progress.step)
-        with closing(self.logger):
+        with closing(self.logger), closing(self.rollout_log), closing(self.saver):
             if config.val_only:
                 self._evaluate()
                 return
@@ -108,6 +110,8 @@ class Trainer:
             if is_safe_to_save and can_save and not self.config.debug_rollout:
                 self.saver.announce_last_save(self.progress.step, self._updates_of_failed_step)
                 self._save()
+            if can_save:
+                self.saver.finish()
             raise
 
     def _loop(self) -> None:
@@ -123,17 +127,21 @@ class Trainer:
             while progress.step < progress.total_steps:
                 self.world.run_and_gather(self.stop.check)
                 metrics, updates = self._take_step()
-                self.logger.step(metrics, self.groups)
+                self.logger.step(metrics, self.learner.owners.own(self.groups))
+                self.rollout_log.step(metrics, self.groups)
                 advance(step_summary(metrics))
                 progress.skips_in_a_row = self.health.observe(metrics, updates, progress.skips_in_a_row)
                 self._after_step()
                 if progress.step < progress.total_steps:
                     between_steps()
+        self.rollout_log.finish()
+        self.saver.finish()
 
     def _after_step(self) -> None:
         """Validate, save and export if they are due. Work that is already done for this step is not repeated."""
         config, progress = self.config, self.progress
         is_last = progress.step == progress.total_steps
+        self.saver.poll()
         if progress.validated_step != progress.step and (
             is_last or self._is_due(config.eval_strategy, config.eval_steps)
         ):
@@ -172,7 +180,10 @@ class Trainer:
                         self._check_sampler,
                         self._after_failed_pass,
                     )
-                metrics |= {"learning_rate": rate, **({} if config.supervised else gap_metrics(self.groups))}
+                metrics |= {
+                    "learning_rate": rate,
+                    **({} if config.supervised else gap_metrics(self.groups, learner.owners)),
+                }
         progress.step, progress.rounds = progress.step + 1, progress.rounds + rounds
         progress.skip_table = vars(skip_table) if skip_table else progress.skip_table
         metrics = {
@@ -211,7 +222,8 @@ class Trainer:
         """Compare the sampler's and the learner's log-probs, on the first rollout that this process samples."""
         if not (self._is_sampler_checked or self._is_mid_rollout() or self.config.supervised):
             self._is_sampler_checked, limit = True, gap_limit(self.config.sampler_check, self.exact)
-            self.world.run_and_gather(lambda: require_agreement(self.groups, limit, self.config.sampler_check))
+            check, owners = self.config.sampler_check, self.learner.owners
+            self.world.run_and_gather(lambda: require_agreement(self.groups, limit, check, owners))
 
     def _adapt_kl(self, metrics: Metrics) -> None:
         config, learner = self.config, self.learner

@@ -10,7 +10,7 @@ from typing import Any, cast, get_args
 
 from torch import Tensor
 
-from vlm_grpo.config.components import RolloutConfig, SamplingConfig
+from vlm_grpo.config.components import SamplingConfig
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import Finding, excerpt
@@ -96,9 +96,7 @@ class Rehearsal:
             engine.samples_on_shards,
         )
         local = LocalRolloutWorker(rows, self._encoder, sampler, self._rewards)
-        shared = DistributedRolloutWorker(
-            local, rows, engine.mesh, engine.sampling_batch, RolloutConfig.of(settings), console
-        )
+        shared = DistributedRolloutWorker(local, rows, engine.mesh, engine.sampling_batch, console)
         with engine.sampling():
             return shared.rollout(tasks, 0, settings.seed, Stopwatch())
 
@@ -189,9 +187,8 @@ class Rehearsal:
                 real, noise = (
                     self._learner.logprobs(policy, [replace(group, prompt=p)]) for p in (group.prompt, other)
                 )
-                effects[name] = max(
-                    abs(a - b) for x, y in zip(real, noise, strict=True) for a, b in zip(x, y, strict=True)
-                )
+                gaps = (abs(a - b) for x, y in zip(real, noise, strict=True) for a, b in zip(x, y, strict=True))
+                effects[name] = max(self._learner.engine.mesh.gather(max(gaps, default=0.0)))
         result = "OK: the model uses" if effects["policy"] >= _IMAGE_EFFECT else "Bad: the model does not use"
         self._console.say(f"{result} the image (swapping it changes log-probs by up to {effects['policy']:.3g})")
         for name in (name for name, effect in effects.items() if effect < _IMAGE_EFFECT):
@@ -233,7 +230,7 @@ class Rehearsal:
         for problem in problems:
             fix = "Run `vlm-grpo contract` on this model, and check --learning_rate."
             self._console.report(Finding("error", "wrong-weights-move", f"In the trial step, {problem}.", fix))
-        return {"moved": dict(moved), **({} if self._settings.supervised else gap_metrics(groups))}
+        return {"moved": dict(moved), **({} if self._settings.supervised else gap_metrics(groups, learner.owners))}
 
     def _weight_samples(self) -> dict[str, Tensor]:
         """A few values of every weight, in the precision in which the optimizer accumulates updates."""

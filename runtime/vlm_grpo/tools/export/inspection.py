@@ -134,7 +134,7 @@ def _our_checkpoint(folder: Path) -> Inspection | None:
         problem = damaged(path, f"it had {size} bytes when it was saved") if path.exists() else missing(path)
         stops_export = path.suffix == ".safetensors" and path.parent == folder
         problems.append(problem if stops_export else replace(problem, level="warning"))
-    optimizer = folder / "training/optimizer.safetensors"
+    optimizer = next(folder.glob("training/optimizer*"), None)  # a file in format 1, and a folder in format 2
     return replace(
         found,
         kind="vlm-grpo",
@@ -142,7 +142,7 @@ def _our_checkpoint(folder: Path) -> Inspection | None:
         resumable=bool(resumable) and not lost,
         other_problems=tuple(problems),
         start_fingerprint=stored.get("start_fingerprint"),
-        optimizer=optimizer if optimizer.exists() and str(optimizer.relative_to(folder)) not in lost else None,
+        optimizer=None if any(name.startswith("training/optimizer") for name in lost) else optimizer,
     )
 
 

@@ -59,7 +59,8 @@ def weight_of(name: str, tensor: Tensor, file: Path) -> Weight:
 def read_files(paths: Sequence[Path]) -> Weights:
     weights: Weights = {}
     for path in paths:
-        found = _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+        read = _sharded if path.is_dir() else _safetensors if path.suffix == ".safetensors" else _pickled
+        found = read(path)
         if twice := sorted(found.keys() & weights.keys()):
             raise refusal(foreign(path, f"{weights[twice[0]].file.name} also contains {twice[0]}"))
         weights |= found
@@ -78,6 +79,20 @@ def _safetensors(path: Path) -> Weights:
             }
     except (SafetensorError, OSError, KeyError) as error:
         raise refusal(damaged(path, describe(error, 200))) from error
+
+
+def _sharded(folder: Path) -> Weights:
+    """The optimizer state of a checkpoint of format 2."""
+    from vlm_grpo.training.checkpoints.shard_files import StoredTensors  # this import is slow
+
+    try:
+        stored = StoredTensors(folder)
+    except (SafetensorError, OSError, KeyError, ValueError) as error:
+        raise refusal(damaged(folder, describe(error, 200))) from error
+    return {
+        name: Weight(name, *stored.shape_and_dtype(name), partial(stored.__getitem__, name), folder)
+        for name in stored
+    }
 
 
 def _read(path: Path, name: str) -> Tensor:

@@ -13,6 +13,7 @@ from vlm_grpo.core.files import FORMAT_VERSION, require_known_version
 from vlm_grpo.core.findings import InputError, describe
 
 MANIFEST = "checkpoint.json"
+SHARDED_VERSION = 2  # the format of a checkpoint that several ranks wrote together
 
 
 @dataclass
@@ -61,7 +62,9 @@ def step_of(path: Path) -> int | None:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Write the manifest with each file's size and checksum. Checksums already in `manifest` are reused."""
-    files = {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+    listed = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    # A file that another rank wrote may be missing from a cached listing. If it does not exist, stat raises.
+    files = {name: (folder / name).stat().st_size for name in sorted(listed | manifest.checksums.keys())}
     checksums = manifest.checksums | checksums_of(folder, files.keys() - manifest.checksums.keys())
     manifest = replace(manifest, files=files, checksums=dict(sorted(checksums.items())))
     (folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=1), encoding="utf-8")

@@ -14,7 +14,7 @@ _MODEL = (
     r"|tokenizer\.(json|model)|chat_template\.jinja"
 )
 _OUR_FILES = {
-    r"rollouts|validation": r"step-\d+\.jsonl",
+    r"rollouts|validation": r"step-\d+\.(jsonl|rank-\d+\.safetensors)|\.+step-\d+\..*",
     r"adapter": rf"{_MODEL}|README\.md",
     r".*hf-step-\d+": _MODEL,
     r"\d+": rf"{_MODEL}|(metrics|validation)\.jsonl",  # inside superseded/
@@ -34,7 +34,9 @@ def remove_our_files(folder: Path) -> bool:
     for path in filter(Path.is_file, ours):
         path.unlink()
     for inner in [path for path in folder.iterdir() if path.is_dir() and not path.is_symlink()]:
-        if re.fullmatch(r"(checkpoint-|hf-step-)?\d+|adapter|rollouts|validation|training", inner.name):
+        if re.fullmatch(
+            r"(checkpoint-|hf-step-)?\d+|adapter|rollouts|validation|training|optimizer|reference", inner.name
+        ):
             remove_our_files(inner)
     if any(folder.iterdir()):
         return False

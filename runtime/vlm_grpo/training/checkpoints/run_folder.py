@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -145,8 +146,10 @@ class RunFolder:
         model = [self.path / name for name in status.get("model_files", []) if (self.path / name).exists()]
         for path in self._entries(f"{_PARTIAL}-old-*"):
             self._remove_ours(path)
-        if (self.path / _PARTIAL).exists():
-            shutil.rmtree(self.path / _PARTIAL)
+        for path in self._entries("rollouts/.step-[0-9]*", "rollouts/..step-[0-9]*"):  # a killed job's parts
+            path.unlink()
+        for path in self._entries(_PARTIAL, f"{_PARTIAL}-new-*"):
+            shutil.rmtree(path)
         if settings.overwrite_output_dir:
             self._delete_run(settings, model)
         else:
@@ -217,19 +220,25 @@ class RunFolder:
 
     @contextmanager
     def _staging(self, what: str) -> Iterator[Path]:
+        # Each save has a new name, because another node may have cached where the last name led.
+        staging = self.path / f"{_PARTIAL}-new-{secrets.token_hex(4)}"
+        try:
+            with self.reporting_write_errors(what):
+                staging.mkdir()
+                yield staging
+        finally:  # another rank may still be writing. Whatever is left is removed when the run starts again
+            shutil.rmtree(staging, ignore_errors=True)
+
+    @contextmanager
+    def reporting_write_errors(self, what: str) -> Iterator[None]:
         from safetensors import SafetensorError
 
-        folder = self.path / _PARTIAL
         try:
-            folder.mkdir()
-            yield folder
+            yield
         except (OSError, SafetensorError) as error:
             message = f"Cannot write {what} ({describe(error)}). Earlier checkpoints are untouched."
             fix = "Free some disk space, then resume. With --save_minutes 0, the run keeps one checkpoint fewer."
             raise RunError("save-failed", message, fix, str(self.path)) from error
-        finally:
-            if folder.exists():
-                shutil.rmtree(folder)
 
     def _delete_run(self, settings: Settings, model: list[Path]) -> None:
         numbered = self.checkpoints() + self.checkpoints("hf-step")
@@ -272,8 +281,8 @@ class RunFolder:
 
     def _set_aside(self, step: int, validated: bool, model: list[Path]) -> None:
         later = [path for path in self.checkpoints() + self.checkpoints("hf-step") if (step_of(path) or 0) > step]
-        replies = self._entries("rollouts/step-*.jsonl", "validation/step-*.jsonl")
-        later += [path for path in replies if not step or path.name > self.rollout_file(step).name]
+        replies = self._entries("rollouts/step-*.jsonl", "rollouts/step-*.safetensors", "validation/step-*.jsonl")
+        later += [one for one in replies if not step or one.name.partition(".")[0] > self.rollout_file(step).stem]
         last_kept = {self.metrics: step, self.validation: step if validated or not step else step - 0.5}
         logs = {path: _split_log(path, last) for path, last in last_kept.items() if path.exists()}
         logs = {path: parts for path, parts in logs.items() if parts[1]}

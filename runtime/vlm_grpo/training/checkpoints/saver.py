@@ -1,10 +1,14 @@
-"""Writing a run's checkpoints, exports and final model. All ranks take part, and the main rank writes."""
+"""Writing a run's checkpoints, exports and final model. All ranks take part.
 
+Several ranks write a checkpoint together, in the background. The main rank writes everything else while they wait.
+"""
+
+import copy
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +17,12 @@ from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import Finding
 from vlm_grpo.models.group import Group
 from vlm_grpo.resolver.resolve import saved_settings_yaml
-from vlm_grpo.rollout.records import write_groups
+from vlm_grpo.rollout.records import lines_on_main, write_lines
+from vlm_grpo.training.background import Background, is_shared
 from vlm_grpo.training.checkpoints import weights
 from vlm_grpo.training.checkpoints.inputs import Fingerprints
-from vlm_grpo.training.checkpoints.manifest import Manifest, Progress, step_of, write_manifest
+from vlm_grpo.training.checkpoints.manifest import SHARDED_VERSION, Manifest, Progress, step_of, write_manifest
+from vlm_grpo.training.checkpoints.rank_share import RankShare, TrainingState, fits_on_host
 from vlm_grpo.training.checkpoints.run_folder import RunFolder
 from vlm_grpo.training.learner.learner import Learner
 
@@ -35,6 +41,32 @@ class Saver:
     split_keys: list[int]
     saved_step: int = 0
     _saved_at: float = field(default_factory=time.monotonic)
+    _started_step: int | None = None  # of the checkpoint that is being written in the background
+
+    @cached_property
+    def _background(self) -> Background:
+        return Background("checkpoint", self.learner.engine.world)
+
+    @cached_property
+    def _is_shared(self) -> bool:
+        world = self.learner.engine.world
+        return world.size > 1 and is_shared(self.folder.path, world)
+
+    def poll(self) -> None:
+        """Raises if the checkpoint that is being written has failed."""
+        if self._background.is_done():
+            self.finish()
+
+    def finish(self) -> None:
+        """Waits until the checkpoint that is being written is complete."""
+        if (step := self._started_step) is not None and self._background.has_job:
+            self.learner.engine.world.announce(f"save after step {step}")
+            self._background.finish()
+            self.saved_step, self._started_step = step, None
+
+    def close(self) -> None:
+        """After a failure, the checkpoint that is being written may still be completed."""
+        self._background.close()
 
     def begin(self, progress: Progress) -> None:
         self.folder.begin(self.settings, progress.step, progress.validated_step == progress.step)
@@ -63,6 +95,9 @@ class Saver:
                 self.console.report(Finding("warning", "step-unfinished", message, "None needed."))
 
     def report_lost_steps(self, step: int) -> None:
+        self.close()
+        if (started := self._started_step) and (self.folder.path / f"checkpoint-{started}").exists():
+            self.saved_step = started
         if step > self.saved_step and not self.settings.debug_rollout:
             message = f"The run could not save before it stopped, so {self._describe_lost_steps(step)}."
             fix = "Lower --save_minutes or --save_steps to lose fewer steps next time."
@@ -77,11 +112,12 @@ class Saver:
     def checkpoint(self, progress: Progress, unfinished: list[Group], is_timed: bool = False) -> None:
         """`unfinished` holds the current rollout's groups if later steps will reuse them, and is empty if not."""
         settings, step = self.settings, progress.step
-        if step == self.saved_step:
+        if step == self.saved_step or (step == self._started_step and self._background.has_job):
             return
+        self.finish()
         resumable = not settings.save_only_model
         manifest = Manifest(
-            progress,
+            copy.deepcopy(progress),
             settings.model_dump(),
             self.data_fingerprint,
             self.start_fingerprint,
@@ -91,23 +127,66 @@ class Saver:
             split_keys=self.split_keys,
             is_timed=is_timed,
         )
+        lines = (
+            lines_on_main(unfinished, self.learner.owners, with_experts=True) if resumable and unfinished else []
+        )
+        engine = self.learner.engine
+        state = weights.training_state(self.learner, settings.sync_ref_model) if resumable else {}
+        if self._is_shared and self._can_copy(state):
+            self._start_writing(replace(manifest, format_version=SHARDED_VERSION), state, lines)
+            self._started_step, self._saved_at = step, time.monotonic()
+            return
         with self._staging(step, partial(self._new_checkpoint, step)) as staging:
-            weights.save_policy(self.learner.engine, self.processor, staging)
-            checksums = {}
-            if resumable:
-                checksums = weights.save_training_state(self.learner, staging, settings.sync_ref_model)
+            weights.save_policy(engine, self.processor, staging)
+            checksums = weights.save_training_state(state, staging, engine.world.tick)
             if staging:
-                (staging / "config.yaml").write_text(saved_settings_yaml(settings), encoding="utf-8")
-                if resumable and unfinished:
-                    write_groups(staging / weights.UNFINISHED_ROLLOUT, unfinished, with_experts=True)
+                self._write_small_files(staging, lines)
                 write_manifest(staging, replace(manifest, checksums=checksums))
         self.saved_step, self._saved_at = step, time.monotonic()
         if staging:
-            best = progress.best_step if settings.keep_best_checkpoint else None
-            with self.learner.engine.world.using_disk():
-                self.folder.prune("checkpoint", settings.save_total_limit, best)
-            self.console.say(f"Saved {self.folder.path / f'checkpoint-{step}'}")
-        self.learner.engine.world.barrier()
+            with engine.world.using_disk():
+                self._prune(progress)
+        engine.world.barrier()
+
+    def _can_copy(self, state: TrainingState) -> bool:
+        if fits_on_host(self.learner.engine, state):
+            return True
+        message = "A node has no memory for a copy of its part of the checkpoint, so training waits for the save."
+        self.console.report(Finding("note", "slow-save", message, "Free some host memory, or save less often."))
+        return False
+
+    def _start_writing(self, manifest: Manifest, state: TrainingState, lines: list[str]) -> None:
+        engine, step = self.learner.engine, manifest.progress.step
+        world = engine.world
+        world.announce(f"save after step {step}")
+        with ExitStack() as stack:
+            with world.using_disk() if world.is_main else nullcontext():
+                staging = stack.enter_context(self._new_checkpoint(step)) if world.is_main else None
+                weights.save_policy(engine, self.processor, staging, False)
+                if staging:
+                    self._write_small_files(staging, lines)
+            folder = self.folder.path / world.broadcast(staging and staging.name)
+            share = RankShare.copied(engine, state)
+            self._background.start(partial(self._write_share, share, folder, manifest, stack.pop_all()))
+
+    def _write_share(self, share: RankShare, folder: Path, manifest: Manifest, staging: ExitStack) -> None:
+        """Leaving `staging` gives the checkpoint its name, so the main rank first waits for all ranks."""
+        with staging, self.folder.reporting_write_errors(f"checkpoint-{manifest.progress.step}"):
+            if not (by_rank := self._background.results_on_main(share.write(folder))):
+                return
+            checksums = {name: checksum for files in by_rank for name, checksum in files.items()}
+            write_manifest(folder, replace(manifest, checksums=checksums))
+        self._prune(manifest.progress)
+
+    def _write_small_files(self, folder: Path, unfinished_rollout: list[str]) -> None:
+        (folder / "config.yaml").write_text(saved_settings_yaml(self.settings), encoding="utf-8")
+        if unfinished_rollout:
+            write_lines(folder / weights.UNFINISHED_ROLLOUT, unfinished_rollout)
+
+    def _prune(self, progress: Progress) -> None:
+        best = progress.best_step if self.settings.keep_best_checkpoint else None
+        self.folder.prune("checkpoint", self.settings.save_total_limit, best)
+        self.console.say(f"Saved {self.folder.path / f'checkpoint-{progress.step}'}")
 
     def _new_checkpoint(self, step: int) -> AbstractContextManager[Path]:
         if self.folder.make_room(self.console.report):
@@ -135,6 +214,7 @@ class Saver:
     def _staging(self, step: int, on_main: Callable[[], AbstractContextManager[Path]]) -> Iterator[Path | None]:
         """All ranks wait until the main rank has finished writing, because a rank that exits would end the job."""
         world = self.learner.engine.world
+        self.finish()
         world.announce(f"save after step {step}")
         if world.is_main:
             with world.using_disk(), on_main() as folder:

@@ -1,7 +1,7 @@
 """The tensors of a checkpoint and of the final model. All files are safetensors, and nothing is pickled.
 
-With every engine, tensors are stored unsharded and by name. All ranks call the save functions, but only the main
-rank passes a folder.
+The save functions here write complete tensors from one rank. All ranks call them, but only the main rank passes a
+folder. rank_share.py writes format 2, in which every rank has its own files. Both formats store tensors by name.
 """
 
 import hashlib
@@ -27,17 +27,27 @@ from vlm_grpo.distributed.engine import Engine
 from vlm_grpo.distributed.optimizer import PendingTensor
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.quantization_record import QuantizedBase, write_record
+from vlm_grpo.training.checkpoints.shard_files import StoredTensors
 from vlm_grpo.training.learner.learner import Learner
 
-OPTIMIZER = "training/optimizer.safetensors"
-MOVED_REFERENCE = "training/reference.safetensors"
+# Each of these two is a folder in format 2. In format 1, it is one file, whose name ends in .safetensors.
+OPTIMIZER = "training/optimizer"
+MOVED_REFERENCE = "training/reference"
 UNFINISHED_ROLLOUT = "training/rollout.jsonl"
 
 
-def save_policy(engine: Engine, processor: Any, folder: Path | None) -> None:
-    """Save a folder that from_pretrained can load: the model, or with LoRA only the adapter."""
+def save_policy(engine: Engine, processor: Any, folder: Path | None, with_weights: bool = True) -> None:
+    """Save a folder that from_pretrained can load: the model, or with LoRA only the adapter.
+
+    Without `with_weights`, the caller adds the files of the model's weights. An adapter is always saved.
+    """
     if not engine.policy.lora:
-        save_merged_model(engine, processor, folder)
+        if with_weights:
+            save_merged_model(engine, processor, folder)
+        elif folder:
+            _save_model(engine.policy.model, folder, {})
+            (folder / "model.safetensors").unlink(missing_ok=True)
+            processor.save_pretrained(folder)
         return
     state = {f"base_model.model.{name}": engine.weight(name) for name in engine.policy.trainable()}
     if folder:
@@ -61,18 +71,29 @@ def save_merged_model(engine: Engine, processor: Any, folder: Path | None) -> No
     processor.save_pretrained(folder)
 
 
-def save_training_state(learner: Learner, folder: Path | None, reference_moves: bool) -> dict[str, str]:
-    """Returns the files' checksums. They are computed while writing, because rereading would take minutes."""
-    if folder:
-        (folder / OPTIMIZER).parent.mkdir()
-    files = {OPTIMIZER: learner.optimizer.full_state()}
+def training_state(learner: Learner, reference_moves: bool) -> dict[str, dict[str, PendingTensor]]:
+    state = {OPTIMIZER: learner.optimizer.full_state()}
     if reference_moves and learner.reference:
-        files[MOVED_REFERENCE] = {
+        state[MOVED_REFERENCE] = {
             name: PendingTensor(weight.shape, weight.dtype, partial(learner.reference.runner.weight, name))
             for name, weight in learner.policy.trainable().items()
         }
-    tick = learner.engine.world.tick
+    return state
+
+
+def save_training_state(
+    state: Mapping[str, Mapping[str, PendingTensor]], folder: Path | None, tick: Callable[[], None]
+) -> dict[str, str]:
+    """Returns the files' checksums. They are computed while writing, because rereading would take minutes."""
+    if folder and state:
+        (folder / OPTIMIZER).parent.mkdir()
+    files = {f"{name}.safetensors": tensors for name, tensors in state.items()}
     return {name: write_safetensors(tensors, folder and folder / name, tick) for name, tensors in files.items()}
+
+
+def stored_state(folder: Path, name: str) -> Mapping[str, Tensor]:
+    """OPTIMIZER or MOVED_REFERENCE of a checkpoint, in either format."""
+    return StoredTensors(folder / name) if (folder / name).is_dir() else _read(folder / f"{name}.safetensors")
 
 
 def restore_lora(policy: Policy, folder: Path) -> None:
@@ -86,12 +107,12 @@ def restore_lora(policy: Policy, folder: Path) -> None:
 @torch.no_grad()
 def restore_training_state(learner: Learner, folder: Path) -> None:
     try:
-        learner.optimizer.load_state(_read(folder / OPTIMIZER))
-    except ValueError as error:
+        learner.optimizer.load_state(stored_state(folder, OPTIMIZER))
+        if learner.reference and any(folder.glob(f"{MOVED_REFERENCE}*")):
+            for name, weight in stored_state(folder, MOVED_REFERENCE).items():
+                learner.reference.runner.set_weight(name, weight)
+    except (ValueError, SafetensorError) as error:
         raise _broken(folder, str(error)) from error
-    if learner.reference and (folder / MOVED_REFERENCE).exists():
-        for name, weight in _read(folder / MOVED_REFERENCE).items():
-            learner.reference.runner.set_weight(name, weight)
 
 
 def _save_model(model: Any, folder: Path, state: dict[str, Tensor]) -> None:
@@ -123,7 +144,8 @@ def _broken(path: Path, problem: str) -> InputError:
 # Writing tensors that are gathered one at a time, without ever holding them all.
 
 _FLUSH_BYTES = 2**30
-_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.float64: "F64"}
+_DTYPE_NAMES |= {torch.int64: "I64", torch.int32: "I32", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL"}
 
 
 def write_safetensors(tensors: Mapping[str, PendingTensor], path: Path | None, tick: Callable[[], None]) -> str:
@@ -137,7 +159,7 @@ def write_safetensors(tensors: Mapping[str, PendingTensor], path: Path | None, t
         start, end = end, end + math.prod(tensor.shape) * tensor.dtype.itemsize
         dtype = _DTYPE_NAMES[tensor.dtype]
         header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
+    text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
     text += b" " * (-len(text) % 8)
     start_of_file = len(text).to_bytes(8, "little") + text
     digest = hashlib.sha256(start_of_file)

@@ -1,67 +1,102 @@
-"""From a rollout's rewards to the advantage and the weight of every token."""
+"""From a rollout's rewards to the advantage and the weight of every token.
+
+All ranks call these functions together. Each rank computes the per-token values of the groups that it owns.
+"""
 
 import math
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from vlm_grpo.algorithms import advantages as estimators
-from vlm_grpo.algorithms.averaging import masked_mean
+from vlm_grpo.algorithms.averaging import WHITENING_EPSILON, masked_mean
 from vlm_grpo.algorithms.importance import ImportanceOptions, importance_weights
 from vlm_grpo.algorithms.kl import kl_estimate
 from vlm_grpo.config.components import AdvantageConfig
 from vlm_grpo.models.group import Completion, Group, completions_of
 from vlm_grpo.rewards.catalog import metric_name
+from vlm_grpo.rollout.owners import Owners
 
 # The replies of a group share entropies up to rounding, and the mask must treat such tokens alike.
 _SAME_ENTROPY = 1e-5
 
 
+_ONE_PROCESS = Owners()
+
+
 def padded(rows: Sequence[Any], dtype: torch.dtype = torch.float64) -> Tensor:
-    return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)
+    table = np.zeros((len(rows), max(map(len, rows), default=1)))
+    for number, row in enumerate(rows):
+        table[number, : len(row)] = row
+    return torch.from_numpy(table).to(dtype)
 
 
-def assign_advantages(groups: Sequence[Group], config: AdvantageConfig, beta: float) -> dict[str, float]:
+def assign_advantages(
+    groups: Sequence[Group], config: AdvantageConfig, beta: float, owners: Owners = _ONE_PROCESS
+) -> dict[str, float]:
     completions, metrics = completions_of(groups), {}
-    mask = padded([c.loss_mask for c in completions])
-    rewards = padded([[0.0] * (len(c.token_ids) - 1) + [c.score.total] for c in completions])
+    rewards = torch.tensor([[c.score.total for c in group.completions] for group in groups], dtype=torch.float64)
     if config.kl_in_reward:
-        old, reference = (
-            padded([c.old_logprobs for c in completions]),
-            padded([c.reference_logprobs for c in completions]),
-        )
-        kl = kl_estimate(old, reference, config.kl_penalty) * mask
+        sums = owners.by_group(groups, lambda group: _kl(group.completions, config).sum(dim=1).tolist())
+        kl = rewards.new_tensor(sums)
         rewards -= beta * kl
-        metrics["kl"] = float(masked_mean(kl, mask, dim=1).mean())
-    if config.adv_estimator == "reinforce_plus_plus":
-        scored = mask * padded([[c.has_reward] for c in completions])
-        token_rewards = rewards + padded([_turn_reward_offsets(c) for c in completions])
-        by_token = (
-            _by_token(token_rewards, scored, config.gamma) * scored if scored.sum() > 1 else torch.zeros_like(mask)
+        metrics["kl"] = float(
+            (kl.flatten() / kl.new_tensor([max(1, c.summary.sampled) for c in completions])).mean()
         )
-        _store(completions, "token_advantages", by_token)
-        advantages = masked_mean(by_token, mask, dim=1)
-    elif config.adv_estimator == "gdpo":
+    if config.adv_estimator == "reinforce_plus_plus":
+        return metrics | _assign_by_token(groups, config, beta, owners)
+    if config.adv_estimator == "gdpo":
         advantages = _by_reward(groups, config).flatten()
     else:
-        advantages = _group_advantages_of_scored(
-            rewards.sum(dim=1).view(len(groups), -1), groups, config
-        ).flatten()
+        advantages = _group_advantages_of_scored(rewards, groups, config).flatten()
     for completion, advantage in zip(completions, advantages.tolist(), strict=True):
         completion.advantage = advantage
     return metrics | {"advantage_abs": float(advantages.abs().mean())}
 
 
-def keep_high_entropy_tokens(groups: Sequence[Group], entropies: Sequence[Sequence[float]], share: float) -> None:
+def _kl(completions: Sequence[Completion], config: AdvantageConfig) -> Tensor:
+    old, reference = (
+        padded([c.old_logprobs for c in completions]),
+        padded([c.reference_logprobs for c in completions]),
+    )
+    return kl_estimate(old, reference, config.kl_penalty) * padded([c.loss_mask for c in completions])
+
+
+def _assign_by_token(
+    groups: Sequence[Group], config: AdvantageConfig, beta: float, owners: Owners
+) -> dict[str, float]:
+    """Reinforce++: the discounted returns, whitened over the complete step."""
+    own = completions_of(owners.own(groups))
+    mask = padded([c.loss_mask for c in own])
+    scored = mask * padded([[c.has_reward] for c in own])
+    rewards = padded([[0.0] * (len(c.token_ids) - 1) + [c.score.total] for c in own])
+    rewards += padded([_turn_reward_offsets(c) for c in own]) - (
+        beta * _kl(own, config) if config.kl_in_reward else 0
+    )
+    returns = _returns(rewards, scored, config.gamma)
+    count, total = owners.sums(scored.sum(), (returns * scored).sum())
+    centred = (returns - total / max(count, 1)) * scored
+    (squares,) = owners.sums(centred.square().sum())
+    by_token = centred / math.sqrt(squares / max(count - 1, 1) + WHITENING_EPSILON)
+    _store(own, "token_advantages", by_token)
+    advantages = masked_mean(by_token, mask, dim=1)
+    for completion, advantage in zip(own, advantages.tolist(), strict=True):
+        completion.advantage = advantage
+    return {"advantage_abs": owners.sums(advantages.abs().sum())[0] / len(completions_of(groups))}
+
+
+def keep_high_entropy_tokens(
+    groups: Sequence[Group], entropies: Sequence[Sequence[float]], share: float, owners: Owners = _ONE_PROCESS
+) -> None:
     """Set the advantage of all other tokens to 0. The threshold is a quantile of the complete step's tokens."""
-    completions = completions_of(groups)
-    pairs = list(zip(completions, entropies, strict=True))
-    ranked = sorted((value for one, row in pairs for value in compress(row, one.weights)), reverse=True)
-    threshold = ranked[math.ceil(share * len(ranked)) - 1] - _SAME_ENTROPY if ranked else 0.0
+    pairs = list(zip(completions_of(owners.own(groups)), entropies, strict=True))
+    own = np.array([value for one, row in pairs for value in compress(row, one.weights)], np.float32)
+    threshold = _highest(np.sort(own.clip(0)), share, owners) - _SAME_ENTROPY
     for one, row in pairs:
         advantages = one.token_advantages or [one.advantage] * len(row)
         one.token_advantages = [
@@ -69,10 +104,29 @@ def keep_high_entropy_tokens(groups: Sequence[Group], entropies: Sequence[Sequen
         ]
 
 
-def assign_loss_weights(groups: Sequence[Group], config: AdvantageConfig) -> dict[str, float]:
+def _highest(ordered: NDArray[np.float32], share: float, owners: Owners) -> float:
+    """The lowest value among the highest `share` of all ranks' values, which must not be negative.
+
+    Such numbers have the same order as their bits, so a bisection finds it exactly, and no value leaves its rank.
+    """
+    wanted, bits = math.ceil(share * owners.sums(len(ordered))[0]), ordered.view(np.int32)
+    low, high = 0, 2**31 - 1 if wanted else 0
+    while low < high:
+        middle = (low + high + 1) // 2
+        (at_least,) = owners.sums(len(bits) - np.searchsorted(bits, middle))
+        low, high = (middle, high) if at_least >= wanted else (low, middle - 1)
+    return float(np.int32(low).view(np.float32))
+
+
+def assign_loss_weights(
+    groups: Sequence[Group], config: AdvantageConfig, owners: Owners = _ONE_PROCESS
+) -> dict[str, float]:
     """Set each token's loss weight: its importance weight, or 0 if it is masked. Advantages are not changed."""
-    completions, metrics = completions_of(groups), {}
-    weights = mask = padded([c.loss_mask for c in completions])
+    own, metrics = completions_of(owners.own(groups)), {}
+    lacks_rewards = not all(c.has_reward for c in completions_of(groups))
+    if not (config.rollout_is_threshold or config.mask_truncated_completions or lacks_rewards):
+        return {}
+    weights = mask = padded([c.loss_mask for c in own])
     if config.rollout_is_threshold:
         options = ImportanceOptions(
             config.rollout_is_threshold,
@@ -81,39 +135,39 @@ def assign_loss_weights(groups: Sequence[Group], config: AdvantageConfig) -> dic
             config.rollout_is_mask_threshold,
             config.rollout_is_veto_threshold,
         )
-        old, sampled = (
-            padded([c.old_logprobs for c in completions]),
-            padded([c.sampler_logprobs for c in completions]),
-        )
+        old, sampled = padded([c.old_logprobs for c in own]), padded([c.sampler_logprobs for c in own])
         weights = importance_weights(old, sampled, mask, options)
-        kept = weights > 0
-        mean = masked_mean(weights, kept.double())
-        metrics = {
-            "rollout_is/mean": float(mean),
-            "rollout_is/max": float(weights.max()),
-            "rollout_is/eff_sample_size": float(mean**2 / masked_mean(weights**2, kept.double()).clamp(min=1e-30)),
-            "rollout_is/masked_fraction": float(1 - kept.sum() / mask.sum()),
-            "rollout_is/seq_masked_fraction": float((~kept.any(dim=1)).double().mean()),
-        }
-    if config.mask_truncated_completions:
-        weights = weights * padded([[c.finished] for c in completions])
-    if not all(c.has_reward for c in completions):
-        weights = weights * padded([[c.has_reward] for c in completions])
-    if weights is not mask:
-        _store(completions, "loss_weights", weights)
+        metrics = _weight_metrics(weights, mask, owners)
+    counts = [c.has_reward and (c.finished or not config.mask_truncated_completions) for c in own]
+    _store(own, "loss_weights", weights * padded([[one] for one in counts]))
     return metrics
 
 
-def gap_metrics(groups: Sequence[Group]) -> dict[str, float]:
+def _weight_metrics(weights: Tensor, mask: Tensor, owners: Owners) -> dict[str, float]:
+    is_kept = weights > 0
+    kept, tokens, total, squares, replies, rejected = owners.sums(
+        is_kept.sum(), mask.sum(), weights.sum(), weights.square().sum(), len(mask), (~is_kept.any(dim=1)).sum()
+    )
+    mean = total / max(kept, 1)
+    return {
+        "rollout_is/mean": mean,
+        "rollout_is/max": max(owners.mesh.gather(float(weights.max()) if len(weights) else 0.0)),
+        "rollout_is/eff_sample_size": mean**2 / max(squares / max(kept, 1), 1e-30),
+        "rollout_is/masked_fraction": 1 - kept / tokens,
+        "rollout_is/seq_masked_fraction": rejected / replies,
+    }
+
+
+def gap_metrics(groups: Sequence[Group], owners: Owners = _ONE_PROCESS) -> dict[str, float]:
     """How much the learner's and the sampler's log-probs differ, over the replies that the learner has scored."""
-    scored = [completion for completion in completions_of(groups) if completion.old_logprobs]
+    scored = [completion for completion in completions_of(owners.own(groups)) if completion.old_logprobs]
     mask = padded([c.loss_mask for c in scored])
     old, sampled = padded([c.old_logprobs for c in scored]), padded([c.sampler_logprobs for c in scored])
-    estimators_by_name = {"sampler_gap": "abs", "sampler_kl": "kl", "sampler_k3_kl": "k3"}
-    return {
-        name: float(masked_mean(kl_estimate(sampled, old, kind), mask))
-        for name, kind in estimators_by_name.items()
-    }
+    kinds = {"sampler_gap": "abs", "sampler_kl": "kl", "sampler_k3_kl": "k3"}
+    tokens, *sums = owners.sums(
+        mask.sum(), *((kl_estimate(sampled, old, kind) * mask).sum() for kind in kinds.values())
+    )
+    return {name: total / max(tokens, 1) for name, total in zip(kinds, sums, strict=True)}
 
 
 def _turn_reward_offsets(completion: Completion) -> list[float]:
@@ -126,14 +180,14 @@ def _turn_reward_offsets(completion: Completion) -> list[float]:
     return moved
 
 
-def _by_token(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
-    """Per-token advantages, where observation tokens do not add to the discount.
+def _returns(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
+    """Per-token returns, where observation tokens do not add to the discount.
 
     The sampled tokens are packed together to compute the returns, and then moved back to their positions.
     """
     order = mask.argsort(dim=1, descending=True, stable=True)
-    advantages, _ = estimators.reinforce_advantages(rewards.gather(1, order), mask.gather(1, order), gamma)
-    return torch.zeros_like(advantages).scatter(1, order, advantages)
+    _, returns = estimators.reinforce_advantages(rewards.gather(1, order), mask.gather(1, order), gamma)
+    return torch.zeros_like(returns).scatter(1, order, returns)
 
 
 def _by_reward(groups: Sequence[Group], config: AdvantageConfig) -> Tensor:

@@ -1,9 +1,10 @@
-"""Computing gradients from groups with advantages. Every rank receives all groups and processes its share."""
+"""Computing gradients from groups with advantages. All ranks call the learner's methods together."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from vlm_grpo.distributed.optimizer import Update
 from vlm_grpo.models.group import Completion, Group, MicroBatch, completions_of
 from vlm_grpo.models.logprobs import replayed_routing, token_scores
 from vlm_grpo.models.policy import FeatureSource, Policy
-from vlm_grpo.rollout.sharing import WorkSplitter
+from vlm_grpo.rollout.moving import WorkSplitter
+from vlm_grpo.rollout.owners import Owners
 from vlm_grpo.training.learner.loss import loss_terms
 from vlm_grpo.training.learner.micro_batches import plan_micro_batches, tokens_of
 from vlm_grpo.training.learner.teacher import Teacher
@@ -36,6 +38,7 @@ class Learner:
         loss = config.loss
         self.beta = loss.beta  # kl_type adaptive changes it during the run
         self._splitter, self._stop = splitter, stop or StopRequest()
+        self.owners = Owners(engine.mesh)
         self._trains_vision = self.policy.trains_vision
         self._has_kl_term = reference is not None and loss.use_kl_loss
         self.teacher: Teacher | None = None
@@ -47,7 +50,7 @@ class Learner:
 
     def score_with_reference(self, groups: Sequence[Group]) -> None:
         if self.reference is not None:
-            for completion, row in zip(completions_of(groups), self.logprobs(self.reference, groups), strict=True):
+            for completion, row in zip(self._own(groups), self.logprobs(self.reference, groups), strict=True):
                 completion.reference_logprobs = row
 
     @torch.no_grad()
@@ -61,17 +64,17 @@ class Learner:
 
     def score_with_old_policy(self, groups: Sequence[Group]) -> None:
         """Call before the rollout's first update."""
-        for completion, row in zip(completions_of(groups), self.logprobs(self.policy, groups), strict=True):
+        for completion, row in zip(self._own(groups), self.logprobs(self.policy, groups), strict=True):
             completion.old_logprobs = row
 
     @torch.no_grad()
     def logprobs(self, policy: Policy, groups: Sequence[Group]) -> list[list[float]]:
-        """The log-probs of each reply's tokens, under the policy or the reference."""
+        """The log-probs of the tokens of this rank's own replies, under the policy or the reference."""
         return self._over_ranks(groups, partial(self.engine.scoring, policy), partial(self._score, policy))
 
     @torch.no_grad()
     def entropies(self, groups: Sequence[Group]) -> list[list[float]]:
-        """The policy's entropy at each reply's tokens."""
+        """The policy's entropy at the tokens of this rank's own replies."""
         work = partial(self._score, self.policy, of_entropy=True)
         return self._over_ranks(groups, partial(self.engine.scoring, self.policy), work)
 
@@ -88,19 +91,23 @@ class Learner:
 
         rows = self._over_ranks(groups, partial(self.engine.scoring, teacher.policy), work)
         teacher.policy.features.end_batch()
-        for completion, row in zip(completions_of(groups), rows, strict=True):
+        for completion, row in zip(self._own(groups), rows, strict=True):
             completion.teacher_logprobs = row
 
     def contributing(self, groups: Sequence[Group]) -> list[Group]:
         """The groups that have a gradient."""
-        needs_no_advantage = self._has_kl_term or self.teacher or self.config.loss.entropy_coef
-        return [g for g in groups if needs_no_advantage or any(c.has_signal for c in g.completions)]
+        if self._has_kl_term or self.teacher or self.config.loss.entropy_coef:  # these need no advantage
+            return list(groups)
+        return list(
+            compress(groups, self.owners.by_group(groups, lambda g: any(c.has_signal for c in g.completions)))
+        )
 
     def accumulate_gradients(self, groups: Sequence[Group]) -> dict[str, float]:
         """Backpropagate the loss of one update."""
         self.optimizer.zero_grad()
-        kept = [sum(weight > 0 for weight in completion.weights) for completion in completions_of(groups)]
-        counts = (sum(kept), sum(map(bool, kept)))
+        kept = [len(row) - row.count(False) for row in (c.loss_weights or c.loss_mask for c in self._own(groups))]
+        tokens, replies = self.owners.sums(sum(kept), sum(map(bool, kept)))
+        counts = (int(tokens), int(replies))
         totals = {"loss": 0.0} if self.config.loss.supervised else {"loss": 0.0, "clip_ratio": 0.0}
         groups = self.contributing(groups)
         vision = VisionGradients(self.policy)
@@ -109,7 +116,7 @@ class Learner:
         if self._trains_vision and self.policy.shares_media:
             # All ranks start these passes together. Otherwise a sharded rank would run a dummy pass for each one.
             self.engine.mesh.run_and_gather(partial(self._backpropagate_vision, vision))
-        for completion, row in zip(completions_of(groups), rows, strict=True):
+        for completion, row in zip(self._own(groups), rows, strict=True):
             completion.old_logprobs = row
         by_rank = self.engine.mesh.gather(totals)
         names = dict.fromkeys(name for one in by_rank for name in one)
@@ -140,18 +147,16 @@ class Learner:
         context: Callable[[], AbstractContextManager[None]],
         work: Callable[[list[MicroBatch]], list[list[float]]],
     ) -> list[list[float]]:
-        """Run `work` on this rank's share of the replies, and gather the per-token values of all replies."""
-        positions = {id(completion): position for position, completion in enumerate(completions_of(groups))}
-        own = self._splitter.own_parts(groups)
+        """Run `work` on this rank's share of the replies. Returns the per-token values of its own replies."""
 
-        def work_on_own() -> list[tuple[int, list[float]]]:
+        def work_on(share: Callable[[], list[Group]]) -> list[list[float]]:
             with context():
-                parts = [self._splitter.with_tensors(*part) for part in own]
-                rows = work(self._micro_batches(parts))
-            return [(positions[id(c)], row) for c, row in zip(completions_of(parts), rows, strict=True)]
+                return work(self._micro_batches(share()))
 
-        found = dict(pair for pairs in self.engine.mesh.run_and_gather(work_on_own) for pair in pairs)
-        return [found[position] for position in range(len(positions))]
+        return self._splitter.run(groups, work_on)
+
+    def _own(self, groups: Sequence[Group]) -> list[Completion]:
+        return completions_of(self.owners.own(groups))
 
     def _score(self, policy: Policy, batches: list[MicroBatch], of_entropy: bool = False) -> list[list[float]]:
         self._encode_media(policy, batches)

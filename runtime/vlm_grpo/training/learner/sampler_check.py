@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from vlm_grpo.config.components import SamplerCheckConfig
 from vlm_grpo.core.findings import RunError
 from vlm_grpo.models.group import Group
+from vlm_grpo.rollout.owners import Owners
 
 # The largest mean gap per token that rounding can explain, at a temperature of 1 or more.
 _LIMIT_FP32, _LIMIT_HALF = 0.01, 0.2
@@ -32,19 +33,20 @@ def gap_limit(config: SamplerCheckConfig, exact: bool) -> float:
     return math.inf if config.sampling.has_unbounded_filters else limit - math.log(config.sampling.top_p)
 
 
-def require_agreement(groups: Sequence[Group], limit: float, config: SamplerCheckConfig) -> None:
+def require_agreement(groups: Sequence[Group], limit: float, config: SamplerCheckConfig, owners: Owners) -> None:
     """Check the replies that the learner has scored. A gap that is not finite is reported elsewhere."""
-    gaps: dict[str, list[float]] = {}
-    for group in groups:
+    gaps: dict[str, list[float]] = {kind: [] for kind in _CAUSES}
+    for group in owners.own(groups):
         for one in (completion for completion in group.completions if completion.old_logprobs):
             tokens = zip(one.sampler_logprobs, one.old_logprobs or (), one.loss_mask, strict=True)
-            gaps.setdefault(_kind_of(group), []).extend(abs(a - b) for a, b, sampled in tokens if sampled)
-    means = {kind: sum(values) / len(values) for kind, values in gaps.items()}
+            gaps[_kind_of(group)].extend(abs(a - b) for a, b, sampled in tokens if sampled)
+    sums, counts = (dict(zip(gaps, owners.sums(*map(of, gaps.values())), strict=True)) for of in (sum, len))
+    means = {kind: sums[kind] / counts[kind] for kind in reversed(gaps) if counts[kind]}
     if not means or not all(map(math.isfinite, means.values())):
         return
     over = [kind for kind in _CAUSES if means.get(kind, 0.0) > limit]
-    overall = sum(map(sum, gaps.values())) / sum(map(len, gaps.values()))
-    if overall <= limit and not any(len(gaps[kind]) >= _FEWEST_TOKENS for kind in over):
+    overall = sum(sums.values()) / sum(counts.values())
+    if overall <= limit and not any(counts[kind] >= _FEWEST_TOKENS for kind in over):
         return
     # The simplest kind of row that differs (text, then image, then video) indicates the cause. If the batch has no
     # simpler rows to compare with, the causes for the simpler kinds are listed too.

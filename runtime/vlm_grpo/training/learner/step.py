@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import compress
 from statistics import fmean
 
 from vlm_grpo.core.interrupts import StopRequest
@@ -14,11 +15,12 @@ from vlm_grpo.training.learner.micro_batches import plan_updates
 
 
 def prepare_rollout(learner: Learner, groups: Sequence[Group], clock: Stopwatch) -> Metrics:
-    config = learner.config
+    config, owners = learner.config, learner.owners
     if config.loss.supervised:
         return {}
     with clock.phase("reference"):
-        learner.score_with_reference([g for g in groups if g.completions[0].reference_logprobs is None])
+        is_unscored = owners.by_group(groups, lambda group: group.completions[0].reference_logprobs is None)
+        learner.score_with_reference(list(compress(groups, is_unscored)))
     if learner.teacher:
         with clock.phase("teacher"):
             learner.score_with_teacher(groups)
@@ -26,10 +28,12 @@ def prepare_rollout(learner: Learner, groups: Sequence[Group], clock: Stopwatch)
         needs_old_logprobs_first = config.advantages.kl_in_reward or bool(config.advantages.rollout_is_threshold)
         if needs_old_logprobs_first:
             learner.score_with_old_policy(groups)
-        metrics = assign_advantages(groups, config.advantages, learner.beta)
-        metrics |= assign_loss_weights(groups, config.advantages)
+        metrics = assign_advantages(groups, config.advantages, learner.beta, owners)
+        metrics |= assign_loss_weights(groups, config.advantages, owners)
         if config.advantages.top_entropy_quantile < 1:
-            keep_high_entropy_tokens(groups, learner.entropies(groups), config.advantages.top_entropy_quantile)
+            keep_high_entropy_tokens(
+                groups, learner.entropies(groups), config.advantages.top_entropy_quantile, owners
+            )
         if not needs_old_logprobs_first:
             # The first update computes its own old log-probs. Later updates run on changed weights, so their
             # groups are scored here.

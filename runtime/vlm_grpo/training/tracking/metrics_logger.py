@@ -1,17 +1,15 @@
-"""Everything that a run records as it goes: logs, replies, printed lines and trackers."""
+"""Everything that a run records as it goes: logs, held-out replies, printed lines and trackers."""
 
 from collections import deque
-from functools import cached_property
-from pathlib import Path
 from statistics import fmean
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.console import Console
-from vlm_grpo.core.findings import Finding, excerpt
+from vlm_grpo.core.findings import excerpt
 from vlm_grpo.models.group import Group
 from vlm_grpo.rollout import metrics as log
 from vlm_grpo.rollout.records import write_groups
-from vlm_grpo.training.checkpoints.run_folder import RunFolder, rollout_name
+from vlm_grpo.training.checkpoints.run_folder import RunFolder
 from vlm_grpo.training.tracking.trackers import Trackers
 
 
@@ -36,39 +34,17 @@ class MetricsLogger:
         self.validation: list[log.Metrics] = []
 
     def step(self, metrics: log.Metrics, groups: list[Group]) -> None:
+        """`groups` are those that this rank owns."""
         if not self._writes:
             return
         settings, step = self._settings, int(metrics["step"])
         log.append_metrics(self._folder.metrics, metrics)
         self._trackers.log(metrics, step)
-        every = 0 if settings.supervised else settings.save_rollouts_steps * settings.num_iterations
-        if settings.debug_rollout:
-            folder = Path(settings.debug_rollout_dir or self._folder.path / "rollouts").expanduser()
-            write_groups(folder / rollout_name(step), groups, with_experts=True)
-        elif metrics.get("update_skipped") or (every and (step - 1) % every == 0 and self._has_room(step)):
-            before, path = self._rollout_bytes, self._folder.rollout_file(step)
-            write_groups(path, groups)
-            self._rollout_bytes = before + path.stat().st_size
         self._recent_seconds.append(metrics["time/step"])
         if step % settings.logging_steps == 0:
             self._console.say(log.step_line(metrics, self._total_steps, fmean(self._recent_seconds)))
-            for completion in groups[0].completions if settings.log_completions else ():
+            for completion in groups[0].completions if settings.log_completions and groups else ():
                 self._console.say(f"  {completion.score.total:.3f}  {completion.text!r}")
-
-    def _has_room(self, step: int) -> bool:
-        """The disk budget is divided evenly over the steps, so late steps are saved as often as early ones."""
-        budget = self._settings.save_rollouts_gb * 1e9
-        if not budget or self._rollout_bytes <= budget * (step - 1) / self._total_steps:
-            return True
-        message = "The replies of some steps are not saved, so that rollouts/ stays within its disk budget."
-        self._console.report(
-            Finding("note", "rollouts-thinned", message, "Raise --save_rollouts_gb to save more.")
-        )
-        return False
-
-    @cached_property
-    def _rollout_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self._folder.path.glob("rollouts/step-*.jsonl"))
 
     def held_out(self, metrics: log.Metrics, groups: list[Group]) -> None:
         step = int(metrics["step"])
