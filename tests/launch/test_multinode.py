@@ -103,6 +103,7 @@ def test_a_host_map_may_have_a_bom_crlf_comments_and_unusual_names(render, encod
         (["--master_port", "0"], RUN, "bad-argument"),
         (["--beta", "0"], RUN, "bad-argument"),
         (["--sbatch", "--node", "gpu-a"], RUN, "bad-argument"),
+        (["--max_requeues", "3"], RUN, "bad-argument"),
         (["--nnodes", "3"], RUN, "settings-conflict"),
         (["--nproc_per_node", "8"], [*RUN, "--nproc_per_node", "4"], "settings-conflict"),
         ([], [*RUN, "--launcher", "ray"], "settings-conflict"),
@@ -151,13 +152,41 @@ def test_the_sbatch_file_starts_one_task_per_device(render, tmp_path):
     text = render(TWO, "--sbatch", nproc_per_node=8, settings=words).json["sbatch"]
     assert [line.removeprefix("#SBATCH --") for line in text.splitlines() if line.startswith("#SBATCH")] == [
         *("job-name=my-run-SBATCH---x", "nodes=2", "nodelist=gpu-a,gpu-b", "ntasks-per-node=8"),
-        *("cpus-per-task=4", "gres=gpu:8", "signal=TERM@600"),
+        *("cpus-per-task=4", "gres=gpu:8", "signal=TERM@600", "open-mode=append", "requeue"),
     ]
     script = f"srun() {{ printf '%s\\0' \"$@\"; }}\n{text}"
     started = subprocess.check_output(["bash", "-c", script], env=os.environ | {"SLURM_CPUS_PER_TASK": "6"})
     assert started.decode().split("\0")[:-1] == ["--cpus-per-task=6", "python", "-m", "vlm_grpo.train", *words]
     anywhere = command("multinode", "--sbatch", "--nnodes", 4, "--", *RUN, "--use_cpu").json["sbatch"]
     assert "--nodes=4" in anywhere and "nodelist" not in anywhere and "gres" not in anywhere
+
+
+@pytest.mark.parametrize(
+    ("status", "restarts", "requeues"),
+    [(143, 0, True), (143, 2, True), (143, 3, False), (0, 0, False), (1, 0, False)],
+)
+def test_only_a_job_that_sigterm_stopped_requeues_itself(status, restarts, requeues):
+    text = command("multinode", "--sbatch", "--max_requeues", 3, "--", *RUN).json["sbatch"]
+    script = f'srun() {{ return {status}; }}\nscontrol() {{ echo "$@"; }}\n{text}'
+    variables = {"SLURM_CPUS_PER_TASK": "4", "SLURM_JOB_ID": "77"}
+    variables |= {"SLURM_RESTART_COUNT": str(restarts)} if restarts else {}
+    done = subprocess.run(["bash", "-c", script], env=os.environ | variables, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (status, "requeue 77\n" * requeues)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "--overwrite_output_dir",
+        "--save_only_model",
+        "--resume_from_checkpoint=false",
+        "--resume_from_checkpoint=a/checkpoint-5",
+    ],
+)
+def test_a_job_that_would_not_continue_from_its_newest_checkpoint_is_never_requeued(setting):
+    result = command("multinode", "--sbatch", "--", *RUN, setting)
+    assert "no-requeue" in result.codes()
+    assert "#SBATCH --no-requeue" in result.json["sbatch"] and "scontrol" not in result.json["sbatch"]
 
 
 BATCH_SHELL = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}

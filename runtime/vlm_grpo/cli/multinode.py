@@ -9,13 +9,14 @@ from vlm_grpo.config.vllm_settings import wanted_sampler
 from vlm_grpo.config.yaml_file import read_config
 from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import Finding, InputError, Outcome, did_you_mean, excerpt
-from vlm_grpo.core.network import DEFAULT_PORT, count, is_only_local, port_number
-from vlm_grpo.launch.commands import as_flags, sbatch_file, torchrun_command
+from vlm_grpo.core.network import DEFAULT_PORT, count, count_or_zero, is_only_local, port_number
+from vlm_grpo.launch.commands import as_flags, reason_not_to_requeue, sbatch_file, torchrun_command
 from vlm_grpo.launch.hosts import Host, read_hosts
 from vlm_grpo.resolver.dialects.dotted import is_nested, split_overrides
 from vlm_grpo.resolver.flags import parse_flags
 from vlm_grpo.resolver.resolve import Resolved, resolve
 
+_REQUEUES = 20
 _PARSER = Parser(
     "multinode",
     "Check a host map and the batch size for the whole cluster, and print each node's torchrun command. Nothing "
@@ -31,6 +32,12 @@ _PARSER.flag(
 )
 _PARSER.flag("node", metavar="NAME", help="print only this node's command")
 _PARSER.switch("sbatch", help="print an sbatch file instead; you can then pass --nnodes instead of --hosts")
+_PARSER.flag(
+    "max_requeues",
+    type=count_or_zero,
+    metavar="N",
+    help=f"with --sbatch, how often the job requeues itself at its time limit; default: {_REQUEUES}",
+)
 _PARSER.flag(
     "args_file", metavar="FILE", help="VLM-R1's flat YAML file of arguments, which is converted into flags"
 )
@@ -59,7 +66,7 @@ def run(arguments: list[str], console: Console) -> Outcome:
         f"prompts x {batch.num_generations} = {batch.completions_per_step} completions."
     )
     if options.sbatch:
-        text = sbatch_file(settings, hosts, options.master_port, words)
+        text = sbatch_file(settings, hosts, options.master_port, words, _requeues(options, settings, console))
         return Outcome(text, {"sbatch": text, "batch": asdict(batch)})
     port = options.master_port or DEFAULT_PORT
     nodes = [
@@ -83,7 +90,18 @@ def _options(arguments: list[str]) -> argparse.Namespace:
         _PARSER.error("--hosts is required")
     if options.node and options.sbatch:
         _PARSER.error("--sbatch prints one file for all nodes, so it takes no --node")
+    if options.max_requeues is not None and not options.sbatch:
+        _PARSER.error("--max_requeues needs --sbatch")
     return options
+
+
+def _requeues(options: argparse.Namespace, settings: Settings, console: Console) -> int:
+    wanted = _REQUEUES if options.max_requeues is None else options.max_requeues
+    if not (wanted and (reason := reason_not_to_requeue(settings))):
+        return int(wanted)
+    message = f"The job will not be requeued at its time limit, because {reason}."
+    console.report(Finding("warning", "no-requeue", message, "Remove that setting, or pass --max_requeues 0."))
+    return 0
 
 
 def _settings(

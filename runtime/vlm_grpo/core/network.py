@@ -73,6 +73,10 @@ def count(text: str) -> int:
     return _whole_number(text, 1, 100_000)
 
 
+def count_or_zero(text: str) -> int:
+    return _whole_number(text, 0, 100_000)
+
+
 def _whole_number(text: str, lowest: int, highest: int) -> int:
     if not (text.isdecimal() and lowest <= int(text) <= highest):
         raise ArgumentTypeError(f"{text!r} is not a whole number from {lowest} to {highest}")

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import signal
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from typing import Any
@@ -20,6 +21,12 @@ from vlm_grpo.resolver.flags import parse_flags
 _PROGRAM = ("-m", "vlm_grpo.train")
 _WARNING_SECONDS = 600
 _CORES_PER_RANK = 4
+_REQUEUEING = """\
+status=0
+{srun} || status=$?
+# Before the time limit, Slurm signals only the ranks. scancel also ends this script, so it requeues nothing.
+if ((status == {stopped} && ${{SLURM_RESTART_COUNT:-0}} < {requeues})); then scontrol requeue "$SLURM_JOB_ID"; fi
+exit $status"""
 
 
 def torchrun_command(settings: Settings, node_rank: int, master: Host, port: int, words: Sequence[str]) -> str:
@@ -36,7 +43,9 @@ def torchrun_command(settings: Settings, node_rank: int, master: Host, port: int
     return _joined(["torchrun", *placement, *_PROGRAM, *map(through_torchrun, words)])
 
 
-def sbatch_file(settings: Settings, hosts: Sequence[Host], port: int | None, words: Sequence[str]) -> str:
+def sbatch_file(
+    settings: Settings, hosts: Sequence[Host], port: int | None, words: Sequence[str], requeues: int
+) -> str:
     """Each rank is an srun task. Slurm signals the rank directly, so no torchrun can kill it while it saves."""
     device = "npu" if settings.accelerator == "npu" else "gpu"
     options = {
@@ -47,15 +56,29 @@ def sbatch_file(settings: Settings, hosts: Sequence[Host], port: int | None, wor
         "cpus-per-task": _CORES_PER_RANK,
         "gres": "" if settings.use_cpu or settings.accelerator == "cpu" else f"{device}:{settings.nproc_per_node}",
         "signal": f"TERM@{_WARNING_SECONDS}",
+        "open-mode": "append",
     }
+    srun = 'srun --cpus-per-task="$SLURM_CPUS_PER_TASK" ' + _joined(["python", *_PROGRAM, *words])
     lines = [
         "#!/usr/bin/env bash",
         *(f"#SBATCH --{name}={value}" for name, value in options.items() if value),
+        f"#SBATCH --{'requeue' if requeues else 'no-requeue'}",
         "set -euo pipefail",
         *([f"export MASTER_PORT={port}"] if port else []),
-        'srun --cpus-per-task="$SLURM_CPUS_PER_TASK" ' + _joined(["python", *_PROGRAM, *words]),
+        _REQUEUEING.format(srun=srun, stopped=128 + signal.SIGTERM, requeues=requeues) if requeues else srun,
     ]
     return "\n".join(lines)
+
+
+def reason_not_to_requeue(settings: Settings) -> str | None:
+    """A requeued job runs the same command, which must then continue from its newest checkpoint."""
+    reasons = {
+        "overwrite_output_dir would delete the run": settings.overwrite_output_dir,
+        "resume_from_checkpoint would not take the newest checkpoint": settings.resume_from_checkpoint
+        not in (None, True),
+        "save_only_model leaves no checkpoint to resume from": settings.save_only_model,
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def as_flags(file: ConfigFile) -> list[str]:
