@@ -12,14 +12,13 @@ import pytest
 import torch
 
 from tests.support.rows import read_jsonl, write_jsonl
-from tests.support.running import succeed, weights_of
+from tests.support.running import command, succeed, weights_of
 
+STORED = Path(__file__).parent / "stored"
 IN_ONE_PROCESS = {"config": "run/config.yaml", "nproc_per_node": 1, "engine": "ddp"}
 
 
-@pytest.fixture(
-    autouse=True, params=sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name
-)
+@pytest.fixture(autouse=True, params=sorted(STORED.iterdir()), ids=lambda path: path.name)
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
 
@@ -59,3 +58,11 @@ def test_rows_that_name_an_environment_resume_as_single_turns(run, tmp_path):
     for steps in (2, 3):
         succeed("train", **run | {"max_steps": steps}, resume_from_checkpoint=True)
     assert "env" not in read_jsonl(run["output_dir"] / "rollouts/step-000003.jsonl")[0]
+
+
+@pytest.mark.parametrize("stored", [STORED / "format_2"], indirect=True)
+def test_a_missing_file_of_per_token_values_is_named():
+    Path("run/rollouts/step-000001.rank-1.safetensors").unlink()
+    replay = {"debug_train": True, "debug_rollout_dir": "run/rollouts", "num_iterations": 1, "max_steps": 1}
+    error = command("train", **IN_ONE_PROCESS, model_name_or_path="run", output_dir="replayed", **replay).error
+    assert error["code"] == "rollout-mismatch" and "step-000001.rank-1.safetensors" in error["message"]

@@ -88,6 +88,8 @@ class Watchdog:
             self._store.add("left", 1)
             while self._store.add("left", 0) < self._size and time.monotonic() < deadline:
                 time.sleep(_HEARTBEAT_SECONDS / 5)
+            if self._rank == 0:  # it may host the store, and torch prints a stack trace if another rank loses that
+                time.sleep(_HEARTBEAT_SECONDS)
         except RuntimeError:
             return  # the store's host has exited, so it already knows that the run has ended
 

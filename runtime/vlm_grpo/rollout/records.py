@@ -75,7 +75,7 @@ def read_groups(path: Path, rows: Dataset, encoder: Encoder) -> list[Group]:
             groups.append(group)
         except (OSError, ValueError, TypeError, LookupError, safetensors.SafetensorError) as error:
             message = f"This saved group cannot be used ({describe(error, 150)})."
-            fix = "Use the data, template, model and seed of the run that saved it."
+            fix = "Use the data, template, model and seed of the run that saved it, and all files of its step."
             raise Origin(str(path), number).error("rollout-mismatch", message, fix) from error
     return groups
 
