@@ -4,8 +4,6 @@ import os
 import re
 from pathlib import Path
 
-import psutil
-
 # The line in /proc/self/cgroup, the folder, the file with the limit, and the memory that cannot be freed.
 _CGROUP_VERSIONS = (
     ("0:", "/sys/fs/cgroup", "memory.max", ("anon", "shmem")),
@@ -24,6 +22,8 @@ def host_memory_bytes() -> int:
 
 def available_host_bytes() -> int:
     """The memory that this process could still take. A container or a Slurm job has its own limit, as a cgroup."""
+    import psutil  # `env` imports this module before any package is installed
+
     available, listing = psutil.virtual_memory().available, Path("/proc/self/cgroup")
     groups = listing.read_text() if listing.exists() else ""
     for line, root, limit_name, used_names in _CGROUP_VERSIONS:
