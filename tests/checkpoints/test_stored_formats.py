@@ -32,7 +32,10 @@ def test_a_checkpoint_within_a_rollout_resumes_to_the_same_run():
     torch.testing.assert_close(weights_of("resumed"), weights_of("run"), rtol=0, atol=1e-5)
 
 
-def test_stored_rollouts_can_be_trained_on():
+@pytest.mark.parametrize("added", [b"", b"\n\r\n"], ids=["unchanged", "with blank lines"])
+def test_stored_rollouts_can_be_trained_on(added):
+    with open("run/rollouts/step-000001.jsonl", "ab") as file:
+        file.write(added)
     replay = {"debug_train": True, "debug_rollout_dir": "run/rollouts", "num_iterations": 1, "max_steps": 2}
     succeed("train", **IN_ONE_PROCESS, model_name_or_path="run", output_dir="replayed", **replay)
     rewards = [[row["reward"] for row in read_jsonl(Path(run, "metrics.jsonl"))] for run in ("replayed", "run")]

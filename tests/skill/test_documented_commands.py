@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from vlm_grpo.core.findings import InputError
 
+from tests.config.test_xtuner_config import CONFIG as XTUNER_JOB
 from tests.skill.documented import SHORT, follow
 from tests.skill.pages import PAGES
 from tests.skill_evals.task import MODEL, inside
@@ -14,6 +15,16 @@ from tests.support.tiny_models import with_spaces
 
 # A folder of the same name stands in for a model on the Hub.
 MODELS = {MODEL: "qwen2_5_vl", "HuggingFaceTB/SmolVLM-256M-Instruct": "idefics3", "models/llava": "llava"}
+
+
+def _write_xtuner_job():
+    text = XTUNER_JOB.replace('os.environ["MODEL_PATH"]', repr(MODEL))
+    Path("job.py").write_text(text.replace("optimizer_steps=2", "optimizer_steps=1"))  # SHORT has one prompt
+    Path("media").mkdir()
+    for name in "abc":
+        chat = [{"role": "user", "content": f"What is 1 + {name}?"}]
+        rows = [{"prompt": chat, "data_source": "sums", "reward_model": {"ground_truth": "2"}}]
+        write_jsonl(Path(f"{name}.jsonl"), rows * 2)
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +42,7 @@ def project(tiny, tmp_path_factory):
             Path("photos", folder).mkdir(parents=True, exist_ok=True)
             picture(Path(f"photos/{folder}/{number}.png"), number)
         write_jsonl(Path("replies.jsonl"), [{"method": "mcq", "response": "B", "ground_truth": "B"}])
+        _write_xtuner_job()
         page = (ROOT / "sub-skills/training-workflows/SKILL.md").read_text()
         Path("run.yaml").write_text(re.search(r"```yaml\n(.*?) *```", page, re.S)[1])
         succeed("train", "--config", "run.yaml", *SHORT, "--use_cpu")

@@ -65,6 +65,8 @@ def read_groups(path: Path, rows: Dataset, encoder: Encoder) -> list[Group]:
     """Encodes each prompt again from its row. The result must equal the prompt that was saved."""
     groups = []
     for number, line in enumerate(path.read_bytes().splitlines(), start=1):
+        if not line.strip():
+            continue
         try:
             record = json.loads(line)
             require_known_version(record["format_version"], path)
