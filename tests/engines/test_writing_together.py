@@ -173,3 +173,16 @@ def test_values_over_the_whole_step_equal_those_of_one_process(ranks, job, alone
         assert [ours[name] for name in names] == pytest.approx(
             [theirs[name] for name in names], rel=2e-4, abs=1e-5
         )
+
+
+@pytest.mark.slow
+def test_replies_are_printed_when_filtering_leaves_the_main_rank_no_group(ranks, job, tmp_path):
+    (reward := tmp_path / "reward.py").write_text(
+        "import os\n\ndef flat_on_main(completions, **_):\n"
+        "    return [number % 2 * float(os.environ['RANK']) for number in range(len(completions))]\n"
+    )
+    values = job | {"reward_funcs": f"{reward}:flat_on_main", "online_filtering": True, "max_steps": 1}
+    result = ranks.succeed("train", **values, log_completions=True, output_dir=tmp_path / "run")
+    first, *_ = saved = read_jsonl(tmp_path / "run/rollouts/step-000001.jsonl")
+    assert {group["rank"] for group in saved} == {1}
+    assert len(re.findall(r"(?m)^  [01]\.000  ['\"]", result.logs[0])) == len(first["completions"])

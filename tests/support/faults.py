@@ -210,8 +210,8 @@ def cache_in(rank, folder):
     os.environ["XDG_CACHE_HOME"] = folder
 
 
-def slow_writer(rank, victim, until, name=None, *arguments):
-    """The named fault, and a rank whose first write of a checkpoint waits for a file to have that many lines."""
+def slow_writer(rank, victim, until):
+    """The rank's first write of a checkpoint waits until a file has that many lines."""
     from pathlib import Path
 
     from vlm_grpo.training.checkpoints import weights
@@ -222,8 +222,6 @@ def slow_writer(rank, victim, until, name=None, *arguments):
 
     if rank == victim:
         _on_call(weights, "write_safetensors", 1, wait)
-    if name:
-        globals()[name](rank, *arguments)
 
 
 def fails_during_slow_save(rank, victim, slow):

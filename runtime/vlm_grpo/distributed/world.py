@@ -37,7 +37,7 @@ class World:
 
     def post(self, key: str, value: Any) -> None:
         """Leaves a JSON value for `take`. Neither is a collective, so a background thread may call them."""
-        raise NotImplementedError
+        raise NotImplementedError("Only other ranks than the main one post, and a single process has none.")
 
     def take(self, keys: Sequence[str]) -> list[Any] | None:
         """Removes and returns the values, or returns None if one has not been posted yet."""

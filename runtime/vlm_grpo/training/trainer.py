@@ -127,7 +127,7 @@ class Trainer:
             while progress.step < progress.total_steps:
                 self.world.run_and_gather(self.stop.check)
                 metrics, updates = self._take_step()
-                self.logger.step(metrics, self.learner.owners.own(self.groups))
+                self.logger.step(metrics, self.groups, self.learner.owners)
                 self.rollout_log.step(metrics, self.groups)
                 advance(step_summary(metrics))
                 progress.skips_in_a_row = self.health.observe(metrics, updates, progress.skips_in_a_row)

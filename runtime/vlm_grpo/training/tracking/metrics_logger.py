@@ -8,9 +8,14 @@ from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import excerpt
 from vlm_grpo.models.group import Group
 from vlm_grpo.rollout import metrics as log
+from vlm_grpo.rollout.owners import Owners
 from vlm_grpo.rollout.records import write_groups
 from vlm_grpo.training.checkpoints.run_folder import RunFolder
 from vlm_grpo.training.tracking.trackers import Trackers
+
+
+def _reply_lines(group: Group) -> list[str]:
+    return [f"  {completion.score.total:.3f}  {completion.text!r}" for completion in group.completions]
 
 
 class MetricsLogger:
@@ -33,18 +38,21 @@ class MetricsLogger:
         )
         self.validation: list[log.Metrics] = []
 
-    def step(self, metrics: log.Metrics, groups: list[Group]) -> None:
-        """`groups` are those that this rank owns."""
+    def step(self, metrics: log.Metrics, groups: list[Group], owners: Owners) -> None:
+        """All ranks call this together, because any of them may own the group whose replies are printed."""
+        settings, step = self._settings, int(metrics["step"])
+        is_printed, shown = step % settings.logging_steps == 0, []
+        if is_printed and settings.log_completions:
+            (shown,) = owners.by_group(groups[:1], _reply_lines)
         if not self._writes:
             return
-        settings, step = self._settings, int(metrics["step"])
         log.append_metrics(self._folder.metrics, metrics)
         self._trackers.log(metrics, step)
         self._recent_seconds.append(metrics["time/step"])
-        if step % settings.logging_steps == 0:
+        if is_printed:
             self._console.say(log.step_line(metrics, self._total_steps, fmean(self._recent_seconds)))
-            for completion in groups[0].completions if settings.log_completions and groups else ():
-                self._console.say(f"  {completion.score.total:.3f}  {completion.text!r}")
+            for line in shown:
+                self._console.say(line)
 
     def held_out(self, metrics: log.Metrics, groups: list[Group]) -> None:
         step = int(metrics["step"])
