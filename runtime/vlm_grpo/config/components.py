@@ -266,6 +266,7 @@ class VllmServerConfig(Config):
     vllm_router_url: str | None
     vllm_router_register_path: str
     vllm_router_remove_path: str
+    use_peft: bool
     fp32_lm_head: bool
     routing_replay: bool
     processor_kwargs: dict[str, Any]
@@ -282,7 +283,7 @@ class SamplerConfig(Config):
     sampler_is_required: bool  # --rollout is set, so falling back to the built-in sampler is not allowed
     debug_train: bool
     max_sampler_gap: float | None
-    vllm_checksum_steps: int
+    vllm_checksum_steps: int | None
     sampling: SamplingConfig
     device: DeviceConfig
     colocated: ColocatedVllmConfig

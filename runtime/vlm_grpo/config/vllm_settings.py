@@ -33,10 +33,10 @@ class VllmSettings(Section):
     use_vllm: bool = _changeable(
         False, "Sample with vLLM if it can run, and otherwise fall back to the built-in sampler."
     )
-    vllm_checksum_steps: int = _changeable(
-        1,
+    vllm_checksum_steps: int | None = _changeable(
+        None,
         "The number of steps between checks that vLLM's weights match the learner's, by checksum. 0 turns the "
-        "check off.",
+        "check off. Default: at the first sync, and whenever a sync leaves vLLM's output unchanged.",
         ge=0,
     )
     vllm_tensor_parallel_size: int = _changeable(

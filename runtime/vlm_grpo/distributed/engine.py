@@ -1,7 +1,7 @@
 """The base engine, with a complete model on every rank: one process, or DDP. Sharded engines subclass it."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import IntEnum
 from typing import Any
@@ -81,6 +81,9 @@ class Engine:
         """
         return reporting_out_of_memory(lambda: phase) if self.world.size > 1 else nullcontext()
 
+    def expect(self, policy: Policy, passes: Sequence[tuple[Pass, bool]]) -> None:
+        """Announces this rank's passes in `scoring` or `accumulating`: the kind, and whether it has gradients."""
+
     def backward(self, kind: Pass, loss: Callable[[], Tensor]) -> None:
         value = loss()
         if value.requires_grad:  # False for a text row when only the vision modules train
@@ -111,12 +114,12 @@ class Engine:
                 value = (value.float() + delta).to(value.dtype)
             yield plain_name(f"{path}.weight" if is_packed else name), value
 
-    def file_tensors(self, for_vllm: bool = False) -> Iterator[tuple[str, Tensor]]:
+    def file_tensors(self, for_vllm: bool = False, trained_only: bool = False) -> Iterator[tuple[str, Tensor]]:
         """`merged_weights` and the saved buffers, named and laid out as in the model's published files."""
         model = self.policy.model
         saved = model.state_dict(keep_vars=True).keys()
-        buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in saved]
-        for name, tensor in itertools.chain(buffers, self.merged_weights()):
+        buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in saved and not trained_only]
+        for name, tensor in itertools.chain(buffers, self.merged_weights(trained_only)):
             yield from in_file_layout(model, self.policy.family, {name: tensor}, for_vllm).items()
 
 

@@ -3,14 +3,17 @@ import multiprocessing
 import os
 import shlex
 import sys
+import threading
 from contextlib import suppress
 
 import httpx
 import psutil
 import pytest
+from vlm_grpo.generation.vllm import transfer as transfer_module
 from vlm_grpo.generation.vllm.pool import GENERATE
 from vlm_grpo.generation.vllm.remote import Remote
 from vlm_grpo.generation.vllm.transfer import Transfer
+from vlm_grpo.generation.vllm.weights import Weights
 
 from tests.support.episodes import GAMES
 from tests.support.loopback_server import serving
@@ -64,6 +67,7 @@ def started(tiny, mixed, tmp_path_factory):
         output_dir=tmp_path_factory.mktemp("unserved"),
         vllm_server_urls=f"http://127.0.0.1:{free_port()}",
         vllm_server_timeout=0,
+        use_peft=True,  # such servers also accept an update of only the trained weights
     )
     assert (result.status, result.error["code"]) == (2, "vllm-unreachable")
     servers = [Server(result.error["fix"].removeprefix("Start one: ")) for _ in range(3)]
@@ -134,8 +138,8 @@ def test_two_servers_train_while_the_gateway_answers(run, servers, intercept, as
 def test_a_server_that_keeps_old_weights_stops_the_run(run, monkeypatch):
     send = Transfer.send
 
-    def send_only_the_first(transfer, stream, label):
-        return send(transfer, stream, label) if label.startswith("0-") else list(stream)
+    def send_only_the_first(transfer, stream, layout, label):
+        return send(transfer, stream, layout, label) if label.startswith("0-") else list(stream)
 
     monkeypatch.setattr(Transfer, "send", send_only_the_first)
     by_checksum = command("train", **run)
@@ -145,6 +149,62 @@ def test_a_server_that_keeps_old_weights_stops_the_run(run, monkeypatch):
         assert (result.status, result.error["code"]) == (1, "stale-weights")
         assert evidence in result.error["message"]
     assert len(metrics_of(run)) == 1
+
+
+def test_weights_are_gathered_once_for_all_servers_and_hashed_only_at_first(
+    run, monkeypatch, intercept, assert_no_gap
+):
+    streams, checksums, stream, send = [], [], Weights.stream, Transfer.send
+    both_are_sending = threading.Barrier(2, timeout=120)
+
+    def counted(weights, *arguments):
+        streams.append(weights.version)
+        return stream(weights, *arguments)
+
+    def send_with_the_other(*arguments):
+        both_are_sending.wait()
+        send(*arguments)
+
+    monkeypatch.setattr(Weights, "stream", counted)
+    monkeypatch.setattr(Transfer, "send", send_with_the_other)
+    monkeypatch.setattr(transfer_module, "BUCKET_BYTES", 10_000)  # many tensors then span two buckets
+    intercept(lambda _, path, __: checksums.append(streams[-1]) if path == "/weight_checker" else None)
+    succeed("train", **run)
+
+    assert_no_gap(run)
+    assert [version for version in streams if version] == [1, 2]
+    assert set(checksums) == {0}
+
+
+@pytest.mark.parametrize("disturbs", [False, True], ids=["kept", "disturbed"])
+def test_lora_sends_only_the_adapted_weights_if_the_others_stay(run, monkeypatch, assert_no_gap, disturbs):
+    sent, send = {}, Transfer.send
+
+    def recorded(transfer, stream, layout, label):
+        sent[label[0]] = {one.name.split(".")[-2] for one in layout}
+        if disturbs and len(sent[label[0]]) == 1:
+            transfer._server.post("/weight_checker", {"action": "reset"})
+        send(transfer, stream, layout, label)
+
+    monkeypatch.setattr(Transfer, "send", recorded)
+    result = succeed("train", **run | {"learning_rate": 1e-2}, use_peft=True, lora_target_modules="q_proj")
+
+    assert_no_gap(run)
+    assert ("vllm-full-sync" in result.codes("note")) == disturbs
+    assert all("embed_tokens" in sent[version] if disturbs else sent[version] == {"q_proj"} for version in "12")
+
+
+def test_a_server_that_stops_loading_in_the_middle_of_a_run_is_caught(run, monkeypatch):
+    send, kept = Transfer.send, {}
+
+    def send_the_second_again(transfer, stream, layout, label):
+        tensors = list(stream)
+        send(transfer, iter(kept.setdefault(min(label[0], "1"), tensors)), layout, label)
+
+    monkeypatch.setattr(Transfer, "send", send_the_second_again)
+    result = command("train", **run)
+
+    assert (result.status, result.error["code"], len(metrics_of(run))) == (1, "stale-weights", 2)
 
 
 def test_caches_that_are_not_reset_raise_a_warning(run, intercept):

@@ -17,7 +17,7 @@ from vlm_grpo.core.findings import Failure, Finding, InputError, RunError, descr
 from vlm_grpo.core.interrupts import Interrupted
 from vlm_grpo.distributed.world import World
 from vlm_grpo.generation.vllm.backend import VllmCompletion, VllmOutput, VllmPrompt
-from vlm_grpo.generation.vllm.weights import Audit, Digests, Weights, digesting
+from vlm_grpo.generation.vllm.weights import PROBE_SAMPLING, PROBE_TEXT, Audit, Digests, Weights
 from vlm_grpo.models.device import device_memory_gb
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.quantization import count_weights
@@ -48,10 +48,13 @@ class ColocatedVllm:
     def ready(self, version: int) -> Iterator[None]:
         self._weights.version = version
         self._world.run_and_gather(lambda: self._wake("weights"))
-        if self._sleeps or self._llm.get_weight_version() != self._weights.label:
+        is_new = self._llm.get_weight_version() != self._weights.label
+        if self._sleeps or is_new:
             self._world.run_and_gather(self._sync)
         self._world.run_and_gather(lambda: self._wake("kv_cache"))
         try:
+            if is_new and self._audit:
+                self._check(self._audit)
             yield
         finally:
             self._sleep()
@@ -103,19 +106,27 @@ class ColocatedVllm:
         ]
 
     def _sync(self) -> None:
-        checked = self._weights.wants_checksums(is_first_sync=self._audit is None)
-        if checked and self._audit is None:
+        if self._weights.are_checked and self._audit is None:
             self._llm.collective_rpc("reset_weights")
             self._audit = Audit(self._checksums())
-        sent: Digests = {}
         stream = self._weights.stream(self.dtype)
-        stream = digesting(stream, self.dtype, sent) if checked else stream
         self._load(stream)
         deque(stream, maxlen=0)  # finish the stream, because all ranks gather each tensor together
         self._llm.update_weight_version(self._weights.label)
         self._reset_caches()
-        if checked and self._audit:
-            self._audit.verify(sent, self._checksums(), "the colocated sampler")
+
+    def _check(self, audit: Audit) -> None:
+        world, weights = self._world, self._weights
+        suspects = world.run_and_gather(lambda: audit.probe_is_unchanged(self._probe()) and weights.has_changed)
+        if any(suspects) or weights.checksums_are_due or not audit.has_verified:
+            sent = weights.digests(self.dtype)
+            world.run_and_gather(lambda: audit.verify(sent, self._checksums(), "the colocated sampler"))
+
+    def _probe(self) -> float:
+        from vllm import SamplingParams
+
+        (output,) = self._llm.generate(PROBE_TEXT, SamplingParams(**PROBE_SAMPLING), use_tqdm=False)
+        return _choice(output.outputs[0]).logprobs[0]
 
     def _load(self, stream: Iterator[tuple[str, torch.Tensor]]) -> None:
         # vLLM runs in this process, so it reads the stream itself, and nothing is serialised.

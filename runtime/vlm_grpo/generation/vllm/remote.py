@@ -44,11 +44,13 @@ class Remote:
     def close(self) -> None:
         self.client.close()
 
-    def is_healthy(self) -> bool:
+    def is_healthy(self, tries: int = 2) -> bool:
         try:
             self.send("GET", "/health", timeout=httpx.Timeout(_HEALTH_SECONDS, connect=_CONNECT_SECONDS))
-        except RemoteError:
-            return False
+        except RemoteError as error:
+            # A server closes a connection after it has answered with an error, and the client may still reuse it.
+            was_closed = isinstance(error.__cause__, (httpx.RemoteProtocolError, httpx.ReadError))
+            return was_closed and tries > 1 and self.is_healthy(tries - 1)
         return True
 
     def get(self, path: str) -> Any:

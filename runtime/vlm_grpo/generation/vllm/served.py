@@ -1,18 +1,15 @@
-"""`vllm serve` servers as one backend. Every rank samples on them, and the main rank syncs them."""
+"""`vllm serve` servers as one backend. Every rank samples on all of them."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 
 from vlm_grpo.config.components import VllmServerConfig
 from vlm_grpo.core.console import Console
-from vlm_grpo.core.findings import InputError, RunError, describe
+from vlm_grpo.core.findings import InputError, RunError
 from vlm_grpo.core.interrupts import StopRequest
 from vlm_grpo.distributed.world import World
 from vlm_grpo.generation.vllm.backend import VllmOutput, VllmPrompt
@@ -21,15 +18,8 @@ from vlm_grpo.generation.vllm.pool import Dispatcher, Pool
 from vlm_grpo.generation.vllm.remote import Remote, RemoteError
 from vlm_grpo.generation.vllm.router import Registrar
 from vlm_grpo.generation.vllm.server_setup import checked_dtype
-from vlm_grpo.generation.vllm.transfer import Stream, Transfer, layout_of
-from vlm_grpo.generation.vllm.weights import Audit, Digests, Weights, digesting
-
-
-@dataclass
-class _Link:
-    transfer: Transfer
-    audit: Audit | None
-    label: str | None = None  # of the last sync
+from vlm_grpo.generation.vllm.server_sync import ServerSync
+from vlm_grpo.generation.vllm.weights import Weights
 
 
 class Servers:
@@ -47,8 +37,6 @@ class Servers:
         self._config, self._command, self._weights, self._world = config, command, weights, world
         self._stop, self._console = stop, console
         self.prompt_fix = f"Start the servers with the learner's image settings: {command}"
-        self._links: dict[Remote, _Link] = {}
-        self._sent: Digests = {}
         self._registrar: Registrar | None = None
 
     @contextmanager
@@ -61,24 +49,25 @@ class Servers:
                 stack.callback(remote.close)
             self._pool = Pool(servers, self._console.report, first=self._world.rank)
             self._dispatcher = Dispatcher(self._pool, router, config.vllm_retries, self._stop)
-            for server in servers:
-                stack.callback(self._disconnect, server)
             dtype = self._on_main(lambda: self._open_on_main(stack, router))
             self.dtype: torch.dtype = getattr(torch, dtype)
-            self._layout = layout_of(self._weights.stream(self.dtype))
+            sync = ServerSync(
+                config, self._command, self._pool, self._weights, self.dtype, self._world, self._console.report
+            )
+            self._sync = stack.enter_context(closing(sync))
             yield self
 
     @contextmanager
     def ready(self, version: int) -> Iterator[None]:
-        self._weights.version, self._sent = version, {}
-        held = self._on_main(self._labels)
-        live = []
-        for server in [server for server in self._pool.servers if server.url in held]:
-            is_current = held[server.url] == self._weights.label
-            if is_current or self._world.run_and_gather(partial(self._sync_together, server, held[server.url]))[0]:
-                live.append(server.url)
-        if not live:
-            raise self._unreachable(RunError)
+        self._weights.version = version
+        try:
+            live = self._sync.run(self._on_main(self._labels))
+            self._world.run_and_gather(lambda: self._require_any(live))
+        except RunError as error:
+            # A scheduler stops the servers and the ranks together. The stop is then the cause to report.
+            if self._world.raised_on_all_ranks(error):
+                self._world.run_and_gather(self._stop.check)
+            raise
         self._pool.admit(live)
         self._on_main(lambda: self._registrar.announce() if self._registrar else None)
         yield
@@ -130,70 +119,12 @@ class Servers:
                 with suppress(RemoteError, LookupError, TypeError):  # the sync that follows says what is wrong
                     labels[server.url] = server.get("/weight_info")["weight_version"]
             elif up:
-                self._lose(server)
+                self._pool.report_lost(server)
         return labels
 
-    def _sync_together(self, server: Remote, held_label: str | None) -> bool:
-        """False if the server died meanwhile. The other ranks only help to gather the weights."""
-        stream = self._weights.stream(self.dtype)
-        try:
-            if self._world.is_main:
-                self._sync(server, held_label, stream)
-        except (RemoteError, RuntimeError, OSError) as error:
-            if server.is_healthy():
-                fix = (
-                    "Read the server's log. The server must run the same model, on GPUs that the trainer does "
-                    f"not use: {self._command}"
-                )
-                message = f"The weights did not reach {server.url} ({describe(error)})."
-                raise RunError("vllm-sync-failed", message, fix) from error
-            self._lose(server)
-            return False
-        finally:
-            deque(stream, maxlen=0)
-        return True
-
-    def _sync(self, server: Remote, held_label: str | None, stream: Stream) -> None:
-        link = self._links.get(server)
-        if link is None or link.label != held_label:  # the server is new, or was restarted
-            link = self._connect(server)
-        server.post("/pause?mode=keep&clear_cache=false")  # the gateway's requests wait until /resume
-        try:
-            checked = self._weights.wants_checksums(is_first_sync=link.label is None)
-            if checked and link.audit is None:
-                server.post("/weight_checker", {"action": "reset"})
-                link.audit = Audit(_checksums(server))
-            sent = self._sent or {}  # one pass of hashing serves all servers
-            link.transfer.send(
-                digesting(stream, self.dtype, sent) if checked and not sent else stream, self._weights.label
-            )
-            link.label, self._sent = self._weights.label, sent
-            self._reset_caches(server)
-            if checked and link.audit:
-                link.audit.verify(sent, _checksums(server), server.url)
-        finally:
-            server.post("/resume")
-
-    def _connect(self, server: Remote) -> _Link:
-        self._disconnect(server)
-        if getattr(torch, dtype := checked_dtype(server, self._config, self._command)) != self.dtype:
-            message = f"The server at {server.url} runs in {dtype}, unlike the first server."
-            raise InputError("vllm-server-unfit", message, "Start all servers with the same --dtype.")
-        self._links[server] = _Link(Transfer(server, self._layout), None)
-        return self._links[server]
-
-    def _reset_caches(self, server: Remote) -> None:
-        if not server.post("/reset_prefix_cache?reset_running_requests=true")["success"]:
-            raise RemoteError(server.url, "would not reset its prefix cache")
-        server.post("/reset_encoder_cache")
-
-    def _lose(self, server: Remote) -> None:
-        self._disconnect(server)
-        self._pool.report_lost(server)
-
-    def _disconnect(self, server: Remote) -> None:
-        if link := self._links.pop(server, None):
-            link.transfer.close()
+    def _require_any(self, live: Sequence[str]) -> None:
+        if not live:
+            raise self._unreachable(RunError)
 
     def _unreachable(self, kind: type[InputError | RunError]) -> Exception:
         return kind(
@@ -202,7 +133,3 @@ class Servers:
 
     def _urls(self) -> str:
         return ", ".join(server.url for server in self._pool.servers)
-
-
-def _checksums(server: Remote) -> Digests:
-    return server.post("/weight_checker", {"action": "checksum"})["checksums"]

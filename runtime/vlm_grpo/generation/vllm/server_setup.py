@@ -9,10 +9,17 @@ from vlm_grpo.core.findings import InputError
 from vlm_grpo.generation.vllm.remote import Remote, RemoteError
 from vlm_grpo.models.encoding import Encoder
 
+SERVER_VARIABLES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
+
 
 def serve_command(config: VllmServerConfig, encoder: Encoder, model: str, dtype: str) -> str:
+    variables = [f"{name}={value}" for name, value in SERVER_VARIABLES.items()]
+    return shlex.join([*variables, *serve_arguments(config, encoder, model, dtype, "127.0.0.1")])
+
+
+def serve_arguments(config: VllmServerConfig, encoder: Encoder, model: str, dtype: str, host: str) -> list[str]:
     options: dict[str, Any] = {
-        "--host": "127.0.0.1",
+        "--host": host,
         "--dtype": dtype,
         "--gpu-memory-utilization": "0.9",  # the default KV cache leaves no free memory for a sync
         "--logprobs-mode": "processed_logprobs",
@@ -24,7 +31,9 @@ def serve_command(config: VllmServerConfig, encoder: Encoder, model: str, dtype:
     for name, value in options.items():
         words += [name, value if isinstance(value, str) else json.dumps(value)] if value else []
     words += ["--enable-return-routed-experts"] if config.routing_replay else []
-    return f"VLLM_SERVER_DEV_MODE=1 VLLM_NO_USAGE_STATS=1 {shlex.join(words)}"
+    # With this, vLLM accepts an update that leaves the frozen weights out.
+    words += ["--sleep-preserve-parameter-names", "*"] if config.use_peft else []
+    return words
 
 
 def checked_dtype(server: Remote, config: VllmServerConfig, command: str) -> str:
@@ -52,6 +61,11 @@ def checked_dtype(server: Remote, config: VllmServerConfig, command: str) -> str
         message = f"The server at {server.url} cannot be used for training: {', and '.join(found)}."
         raise InputError("vllm-server-unfit", message, f"Start it as: {command}")
     return model["dtype"].removeprefix("torch.")
+
+
+def allows_partial_updates(server: Remote) -> bool:
+    model = server.get("/server_info?config_format=json")["vllm_config"]["model_config"]
+    return "*" in model["sleep_preserve_parameter_names"]
 
 
 def _image_options(config: VllmServerConfig, encoder: Encoder) -> dict[str, Any]:

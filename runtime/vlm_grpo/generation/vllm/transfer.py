@@ -1,34 +1,68 @@
-"""Sends weights to one server over NCCL. Each server has its own group, so its failure affects no other server."""
+"""Sends weights to servers over NCCL. Each server has its own group, so its failure affects no other server."""
 
 import socket
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from multiprocessing.pool import ThreadPool
+from queue import Queue
 from typing import Any
 from urllib.parse import urlsplit
 
+import torch
 from torch import Tensor
 from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
 from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
 from vlm_grpo.generation.vllm.remote import Remote, RemoteError
+from vlm_grpo.generation.vllm.weights import Stream
 
-Stream = Iterator[tuple[str, Tensor]]
+Layout = list[ParamMeta]
+SYNC_ERRORS = (RemoteError, RuntimeError, OSError)
+BUCKET_BYTES = 256 << 20  # vLLM keeps two buckets in flight, on the sender and on the server
 
 
-def layout_of(stream: Stream) -> list[ParamMeta]:
+def layout_of(stream: Stream) -> Layout:
     return [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in stream]
 
 
+def send_to_all(
+    transfers: Sequence["Transfer"], stream: Stream, layout: Layout, label: str
+) -> list[Exception | None]:
+    """Reads the stream once, and sends it to all servers at the same time. Returns each one's error."""
+    queues: list[Queue[tuple[str, Tensor] | None]] = [Queue(maxsize=2) for _ in transfers]
+
+    def send(transfer: Transfer, queue: Queue[Any]) -> Exception | None:
+        own = iter(queue.get, None)
+        try:
+            transfer.send(own, layout, label)
+        except SYNC_ERRORS as error:
+            return error
+        finally:
+            deque(own, maxlen=0)
+        return None
+
+    with ThreadPool(max(1, len(transfers))) as threads:
+        sending = threads.starmap_async(send, zip(transfers, queues, strict=True), chunksize=1)
+        try:
+            for item in stream:
+                for queue in queues:
+                    queue.put(item)
+        finally:
+            for queue in queues:
+                queue.put(None)
+        return sending.get()
+
+
 class _Source(WeightSource):
-    def __init__(self, layout: list[ParamMeta]) -> None:
-        self._layout = layout
+    def __init__(self) -> None:
         self.stream: Stream = iter(())
 
     @cached_property
-    def metadata(self) -> list[ParamMeta]:
-        return self._layout
+    def metadata(self) -> Layout:
+        return []
 
     def iter_full(self) -> Stream:
         return self.stream
@@ -37,17 +71,23 @@ class _Source(WeightSource):
 class Transfer:
     """The last four methods are the client interface that vLLM's sender calls."""
 
-    def __init__(self, server: Remote, layout: list[ParamMeta]) -> None:
-        self._server, self._source, self._label = server, _Source(layout), ""
+    def __init__(self, server: Remote, device: torch.device) -> None:
+        self._server, self._device, self._source, self._label = server, device, _Source(), ""
         address, port = _rendezvous_address(server.url)
         size = 1 + server.get("/get_world_size")["world_size"]
-        # With packed=False, the tensors stay in order on the stream that gathers them, and no buffer is reserved.
-        init_info = NCCLTrainerInitInfo(address, port, size, packed=False, rank=0)
+        init_info = NCCLTrainerInitInfo(address, port, size, packed_buffer_size_bytes=BUCKET_BYTES, rank=0)
+        self._use_device()
         self._sender = WeightTransferTrainerFactory.trainer_init(init_info, client=self, source=self._source)
 
-    def send(self, stream: Stream, label: str) -> None:
-        self._source.stream, self._label = stream, label
+    def send(self, stream: Stream, layout: Layout, label: str) -> None:
+        self._source.stream, self._source.metadata, self._label = stream, layout, label
+        self._use_device()
         self._sender.send_weights()
+
+    def _use_device(self) -> None:
+        """Every new thread starts on device 0."""
+        if self._device.type != "cpu":
+            torch.accelerator.set_device_index(self._device)
 
     def close(self) -> None:
         self._sender.shutdown()

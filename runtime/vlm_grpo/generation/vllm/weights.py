@@ -1,4 +1,4 @@
-"""The learner's weights as vLLM takes them, and the checksums that verify their arrival."""
+"""The learner's weights as vLLM takes them, and the checks that verify their arrival."""
 
 import hashlib
 import re
@@ -10,42 +10,60 @@ from torch import Tensor
 
 from vlm_grpo.core.findings import RunError
 from vlm_grpo.distributed.engine import Engine
+from vlm_grpo.models.weights_sample import sample_of
 
 Digests = dict[str, str]
+Stream = Iterator[tuple[str, Tensor]]
+
+# The cheap check after a sync: vLLM samples one token after this text, and reports its log-prob.
+PROBE_TEXT = "A picture of two red"
+# A server's defaults come from the model's generation config. With Qwen's top_k of 1, the log-prob is always 0.
+PROBE_SAMPLING = {"max_tokens": 1, "seed": 0, "logprobs": 0, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 
 
 class Weights:
-    def __init__(self, engine: Engine, device: torch.device, checksum_steps: int, run_id: str) -> None:
-        self._engine, self._device, self._checksum_steps, self._run_id = engine, device, checksum_steps, run_id
+    def __init__(self, engine: Engine, device: torch.device, checksum_steps: int | None, run_id: str) -> None:
+        self._engine, self.device, self._checksum_steps, self._run_id = engine, device, checksum_steps, run_id
         self.version = 0
+        self.has_changed = False  # whether the last stream differed from the earlier ones
+        self._samples: dict[str, Tensor] = {}
 
     @property
     def label(self) -> str:
         """vLLM attaches this label to every reply. It distinguishes this run from others on the same server."""
         return f"{self.version}-{self._run_id}"
 
-    def wants_checksums(self, is_first_sync: bool) -> bool:
-        return self._checksum_steps > 0 and (is_first_sync or self.version % self._checksum_steps == 0)
+    @property
+    def are_checked(self) -> bool:
+        return self._checksum_steps != 0
 
-    def stream(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    @property
+    def checksums_are_due(self) -> bool:
+        return bool(self._checksum_steps and self.version % self._checksum_steps == 0)
+
+    def stream(self, dtype: torch.dtype, trained_only: bool = False) -> Stream:
         """One tensor at a time, named and laid out as in a checkpoint. All ranks iterate together, to the end."""
-        for name, tensor in self._engine.file_tensors(for_vllm=True):
+        earlier, differences = dict(self._samples), [torch.tensor(False, device=self.device)]
+        for name, tensor in self._engine.file_tensors(for_vllm=True, trained_only=trained_only):
             sent_as = dtype if tensor.ndim > 1 else tensor.dtype  # vLLM keeps some vectors in fp32
             # A copy, since vLLM may hold it until its layer is complete, and the engine may free it sooner.
-            yield name, tensor.to(self._device, sent_as, copy=True).contiguous()
+            sent = tensor.to(self.device, sent_as, copy=True, memory_format=torch.contiguous_format)
+            self._samples[name] = sample_of(sent).clone()
+            differences += [(earlier[name] != self._samples[name]).any()] if name in earlier else []
+            yield name, sent
+        self.has_changed = bool(torch.stack(differences).any())
 
-
-def digesting(
-    stream: Iterator[tuple[str, Tensor]], dtype: torch.dtype, into: Digests
-) -> Iterator[tuple[str, Tensor]]:
-    """Yields the tensors unchanged, and stores in `into` the checksum that vLLM would compute for each."""
-    for name, tensor in stream:
-        into[name] = hashlib.sha256(tensor.to(dtype).cpu().reshape(-1).view(torch.uint8).numpy().data).hexdigest()
-        yield name, tensor
+    def digests(self, dtype: torch.dtype, wanted: bool = True) -> Digests:
+        """The checksum that vLLM would compute for each tensor. All ranks call this together, to gather them."""
+        return {
+            name: hashlib.sha256(tensor.to(dtype).cpu().reshape(-1).view(torch.uint8).numpy().data).hexdigest()
+            for name, tensor in self.stream(dtype)
+            if wanted
+        }
 
 
 class Audit:
-    """Tracks the parameter checksums of one vLLM instance from sync to sync.
+    """Tracks the parameter checksums of one vLLM instance from check to check.
 
     vLLM fuses and shards many tensors, so not all checksums can be compared directly. Two rules are checked.
     If a parameter equalled one of the learner's tensors after the first sync, it must equal that tensor after
@@ -57,6 +75,16 @@ class Audit:
         self._held = blank
         self._sent: Digests = {}
         self._copies: dict[str, list[str]] = {}
+        self._probe: float | None = None
+
+    @property
+    def has_verified(self) -> bool:
+        return bool(self._sent)
+
+    def probe_is_unchanged(self, logprob: float) -> bool:
+        """If so, vLLM may have kept its old weights. Rounding can also hide an update, so checksums decide."""
+        earlier, self._probe = self._probe, logprob
+        return earlier == logprob
 
     def verify(self, sent: Digests, held: Digests, where: str) -> None:
         wrong = [key for key, names in self._copies.items() if held.get(key) not in {sent[name] for name in names}]

@@ -2,10 +2,10 @@
 
 import socket
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import torch
-from vllm.distributed.weight_transfer import nccl_common
+from vllm.distributed.weight_transfer import nccl_common, packed_tensor
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -14,7 +14,7 @@ class SocketCommunicator:
     """As with NCCL, rank 0 waits until every worker has a tensor, and only `destroy` ends that wait."""
 
     def __init__(self, address, port, rank, size, device):
-        self.rank, self.device, self._is_destroyed = rank, device, False
+        self.rank, self.device, self._is_destroyed = rank, torch.device("cpu"), False
         if rank:
             self._peers = [_connect(address, port)]
             return
@@ -22,7 +22,7 @@ class SocketCommunicator:
             listener.settimeout(300)
             self._peers = [listener.accept()[0] for _ in range(size - 1)]
 
-    def broadcast(self, tensor, src, stream):
+    def broadcast(self, tensor, src, stream=None):
         data = memoryview(tensor.view(-1).view(torch.uint8).numpy())
         for peer in self._peers:
             if self.rank != src:
@@ -57,9 +57,19 @@ def _sleep(worker, level=1):
             weight.data.fill_(torch.nan)
 
 
+class _NoWaiting:
+    """Stands for a stream or an event. On the CPU, all work is complete when its call returns."""
+
+    def __getattr__(self, name):
+        return lambda *_: None
+
+
 def install():
+    packed_tensor._get_streams = lambda _device, count: [_NoWaiting()] * count
+    torch.Event = torch.accelerator.current_stream = _NoWaiting
+    torch.cuda.stream, torch.Tensor.record_stream = nullcontext, lambda *_: None
     nccl_common.stateless_init_process_group = SocketCommunicator
-    torch.cuda.current_stream = lambda: None
+    torch.cuda.current_stream = lambda device=None: None
     torch.accelerator.current_device_index = lambda: 0
     torch.accelerator.synchronize = torch.accelerator.empty_cache = lambda: None
     CpuPlatform.is_sleep_mode_available = lambda _platform: True
