@@ -1,7 +1,9 @@
 import json
 import os
 import subprocess
+import sys
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import settings as property_settings
@@ -10,7 +12,9 @@ from vlm_grpo.config.schema import Settings
 from vlm_grpo.launch.variables import adopt_scheduler, slurm_rank
 from vlm_grpo.resolver.resolve import resolve
 
+from tests.support.network import isolated
 from tests.support.running import command, flags
+from tests.support.vllm import free_port
 
 RUN = flags(model_name_or_path="org/model", data_file_paths="a b.jsonl", output_dir="runs/x")
 TWO = "gpu-a: 10.0.0.1\ngpu-b: 10.0.0.2\n"
@@ -103,6 +107,12 @@ def test_a_host_map_may_have_a_bom_crlf_comments_and_unusual_names(render, encod
         (["--master_port", "0"], RUN, "bad-argument"),
         (["--beta", "0"], RUN, "bad-argument"),
         (["--sbatch", "--node", "gpu-a"], RUN, "bad-argument"),
+        (["--vllm_nodes", "1"], RUN, "bad-argument"),
+        (["--sbatch", "--vllm_nodes", "2"], RUN, "bad-argument"),
+        (["--sbatch", "--gpus_per_server", "2"], RUN, "bad-argument"),
+        (["--sbatch", "--vllm_nodes", "1", "--gpus_per_server", "3"], RUN, "bad-argument"),
+        (["--sbatch", "--vllm_nodes", "1", "--vllm_options", "'open"], RUN, "bad-argument"),
+        (["--sbatch", "--vllm_nodes", "1"], [*RUN, "--rollout", "builtin"], "bad-argument"),
         (["--max_requeues", "3"], RUN, "bad-argument"),
         (["--nnodes", "3"], RUN, "settings-conflict"),
         (["--nproc_per_node", "8"], [*RUN, "--nproc_per_node", "4"], "settings-conflict"),
@@ -187,6 +197,52 @@ def test_a_job_that_would_not_continue_from_its_newest_checkpoint_is_never_reque
     result = command("multinode", "--sbatch", "--", *RUN, setting)
     assert "no-requeue" in result.codes()
     assert "#SBATCH --no-requeue" in result.json["sbatch"] and "scontrol" not in result.json["sbatch"]
+
+
+SLURM_COMMANDS = """
+scontrol() { if [[ $2 == hostnames ]]; then printf '%s\\n' a b c; else echo "  NodeAddr=127.0.0.1 Port=1"; fi; }
+srun() {
+    echo "$*" >>calls
+    [[ $* == *vllm-server* ]] || return 0
+    echo $BASHPID >server
+    exec $SERVER
+}
+"""
+
+
+@pytest.mark.parametrize("starts", [True, False])
+def test_a_job_starts_awaits_and_stops_its_servers(tmp_path, starts):
+    options = ["--nnodes", 2, "--nproc_per_node", 2, "--vllm_nodes", 1, "--gpus_per_server", 2]
+    text = command("multinode", "--sbatch", *options, "--vllm_options=--seed 1", "--", *RUN).json["sbatch"]
+    server = f"{sys.executable} -m http.server --bind 127.0.0.1 10016" if starts else "false"
+    variables = {"SLURM_CPUS_PER_TASK": "4", "SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "-", "SERVER": server}
+    variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    script = isolated(["bash", "-c", SLURM_COMMANDS + text])
+    done = subprocess.run(script, env=os.environ | variables, cwd=tmp_path, capture_output=True, text=True)
+
+    serving, *training = (tmp_path / "calls").read_text().splitlines()
+    assert "#SBATCH --nodes=3" in text and "--nodelist=c --nodes=1 --ntasks=1" in serving
+    assert "--port 10016 --gpus_per_server 2 --vllm_options=--seed 1 --" in serving
+    assert not psutil.pid_exists(int((tmp_path / "server").read_text()))
+    if starts:
+        assert done.returncode == 0 and "--nodes=2 --ntasks=4 --nodelist=a,b" in training[0]
+        assert training[0].endswith("--rollout vllm_server --vllm_server_urls http://127.0.0.1:10016")
+    else:
+        assert (done.returncode, training) == (1, []) and "did not start" in done.stderr
+
+
+def test_a_server_gets_the_settings_of_the_run_and_its_share_of_the_gpus(tiny, tmp_path, monkeypatch):
+    (tmp_path / "vllm").write_text(f'#!/bin/sh\necho "$CUDA_VISIBLE_DEVICES $*" >{tmp_path}/started')
+    (tmp_path / "vllm").chmod(0o755)
+    for name, value in {"PATH": tmp_path, "CUDA_VISIBLE_DEVICES": "4,5,6,7", "SLURM_LOCALID": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    settings, port = ["--model_name_or_path", tiny("qwen3_vl"), "--max_pixels", 4096], free_port()
+
+    assert command("vllm-server", "--port", port - 1, "--gpus_per_server", 2, "--", *settings).status == 0
+    started = (tmp_path / "started").read_text()
+    assert started.startswith("6,7 serve") and '"longest_edge": 4096' in started and "--dtype bfloat16" in started
+    assert f"--port {port} --tensor-parallel-size 2" in started
+    assert command("vllm-server", "--gpus_per_server", 4, "--", *settings).error["code"] == "device-missing"
 
 
 BATCH_SHELL = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}

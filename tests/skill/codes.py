@@ -15,7 +15,7 @@ _FAILURES = ("Failure", "InputError", "RunError", "MissingDependency")
 _NOT_CODES = {
     *("all-linear", "hf-step", "demo-data", "log-prob", "sub-skills", "text-generation", "image-text-to-text"),
     *("math-verify", "json-repair", "flash-attn", "vllm-ascend", "torch-npu", "vlm-grpo", "ms-swift"),
-    *("flash-linear-attention", "causal-conv1d", "auto-fit", "cold-start"),
+    *("flash-linear-attention", "causal-conv1d", "auto-fit", "cold-start", "vllm-server"),
     *("cpus-per-task", "ntasks-per-node", "job-name", "open-mode"),  # sbatch's options
     *("served-model-name", "generation-config", "tensor-parallel-size", "gpu-memory-utilization"),  # vLLM's
     *("limit-mm-per-prompt", "default-chat-template-kwargs", "max-model-len", "hf-overrides"),

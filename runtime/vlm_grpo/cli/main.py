@@ -35,6 +35,7 @@ COMMANDS = {
     "serve": "check a model, and print the command that serves it; --execute runs the command",
     "ask": "send an image and a question to a server or a local model",
     "multinode": "check a host map, and print the command for each node",
+    "vllm-server": "run a vLLM server for a run to sample on",
     "score": "score a file of replies, to test rewards",
     "play": "run one episode of an environment with replies that you write",
     "prepare": "convert Geometry3K into rows for its environment",

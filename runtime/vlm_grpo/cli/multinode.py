@@ -1,4 +1,6 @@
 import argparse
+import re
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -10,7 +12,7 @@ from vlm_grpo.config.yaml_file import read_config
 from vlm_grpo.core.console import Console
 from vlm_grpo.core.findings import Finding, InputError, Outcome, did_you_mean, excerpt
 from vlm_grpo.core.network import DEFAULT_PORT, count, count_or_zero, is_only_local, port_number
-from vlm_grpo.launch.commands import as_flags, reason_not_to_requeue, sbatch_file, torchrun_command
+from vlm_grpo.launch.commands import VllmNodes, as_flags, reason_not_to_requeue, sbatch_file, torchrun_command
 from vlm_grpo.launch.hosts import Host, read_hosts
 from vlm_grpo.resolver.dialects.dotted import is_nested, split_overrides
 from vlm_grpo.resolver.flags import parse_flags
@@ -37,6 +39,21 @@ _PARSER.flag(
     type=count_or_zero,
     metavar="N",
     help=f"with --sbatch, how often the job requeues itself at its time limit; default: {_REQUEUES}",
+)
+_PARSER.flag(
+    "vllm_nodes",
+    type=count,
+    metavar="N",
+    help="with --sbatch, run vLLM servers on N more nodes; a host map must include them",
+)
+_PARSER.flag(
+    "gpus_per_server", type=count, metavar="N", help="with --vllm_nodes, the tensor parallel size; default: 1"
+)
+_PARSER.flag(
+    "vllm_options",
+    type=lambda text: shlex.join(shlex.split(text)),
+    metavar="TEXT",
+    help="with --vllm_nodes, more options of `vllm serve`, as in --vllm_options='--max-model-len 8192'",
 )
 _PARSER.flag(
     "args_file", metavar="FILE", help="VLM-R1's flat YAML file of arguments, which is converted into flags"
@@ -66,7 +83,8 @@ def run(arguments: list[str], console: Console) -> Outcome:
         f"prompts x {batch.num_generations} = {batch.completions_per_step} completions."
     )
     if options.sbatch:
-        text = sbatch_file(settings, hosts, options.master_port, words, _requeues(options, settings, console))
+        requeues, vllm = _requeues(options, settings, console), _vllm_nodes(options, settings)
+        text = sbatch_file(settings, hosts, options.master_port, words, requeues, vllm)
         return Outcome(text, {"sbatch": text, "batch": asdict(batch)})
     port = options.master_port or DEFAULT_PORT
     nodes = [
@@ -90,9 +108,26 @@ def _options(arguments: list[str]) -> argparse.Namespace:
         _PARSER.error("--hosts is required")
     if options.node and options.sbatch:
         _PARSER.error("--sbatch prints one file for all nodes, so it takes no --node")
-    if options.max_requeues is not None and not options.sbatch:
-        _PARSER.error("--max_requeues needs --sbatch")
+    needs = {
+        "max_requeues": "sbatch",
+        "vllm_nodes": "sbatch",
+        "gpus_per_server": "vllm_nodes",
+        "vllm_options": "vllm_nodes",
+    }
+    for name, needed in needs.items():
+        if getattr(options, name) is not None and not getattr(options, needed):
+            _PARSER.error(f"--{name} needs --{needed}")
     return options
+
+
+def _vllm_nodes(options: argparse.Namespace, settings: Settings) -> VllmNodes | None:
+    if not options.vllm_nodes:
+        return None
+    if re.search("--api[-_]key", options.vllm_options or ""):
+        _PARSER.error("an API key in --vllm_options would be printed; set VLLM_API_KEY instead")
+    if settings.nproc_per_node % (gpus := options.gpus_per_server or 1):
+        _PARSER.error(f"--gpus_per_server {gpus} does not divide a node's {settings.nproc_per_node} devices")
+    return VllmNodes(options.vllm_nodes, gpus, options.vllm_options)
 
 
 def _requeues(options: argparse.Namespace, settings: Settings, console: Console) -> int:
@@ -110,8 +145,12 @@ def _settings(
     """The arguments that each rank gets, and the settings that they resolve to on the whole cluster."""
     flags = parse_flags(split_overrides(words)[1])
     devices = next((host.devices for host in hosts if host.devices), None)
-    nodes = _agreed("nnodes", len(hosts), options.nnodes, flags.get("nnodes"))
+    if 0 < len(hosts) <= (options.vllm_nodes or 0):
+        _PARSER.error(f"--vllm_nodes {options.vllm_nodes} leaves none of the {len(hosts)} hosts for training")
+    nodes = _agreed("nnodes", len(hosts[options.vllm_nodes :]), options.nnodes, flags.get("nnodes"))
     size = nodes + _agreed("nproc_per_node", devices, options.nproc_per_node, flags.get("nproc_per_node"))
+    # The job learns the servers' addresses only when it starts.
+    size += ["--rollout", "vllm_server", "--vllm_server_urls", "http://vllm-node"] if options.vllm_nodes else []
     if options.args_file:
         file = read_config(Path(options.args_file).expanduser())
         if is_nested(file):
@@ -120,6 +159,10 @@ def _settings(
         resolve([*words, *size, "--config", file.path])  # so that errors name the file's lines
         overrides, flag_words = split_overrides(words)
         words = [*overrides, *as_flags(file), *flag_words]
+    if options.vllm_nodes and (
+        given := {"rollout", "vllm_server_urls"} & parse_flags(split_overrides(words)[1]).keys()
+    ):
+        _PARSER.error(f"--vllm_nodes starts the servers itself, so remove --{min(given)}")
     resolved = resolve_and_report([*words, *size], console)
     resolved.require("model_name_or_path", "data_file_paths", "output_dir")
     if resolved.settings.launcher == "ray":

@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
@@ -27,6 +28,36 @@ status=0
 # Before the time limit, Slurm signals only the ranks. scancel also ends this script, so it requeues nothing.
 if ((status == {stopped} && ${{SLURM_RESTART_COUNT:-0}} < {requeues})); then scontrol requeue "$SLURM_JOB_ID"; fi
 exit $status"""
+_SERVERS = """\
+# The last {nodes} node(s) run vLLM. Its key protects generation only, so the nodes' network must be private.
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+export VLLM_API_KEY=${{VLLM_API_KEY:-$(python -c 'import secrets; print(secrets.token_hex())')}}
+port=$((10000 + SLURM_JOB_ID % 500 * 16)) steps=() urls=()
+trap 'kill "${{steps[@]}}" 2>/dev/null || true; wait' EXIT
+for node in "${{nodes[@]:{first}}}"; do
+  host=$(scontrol show node "$node" | grep -oP 'NodeAddr=\\K\\S+')
+  srun --nodelist="$node" --nodes=1 --ntasks={servers} --ntasks-per-node={servers} --kill-on-bad-exit=0 --wait=0 \\
+    --cpus-per-task=$((SLURM_CPUS_PER_TASK * {gpus})) \\
+    python -m vlm_grpo vllm-server --host "$host" --port "$port" {arguments} &
+  steps+=($!)
+  for ((index = 0; index < {servers}; index++)); do urls+=("http://$host:$((port + index))"); done
+done
+for url in "${{urls[@]}}"; do
+  address=${{url#http://}}
+  until (: <"/dev/tcp/${{address%:*}}/${{address##*:}}") 2>/dev/null; do
+    for step in "${{steps[@]}}"; do kill -0 "$step" 2>/dev/null || SECONDS={seconds}; done
+    if ((SECONDS >= {seconds})); then echo "The vLLM server at $url did not start. See its log." >&2; exit 1; fi
+    sleep 2
+  done
+done"""
+_SERVER_START_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class VllmNodes:
+    count: int
+    gpus_per_server: int
+    options: str | None  # of `vllm serve`
 
 
 def torchrun_command(settings: Settings, node_rank: int, master: Host, port: int, words: Sequence[str]) -> str:
@@ -44,13 +75,18 @@ def torchrun_command(settings: Settings, node_rank: int, master: Host, port: int
 
 
 def sbatch_file(
-    settings: Settings, hosts: Sequence[Host], port: int | None, words: Sequence[str], requeues: int
+    settings: Settings,
+    hosts: Sequence[Host],
+    port: int | None,
+    words: Sequence[str],
+    requeues: int,
+    vllm: VllmNodes | None = None,
 ) -> str:
     """Each rank is an srun task. Slurm signals the rank directly, so no torchrun can kill it while it saves."""
     device = "npu" if settings.accelerator == "npu" else "gpu"
     options = {
         "job-name": re.sub(r"[^\w.-]+", "-", settings.run_name or "vlm-grpo", flags=re.ASCII),
-        "nodes": settings.nnodes,
+        "nodes": settings.nnodes + (vllm.count if vllm else 0),
         "nodelist": ",".join(host.name for host in hosts),
         "ntasks-per-node": settings.nproc_per_node,
         "cpus-per-task": _CORES_PER_RANK,
@@ -58,16 +94,38 @@ def sbatch_file(
         "signal": f"TERM@{_WARNING_SECONDS}",
         "open-mode": "append",
     }
-    srun = 'srun --cpus-per-task="$SLURM_CPUS_PER_TASK" ' + _joined(["python", *_PROGRAM, *words])
+    start, program = 'srun --cpus-per-task="$SLURM_CPUS_PER_TASK"', _joined(["python", *_PROGRAM, *words])
+    if vllm:
+        start += f" --nodes={settings.nnodes} --ntasks={settings.nnodes * settings.nproc_per_node}"
+        start += f' --nodelist="$(IFS=,; echo "${{nodes[*]:0:{settings.nnodes}}}")"'
+        program += ' --rollout vllm_server --vllm_server_urls "${urls[@]}"'
+    srun = f"{start} {program}"
     lines = [
         "#!/usr/bin/env bash",
         *(f"#SBATCH --{name}={value}" for name, value in options.items() if value),
         f"#SBATCH --{'requeue' if requeues else 'no-requeue'}",
         "set -euo pipefail",
         *([f"export MASTER_PORT={port}"] if port else []),
+        *([_servers(settings, vllm, words)] if vllm else []),
         _REQUEUEING.format(srun=srun, stopped=128 + signal.SIGTERM, requeues=requeues) if requeues else srun,
     ]
     return "\n".join(lines)
+
+
+def _servers(settings: Settings, vllm: VllmNodes, words: Sequence[str]) -> str:
+    own = [
+        "--gpus_per_server",
+        str(vllm.gpus_per_server),
+        *([f"--vllm_options={vllm.options}"] * bool(vllm.options)),
+    ]
+    return _SERVERS.format(
+        nodes=vllm.count,
+        first=settings.nnodes,
+        servers=settings.nproc_per_node // vllm.gpus_per_server,
+        gpus=vllm.gpus_per_server,
+        arguments=_joined([*own, "--", *words]),
+        seconds=_SERVER_START_SECONDS,
+    )
 
 
 def reason_not_to_requeue(settings: Settings) -> str | None:
