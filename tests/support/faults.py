@@ -251,9 +251,15 @@ def count_traffic(rank, file):
     counts = {"gathered": 0, "exchanged": 0}
     gather, exchange, step = ProcessGroupWorld._gather_bytes, ProcessGroupWorld.exchange, RolloutLog.step
 
+    reduce = ProcessGroupWorld._all_reduce
+
     def gathering(self, own, length):
         counts["gathered"] += length * (self.size - 1)
         return gather(self, own, length)
+
+    def reducing(self, values, operation):
+        counts["gathered"] += 2 * values.nbytes  # a ring all-reduce receives at most this
+        return reduce(self, values, operation)
 
     def exchanging(self, messages):
         received = exchange(self, messages)
@@ -267,6 +273,21 @@ def count_traffic(rank, file):
         counts.update(gathered=0, exchanged=0)
 
     ProcessGroupWorld._gather_bytes, ProcessGroupWorld.exchange, RolloutLog.step = gathering, exchanging, logging
+    ProcessGroupWorld._all_reduce = reducing
+
+
+def count_agreements(rank, file):
+    """No fault: appends a line whenever this rank agrees with the others on the next passes."""
+    from vlm_grpo.distributed.lockstep import Lockstep
+
+    agree = Lockstep._agree
+
+    def agreeing(self, wanted):
+        with open(file, "a") as stream:
+            print(rank, file=stream)
+        return agree(self, wanted)
+
+    Lockstep._agree = agreeing
 
 
 def time_saves(rank, file, name=None, *arguments):

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -16,6 +17,7 @@ from vlm_grpo.distributed.mesh import Mesh
 from vlm_grpo.distributed.optimizer import Optimizer, PendingTensor, ReadsRows, Shard, is_compensated
 from vlm_grpo.distributed.shards import Dtypes, Root
 from vlm_grpo.models.device import Placement
+from vlm_grpo.models.stored_weights import fill, values_of
 
 
 class FsdpShards:
@@ -45,7 +47,7 @@ class FsdpShards:
         for unit in (*layers_of(model), self._root):
             for weight in unit.parameters():  # one layer at a time, so the complete model is never in fp32
                 if weight in stored:
-                    weight.data = weight.data.to(stored.pop(weight))
+                    _read_own_rows(weight, stored.pop(weight), options["mesh"], self._device)
             reshards = unit is not self._root and (config.fsdp_full_shard or not trains)
             fully_shard(unit, reshard_after_forward=reshards, **options)
         cast(FSDPModule, self._root).set_reshard_after_backward(False, recurse=False)
@@ -146,11 +148,21 @@ def _gather(like: DTensor, local: Tensor) -> Tensor:
     return parts.full_tensor()
 
 
+def _read_own_rows(weight: Tensor, dtype: torch.dtype, mesh: DeviceMesh, device: torch.device) -> None:
+    """The other rows stay empty, because `fully_shard` keeps only this rank's."""
+    rows, values = _chunk(len(weight), mesh), torch.empty(weight.shape, dtype=dtype, device=device)
+    values[rows.start : rows.stop] = values_of(weight, rows).to(device)
+    fill(weight, values)
+
+
 def _own_rows(like: DTensor) -> range:
+    return _chunk(like.shape[0], like.device_mesh)
+
+
+def _chunk(rows: int, mesh: DeviceMesh) -> range:
     """FSDP splits the first axis as torch.chunk does, so the last ranks may have fewer rows or none."""
-    mesh = like.device_mesh
-    start = math.ceil(like.shape[0] / mesh.size(-1)) * mesh.get_local_rank("shard")
-    return range(start, start + len(like.to_local()))
+    each = math.ceil(rows / mesh.size(-1))
+    return range(rows)[each * mesh.get_local_rank("shard") :][:each]
 
 
 def _own_shard(like: DTensor, full: Tensor) -> Tensor:

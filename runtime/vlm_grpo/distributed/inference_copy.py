@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from vlm_grpo.models.device import Placement
 from vlm_grpo.models.fp32_head import forget_converted_heads
 from vlm_grpo.models.policy import Policy
+from vlm_grpo.models.stored_weights import placeholder
 
 
 class InferenceCopy:
@@ -24,7 +25,7 @@ class InferenceCopy:
         memo: dict[int, Any] = {id(policy.routing): policy.routing}  # both models share one Routing object
         for weight in policy.model.parameters():
             upcasts = placement.dtype == torch.float32 and weight.is_floating_point()
-            empty = _placeholder(weight.shape, torch.float32 if upcasts else weight.dtype, placement.device)
+            empty = placeholder(weight.shape, torch.float32 if upcasts else weight.dtype, placement.device)
             memo[id(weight)] = nn.Parameter(empty, weight.requires_grad)
         self.model, self.lora = copy.deepcopy((policy.model, policy.lora), memo)
         move_buffers(self.model, placement.device)
@@ -45,7 +46,7 @@ class InferenceCopy:
             yield
         finally:
             for _, weight in named:
-                weight.data = _placeholder(weight.shape, weight.dtype, weight.device)
+                weight.data = placeholder(weight.shape, weight.dtype, weight.device)
             forget_converted_heads(self.model)
             self._guard(usable)
 
@@ -65,11 +66,3 @@ def _raise_not_gathered(module: nn.Module, _inputs: Any) -> None:
         f"{type(module).__name__} belongs to a sharded model, and its weights are not gathered. "
         "Run the model through policy.runner, or inside engine.sampling()."
     )
-
-
-def _placeholder(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A tensor that takes no memory.
-
-    Its values are NaN, so code that reads the weight directly gets a visibly wrong result.
-    """
-    return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(shape)

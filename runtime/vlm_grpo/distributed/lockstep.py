@@ -1,12 +1,14 @@
 """Keeps the collective calls of all ranks matched when the ranks have unequal work.
 
-With sharding, every pass through the model is a collective. So before each pass, every rank announces which kind
-of pass it needs. All ranks then run the requested kind that comes first in `Pass`. If a rank needs another kind or
-has finished, it runs that pass on a dummy batch, with a loss of zero.
+With sharding, every pass through the model is a collective. So each rank announces the passes that it expects to
+run, and all ranks merge these lists into one schedule. If the schedule has a pass that a rank does not need, the
+rank runs it on a dummy batch, with a loss of zero. The ranks agree again only when the schedule is used up.
 """
 
 import io
-from collections.abc import Callable, Iterator
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -37,6 +39,12 @@ class Lockstep:
     def __init__(self, world: World, run_dummy_pass: Callable[[CollectivePass], None]) -> None:
         self._world, self._run_dummy_pass = world, run_dummy_pass
         self._is_open = False
+        self._expected: list[CollectivePass] = []
+        self._schedule: deque[CollectivePass] = deque()
+
+    def expect(self, passes: Iterable[CollectivePass]) -> None:
+        """Call at the start of a series. A wrong list costs dummy passes or more agreements, and nothing else."""
+        self._expected = list(passes)
 
     @contextmanager
     def series(self) -> Iterator[None]:
@@ -54,12 +62,31 @@ class Lockstep:
 
     def wait_for(self, wanted: CollectivePass | None) -> None:
         assert self._is_open, "a sharded model runs only inside one of the engine's contexts"
-        while True:
-            votes = [CollectivePass(Pass(vote[0]), *vote[1:]) for vote in self._world.gather(wanted) if vote]
-            chosen = min(votes, default=None)
-            if chosen is None or chosen == wanted:
+        while self._schedule or self._agree(wanted):
+            if (chosen := self._schedule.popleft()) == wanted:
                 return
             self._run_dummy_pass(chosen)
+
+    def _agree(self, wanted: CollectivePass | None) -> bool:
+        """Returns False if no rank has a pass left."""
+        own, self._expected = (self._expected or [wanted]) if wanted else [], []
+        runs = [(*one, len(list(same))) for one, same in itertools.groupby(own)]
+        self._schedule = merged(
+            [CollectivePass(Pass(kind), *rest) for kind, *rest, count in of_rank for _ in range(count)]
+            for of_rank in self._world.gather(runs)
+        )
+        return bool(self._schedule)
+
+
+def merged(lists: Iterable[Sequence[CollectivePass]]) -> deque[CollectivePass]:
+    """One sequence that contains each list. Of the ranks' next passes, the cheapest kind runs first."""
+    left, schedule = [deque(one) for one in set(map(tuple, lists))], deque[CollectivePass]()
+    while left := [one for one in left if one]:
+        schedule.append(min(one[0] for one in left))
+        for one in left:
+            if one[0] == schedule[-1]:
+                one.popleft()
+    return schedule
 
 
 class DummyBatch:

@@ -1,7 +1,7 @@
 """The ranks, arranged on named axes."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
@@ -48,6 +48,10 @@ class Mesh:
     def gather(self, value: Any) -> list[Any]:
         """Like `World.gather`, with one value per data rank."""
         return self.world.gather(value)[:: self._ranks_per_part]
+
+    def sums(self, values: Sequence[float]) -> list[float]:
+        """Each number, summed over the data ranks."""
+        return self.world.reduce([0.0 if self.world.rank % self._ranks_per_part else one for one in values])
 
     def run_and_gather(self, work: Callable[[], Any]) -> list[Any]:
         """Like `World.run_and_gather`, with one result per data rank."""

@@ -1,5 +1,6 @@
 """A world of several processes, over torch.distributed."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -8,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -25,7 +26,6 @@ from vlm_grpo.models.device import choose_device
 
 # A collective may wait for as long as another rank makes progress. The watchdog ends a stalled run.
 _NO_TIMEOUT = timedelta(days=7)
-_SHORT_MESSAGE = 248  # a message of up to this many bytes is sent with its length, in one collective
 _MIN_JOIN_SECONDS = 300  # some ranks take much longer than others to import torch
 _MIN_CONNECT_SECONDS = 300
 # NCCL chooses its algorithm by a message's size, and connects each algorithm when it is first used.
@@ -56,12 +56,14 @@ class ProcessGroupWorld(World):
 
     def gather(self, value: Any) -> list[Any]:
         message = json.dumps(value).encode()
-        heads = self._gather_bytes(len(message).to_bytes(8, "big") + message[:_SHORT_MESSAGE], 8 + _SHORT_MESSAGE)
-        lengths = [int.from_bytes(head[:8], "big") for head in heads]
-        bodies = [head[8:] for head in heads]
-        if max(lengths) > _SHORT_MESSAGE:
-            bodies = self._gather_bytes(message, max(lengths))
-        return [json.loads(body[:length]) for body, length in zip(bodies, lengths, strict=True)]
+        digest = int.from_bytes(hashlib.sha256(message).digest()[:7])
+        longest, highest, lowest = self._all_reduce(torch.tensor([len(message), digest, -digest]), "max")
+        if highest == -lowest:  # usually all ranks have the same value, which then need not be sent
+            return [json.loads(message) for _ in range(self.size)]
+        return [json.loads(padded) for padded in self._gather_bytes(message, longest)]
+
+    def reduce(self, values: Sequence[float], operation: Literal["sum", "max"] = "sum") -> list[float]:
+        return self._all_reduce(torch.tensor(values, dtype=torch.float64), operation)
 
     def exchange(self, messages: Mapping[int, bytes]) -> dict[int, bytes]:
         others = [b"" if rank == self.rank else messages.get(rank, b"") for rank in range(self.size)]
@@ -147,10 +149,15 @@ class ProcessGroupWorld(World):
         )
         return RunError("nccl-failed", message, fix)
 
+    def _all_reduce(self, values: torch.Tensor, operation: str) -> list[Any]:
+        self.tick()
+        kind = getattr(dist.ReduceOp, operation.upper())
+        self._finish(dist.all_reduce(values, kind, group=self._control, async_op=True))
+        return values.tolist()
+
     def _gather_bytes(self, own: bytes, length: int) -> list[bytes]:
         parts = list(torch.empty(self.size, length, dtype=torch.uint8))
         padded = torch.frombuffer(bytearray(own.ljust(length)), dtype=torch.uint8)
-        self.tick()
         self._finish(dist.all_gather(parts, padded, group=self._control, async_op=True))
         return [part.numpy().tobytes() for part in parts]
 

@@ -3,7 +3,7 @@
 Those libraries do the sharding. This module decides when each pass runs.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -159,6 +159,10 @@ class ShardedEngine(Engine):
     def accumulating(self) -> Iterator[None]:
         with self._series():
             yield
+
+    def expect(self, policy: Policy, passes: Sequence[tuple[Pass, bool]]) -> None:
+        model = [one.runner for one in self._models].index(policy.runner)
+        self._lockstep.expect(CollectivePass(kind, with_gradients, model) for kind, with_gradients in passes)
 
     def backward(self, kind: Pass, loss: Callable[[], Tensor]) -> None:
         self._lockstep.wait_for(CollectivePass(kind, True, 0))

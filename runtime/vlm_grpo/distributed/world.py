@@ -5,7 +5,7 @@ A single process is a world of size 1, so callers need no special case. This mod
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 from vlm_grpo.config.components import WorldConfig
 from vlm_grpo.core.console import Console
@@ -26,6 +26,10 @@ class World:
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, in rank order. The values are sent as JSON."""
         return [value]
+
+    def reduce(self, values: Sequence[float], operation: Literal["sum", "max"] = "sum") -> list[float]:
+        """Combines each number over the ranks. Unlike `gather`, this takes no more bytes with more ranks."""
+        return list(values)
 
     def broadcast(self, value: Any) -> Any:
         """The main rank's value."""

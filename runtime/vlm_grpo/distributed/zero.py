@@ -20,6 +20,7 @@ from vlm_grpo.distributed.optimizer import PendingTensor, Update, decay_groups, 
 from vlm_grpo.distributed.process_group import wait_without_limit
 from vlm_grpo.distributed.shards import Dtypes, Root
 from vlm_grpo.models.device import Placement
+from vlm_grpo.models.stored_weights import fill, values_of
 from vlm_grpo.models.weights_sample import sample_of
 
 # ZeroOptimizer exposes DeepSpeed's optimizer state by weight name, which is how the other engines store it.
@@ -116,7 +117,7 @@ class ZeroShards:
         groups = decay_groups(trained.values(), config.optimizer)
         self._adam = torch.optim.AdamW(groups, betas=betas, eps=config.optimizer.adam_epsilon, fused=True)
         # DeepSpeed creates its master weights from the bfloat16 weights, which would round a LoRA adapter.
-        exact = {name: weight.data for name, weight in trained.items() if dtypes[name] != placement.dtype}
+        exact = {name: values_of(weight) for name, weight in trained.items() if dtypes[name] != placement.dtype}
         plain_linear = nn.functional.linear
         try:
             self._prepare_weights(model, options, placement)
@@ -178,7 +179,7 @@ class ZeroShards:
         zero, first = self._deepspeed.zero, None
         move_buffers(model, placement.device)
         for weight in self._weights.values():
-            weight.data = weight.data.to(placement.dtype)
+            fill(weight, values_of(weight).to(placement.dtype))
             if self._stage == 3 and first is None:
                 first = weight
                 zero.Init(module=nn.ParameterList([weight]), config_dict_or_path=options, dtype=placement.dtype)

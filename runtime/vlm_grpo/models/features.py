@@ -34,10 +34,14 @@ class FeatureStore:
                 self._current[media.key] = self.encode(media)
         return self._current[media.key]
 
+    def missing(self, media: Sequence[EncodedMedia]) -> list[list[EncodedMedia]]:
+        """Those that are not stored yet, by the pass that would encode them."""
+        missing = {one.key: one for one in media if one.key not in self._current and one.key not in self._earlier}
+        return self.plan(list(missing.values()), self.max_patches)
+
     def prefetch(self, media: Sequence[EncodedMedia], check_stop: Callable[[], None]) -> None:
         """Encodes those that are not stored yet. `check_stop` is called before each pass."""
-        missing = {one.key: one for one in media if one.key not in self._current and one.key not in self._earlier}
-        for together in self.plan(list(missing.values()), self.max_patches):
+        for together in self.missing(media):
             check_stop()
             with torch.no_grad():
                 for one, features in zip(together, self.encode_together(together), strict=True):

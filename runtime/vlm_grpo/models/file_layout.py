@@ -59,9 +59,16 @@ class NameReader:
             return stored
         return rename_source_key(stored, self._renamings, [], self._prefix, self._state)[0]
 
+    def converted(self, stored: str) -> tuple[str, str | None]:
+        """The name of the weight that a tensor goes into, and the pattern of its conversion if it has one."""
+        name, pattern = rename_source_key(stored, self._renamings, self._converters, self._prefix, self._state)
+        return (stored, None) if name not in self._state and stored in self._state else (name, pattern)
+
+    def converter_of(self, pattern: str) -> Any:
+        return next(one for one in self._converters if pattern in one.source_patterns)
+
     def is_used(self, stored: str) -> bool:
-        name = rename_source_key(stored, self._renamings, self._converters, self._prefix, self._state)[0]
-        return stored in self._state or name in self._state
+        return self.converted(stored)[0] in self._state
 
 
 def safetensors_files(name: str, hub_kwargs: Mapping[str, Any]) -> list[str]:

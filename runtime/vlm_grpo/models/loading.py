@@ -26,8 +26,11 @@ from vlm_grpo.models.quantization import quantizable_layers, quantize
 from vlm_grpo.models.routing import Routing, routers_of
 from vlm_grpo.models.runner import ModelRunner
 from vlm_grpo.models.source import ModelSource, reading_model
+from vlm_grpo.models.stored_weights import attach_files, sample_values
 from vlm_grpo.models.varlen import has_windowed_attention, use_windowed_attention
-from vlm_grpo.models.weights_sample import sample_of
+
+# With one of these, from_pretrained reads other files or changes their values.
+_OWN_LOADING = ("variant", "subfolder", "use_safetensors", "gguf_file", "key_mapping", "device_map")
 
 
 def load_weights(
@@ -41,27 +44,32 @@ def load_weights(
 
     With `keep_4bit`, a QLoRA adapter gets the 4-bit base model that it was trained on. Such a model only samples.
     """
-    # By default, transformers fetches compiled kernels from the Hub, and picks their inference versions.
-    kwargs = {
-        "use_kernels": False,
-        **config.model_init_kwargs,
-        **source.hub_kwargs,
-        "dtype": "auto" if as_stored else placement.dtype,
-    }
-    if placement.attention:
-        kwargs["attn_implementation"] = placement.attention
     with reading_model(source.weights):
-        model, loading = _from_pretrained(source, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs)
-        if absent := sorted({*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}):
-            message = (
-                f"{len(absent)} weights are missing or have the wrong shape, such as {absent[0]}. "
-                "They would be initialised randomly."
-            )
-            raise InputError("weights-missing", message, "Download or export the model again.", source.weights)
+        model = _checked_model(config, source, placement, **{"dtype": "auto"} if as_stored else {})
         for lora in source.loras:
             from vlm_grpo.models.lora import load_lora
 
             model = load_lora(model, lora, keep_4bit and lora == source.loras[-1])
+    return _prepared(model, config, source)
+
+
+def _checked_model(config: PolicyConfig, source: ModelSource, placement: Placement, **options: Any) -> Any:
+    # By default, transformers fetches compiled kernels from the Hub, and picks their inference versions.
+    kwargs = {"use_kernels": False, **config.model_init_kwargs, **source.hub_kwargs, "dtype": placement.dtype}
+    if placement.attention:
+        kwargs["attn_implementation"] = placement.attention
+    kwargs |= options
+    model, loading = _from_pretrained(source, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs)
+    if absent := sorted({*loading["missing_keys"], *(entry[0] for entry in loading["mismatched_keys"])}):
+        message = (
+            f"{len(absent)} weights are missing or have the wrong shape, such as {absent[0]}. "
+            "They would be initialised randomly."
+        )
+        raise InputError("weights-missing", message, "Download or export the model again.", source.weights)
+    return model
+
+
+def _prepared(model: Any, config: PolicyConfig, source: ModelSource) -> Any:
     _record_tying(model)
     source.family.prepare_model(model)
     if config.fp32_lm_head:
@@ -81,10 +89,17 @@ def load_unused_tensors(model: Any, source: ModelSource) -> dict[str, Tensor]:
 
 
 def load_for_sharding(config: PolicyConfig, source: ModelSource, placement: Placement) -> Any:
-    """Loads the model in the dtype of its files, if that loses no precision.
+    """Builds the model on the meta device, and leaves its weights in their files for the engine to read.
 
-    The engine upcasts each weight when it shards the weight.
+    If they cannot be read by rows, the complete model is loaded, in the dtype of its files if that loses no
+    precision. The engine upcasts each weight when it shards the weight.
     """
+    if _is_stored_as_used(config, source):
+        with reading_model(source.weights):
+            if files := safetensors_files(source.weights, source.hub_kwargs):
+                model = _checked_model(config, source, placement, device_map="meta")
+                if attach_files(model, files):
+                    return _prepared(model, config, source)
     if placement.dtype == torch.float32 and not source.loras:
         model = load_weights(config, source, placement, as_stored=True)
         if all(buffer.dtype == torch.float32 for buffer in model.buffers() if buffer.is_floating_point()):
@@ -93,11 +108,21 @@ def load_for_sharding(config: PolicyConfig, source: ModelSource, placement: Plac
     return load_weights(config, source, placement)
 
 
+def _is_stored_as_used(config: PolicyConfig, source: ModelSource) -> bool:
+    return not (
+        source.loras
+        or source.is_original_internvl
+        or any(name in config.model_init_kwargs for name in (*_OWN_LOADING, "quantization_config"))
+        or getattr(source.family.config, "quantization_config", None)
+        or not type(source.family).prepare_model.__module__.startswith("vlm_grpo.")  # it may change the weights
+    )
+
+
 def fingerprint(model: Any) -> str:
     """Identifies a starting model by a sample of every weight, independently of its path and precision."""
     digest = hashlib.sha256()
     for weight in model.parameters():
-        digest.update(sample_of(weight).bfloat16().float().cpu().numpy().tobytes())
+        digest.update(sample_values(weight).bfloat16().float().cpu().numpy().tobytes())
     return digest.hexdigest()
 
 

@@ -25,7 +25,7 @@ class Owners:
 
     def sums(self, *values: Any) -> list[float]:
         """Each number, summed over the ranks."""
-        return [sum(column) for column in zip(*self.mesh.gather(list(map(float, values))), strict=True)]
+        return self.mesh.sums(list(map(float, values)))
 
     def spread(self, groups: Sequence[Group]) -> list[Group]:
         """Chooses owners for groups that every rank has read from a file."""

@@ -34,7 +34,7 @@ from vlm_grpo.generation.choice import Samplers, choose_sampler, choose_sampler_
 from vlm_grpo.models.cpu.host_heap import keeping_freed_memory
 from vlm_grpo.models.device import Placement, choose_placement, has_idle_host, reporting_out_of_memory
 from vlm_grpo.models.encoding import Encoder
-from vlm_grpo.models.loading import fingerprint, load_weights
+from vlm_grpo.models.loading import fingerprint, load_for_sharding
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.source import ModelSource, locate_model
 from vlm_grpo.rollout.records import read_groups
@@ -380,7 +380,9 @@ def _confirm_starting_model(
     if has_reference or settings.use_peft or name == checkpoint.manifest.settings["model_name_or_path"]:
         return
     try:
-        model = load_weights(PolicyConfig.of(settings), locate_model(SourceConfig.of(settings), name), placement)
+        model = load_for_sharding(
+            PolicyConfig.of(settings), locate_model(SourceConfig.of(settings), name), placement
+        )
     except InputError:
         message = (
             "model_name_or_path has changed and cannot be opened. Training continues with the checkpoint's model."

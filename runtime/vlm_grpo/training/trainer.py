@@ -208,10 +208,12 @@ class Trainer:
 
     def _resource_metrics(self, clock: Stopwatch) -> Metrics:
         own = peak_memory(self.learner.policy.device, self.workers_peak_gb())
-        peaks, counts = zip(*self.world.gather([own, clock.counts]), strict=True)
-        metrics = clock.metrics() | {name: max(one[name] for one in peaks) for name in own}
-        if capacity := sum(one.get("decode_capacity", 0) for one in counts):
-            metrics["decode_occupancy"] = sum(one.get("decoded_tokens", 0) for one in counts) / capacity
+        metrics = clock.metrics() | dict(zip(own, self.world.reduce(list(own.values()), "max"), strict=True))
+        tokens, capacity = self.learner.owners.sums(
+            clock.counts["decoded_tokens"], clock.counts["decode_capacity"]
+        )
+        if capacity:
+            metrics["decode_occupancy"] = tokens / capacity
         return metrics
 
     def _after_failed_pass(self, updates: int) -> None:

@@ -151,7 +151,7 @@ def _weight_metrics(weights: Tensor, mask: Tensor, owners: Owners) -> dict[str, 
     mean = total / max(kept, 1)
     return {
         "rollout_is/mean": mean,
-        "rollout_is/max": max(owners.mesh.gather(float(weights.max()) if len(weights) else 0.0)),
+        "rollout_is/max": owners.mesh.world.reduce([float(weights.max()) if len(weights) else 0.0], "max")[0],
         "rollout_is/eff_sample_size": mean**2 / max(squares / max(kept, 1), 1e-30),
         "rollout_is/masked_fraction": 1 - kept / tokens,
         "rollout_is/seq_masked_fraction": rejected / replies,

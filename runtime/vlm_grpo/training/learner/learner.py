@@ -118,9 +118,8 @@ class Learner:
             self.engine.mesh.run_and_gather(partial(self._backpropagate_vision, vision))
         for completion, row in zip(self._own(groups), rows, strict=True):
             completion.old_logprobs = row
-        by_rank = self.engine.mesh.gather(totals)
-        names = dict.fromkeys(name for one in by_rank for name in one)
-        return {name: sum(one.get(name, 0.0) for one in by_rank) for name in names}
+        names = list(dict.fromkeys(name for one in self.engine.mesh.gather(list(totals)) for name in one))
+        return dict(zip(names, self.owners.sums(*(totals.get(name, 0.0) for name in names)), strict=True))
 
     def apply_gradients(self, learning_rate: float) -> Update:
         update = self.optimizer.step(learning_rate)
@@ -159,7 +158,7 @@ class Learner:
         return completions_of(self.owners.own(groups))
 
     def _score(self, policy: Policy, batches: list[MicroBatch], of_entropy: bool = False) -> list[list[float]]:
-        self._encode_media(policy, batches)
+        self._begin_passes(policy, batches, with_gradients=False)
         found = []
         for batch in batches:
             self._stop.check()
@@ -177,31 +176,32 @@ class Learner:
     ) -> list[list[float]]:
         """Adds to `totals`, and returns the old log-probs."""
         policy = self.policy
-        self._encode_media(policy, batches)
+        self._begin_passes(policy, batches, with_gradients=True)
         features = vision.features if self._trains_vision else policy.features.get
         uses_left = Counter(key for batch in batches for key in _media_keys(batch))
         for batch in batches:
             self._stop.check()
-            inputs = (name for group in batch for piece in group.pieces for name in piece.inputs)
-            has_pixels = not policy.shares_media and any(name.startswith("pixel_") for name in inputs)
             with replayed_routing(policy, batch):
                 loss = partial(self._loss, batch, features, counts, totals)
-                self.engine.backward(Pass.BOTH if has_pixels else Pass.LANGUAGE, loss)
+                self.engine.backward(_kind_of(policy, batch), loss)
             uses_left -= Counter(_media_keys(batch))
             vision.end_micro_batch(tokens_of(batch, policy.shares_prompt), still_needed=uses_left)
         return [completion.old_logprobs or [] for batch in batches for completion in completions_of(batch)]
 
     def _backpropagate_vision(self, vision: VisionGradients) -> None:
         with self.engine.accumulating():
-            for loss in vision.losses():
+            losses = vision.losses()
+            self.engine.expect(self.policy, [(Pass.VISION, True)] * len(losses))
+            for loss in losses:
                 self._stop.check()
                 self.engine.backward(Pass.VISION, loss)
 
-    def _encode_media(self, policy: Policy, batches: list[MicroBatch]) -> None:
+    def _begin_passes(self, policy: Policy, batches: list[MicroBatch], with_gradients: bool) -> None:
         """Encodes all images first, so that they share passes. A vision pass cannot start inside another pass."""
-        if policy.shares_media:
-            media = [media for batch in batches for group in batch for media in group.media]
-            policy.features.prefetch(media, self._stop.check)
+        media = [one for batch in batches for group in batch for one in group.media if policy.shares_media]
+        passes = [(Pass.VISION, False)] * len(policy.features.missing(media))
+        self.engine.expect(policy, passes + [(_kind_of(policy, batch), with_gradients) for batch in batches])
+        policy.features.prefetch(media, self._stop.check)
 
     def _loss(
         self, batch: MicroBatch, features: FeatureSource, counts: tuple[int, int], totals: dict[str, float]
@@ -224,6 +224,12 @@ class Learner:
 
 def _unpadded(completions: list[Completion], rows: Tensor) -> list[list[float]]:
     return [row[: len(c.token_ids)] for c, row in zip(completions, rows.tolist(), strict=True)]
+
+
+def _kind_of(policy: Policy, batch: MicroBatch) -> Pass:
+    inputs = (name for group in batch for piece in group.pieces for name in piece.inputs)
+    has_pixels = not policy.shares_media and any(name.startswith("pixel_") for name in inputs)
+    return Pass.BOTH if has_pixels else Pass.LANGUAGE
 
 
 def _media_keys(batch: MicroBatch) -> list[str]:
