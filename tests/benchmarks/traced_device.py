@@ -32,6 +32,7 @@ class Cost:
     peak_gb: float = 0.0
     kernels: int = 0
     seconds: float = 0.0
+    received: int = 0  # bytes, in collectives between devices
 
 
 class Meter(TorchDispatchMode):
@@ -63,6 +64,13 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), operator._schema.name.partition("::")[2]
         inputs = _tensors((args, kwargs))
+        if operator.namespace == "c10d":
+            sizes = [tensor.nbytes for tensor in inputs]
+            for cost in self._costs:  # a gather or a scatter leaves out this rank's own part
+                cost.received += max(sizes) - min(sizes) or max(sizes)
+            return operator(*args, **kwargs)
+        for cost in self._costs if name == "all_gather_into_tensor" else ():  # DTensor's own gather
+            cost.received += args[0].nbytes * (args[1] - 1)
         if not any(tensor.is_meta for tensor in inputs):
             dtype = kwargs.get("dtype") or (inputs[0].dtype if inputs else torch.float32)
             is_range = name == "arange" and not kwargs.get("dtype") and all(isinstance(one, int) for one in args)

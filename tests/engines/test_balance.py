@@ -28,6 +28,11 @@ def test_with_more_ranks_than_groups_each_rank_takes_part_of_one():
     assert len(set(first)) == len(set(second)) == 4 and not set(first) & set(second)
 
 
+def test_a_group_that_is_split_stays_in_part_with_its_rank():
+    assigned = assign([Load(100, [10 + index] * 8, [4 + index]) for index in range(4)], 8)
+    assert [ranks.count(4 + index) for index, ranks in enumerate(assigned)] == [4] * 4
+
+
 @given(st.integers(1, 8), st.lists(st.tuples(st.integers(1, 900), st.lists(st.integers(1, 300), min_size=1))))
 def test_every_completion_has_a_rank_and_none_carries_much_more_than_its_share(ranks, sizes):
     loads = [Load(prompt, lengths, [index % ranks]) for index, (prompt, lengths) in enumerate(sizes)]

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
+from torch.utils.weak import WeakIdKeyDictionary
 
 from vlm_grpo.core.findings import Finding
 from vlm_grpo.models.attention import AttentionPlan
@@ -36,6 +37,7 @@ class Policy:
     # A context to enter for every use. A LoRA reference is the policy's own model with the adapter disabled.
     active: Callable[[], AbstractContextManager[Any]] = nullcontext
     varlen: Kernel | None = None
+    known_positions: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # of the prompts in use
 
     @property
     def model(self) -> Any:
@@ -80,7 +82,9 @@ class Policy:
         return any(self.family.part_of(name) != "language" for name in self.trainable())
 
     def segment(self, prompt: Prompt, completions: Sequence[Sequence[int]] = ()) -> Segment:
-        return Segment(prompt.token_ids, self.family.positions(self.model, prompt.inputs), completions)
+        if (ids := prompt.inputs["input_ids"]) not in self.known_positions:
+            self.known_positions[ids] = self.family.positions(self.model, prompt.inputs)
+        return Segment(prompt.token_ids, self.known_positions[ids], completions)
 
     def pack(self, segments: Sequence[Segment]) -> PackedRow:
         return PackedRow(segments, self.device, self.varlen, self.distribution.placeholder_ids)

@@ -35,10 +35,21 @@ def assign(loads: Sequence[Load], ranks: int) -> list[list[int]]:
             rank = totals.index(min(totals))
         totals[rank] += load.tokens
         assigned[index] = [rank] * len(load.completions)
-    least_loaded_first, rest = sorted(range(ranks), key=totals.__getitem__), order[num_unsplit:]
-    for position, index in enumerate(rest):
-        assigned[index] = _split(loads[index], least_loaded_first[position :: len(rest)], totals)
+    rest = order[num_unsplit:]
+    for index, team in zip(rest, _teams([loads[index] for index in rest], totals), strict=True):
+        assigned[index] = _split(loads[index], team, totals)
     return assigned
+
+
+def _teams(loads: Sequence[Load], totals: Sequence[int]) -> list[list[int]]:
+    """Divides all ranks among these groups. A group gets a rank that holds it, so that fewer replies move."""
+    free, teams = sorted(range(len(totals)), key=totals.__getitem__), []
+    for load in loads:
+        teams.append([rank for rank in load.holders if rank in free][:1])
+        free = [rank for rank in free if rank not in teams[-1]]
+    for rank in free if teams else ():
+        min(teams, key=len).append(rank)
+    return teams
 
 
 def _split(load: Load, ranks: Sequence[int], totals: list[int]) -> list[int]:
