@@ -166,6 +166,8 @@ def _fused_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal
 def tracing():
     """Inside, meta tensors answer True to `is_cuda`, so the code takes the branches that it takes on a GPU."""
     make_tensor = torch.tensor
+    with META:  # torch lists its constructors at the first use, and must not list the replacement below
+        make_tensor(0)
 
     def tensor(data, *, device=None, **options):
         made = make_tensor(data, **options)
