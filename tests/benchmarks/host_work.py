@@ -108,7 +108,7 @@ class HostStep:
                 self.moved += 4 * REPLY_TOKENS * len(part.numbers)
 
         def by_group(owners, groups, value_of):
-            owners.mesh.gather([value_of(group) for group in owners.own(groups) or self._own[:1]])
+            owners.mesh.world.gather([value_of(group) for group in owners.own(groups) or self._own[:1]])
             return [value_of(self._own[0])] * len(groups)
 
         def scores(policy, batch, *_):

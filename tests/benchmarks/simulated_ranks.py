@@ -58,4 +58,5 @@ def one_rank_among(size):
         stack.enter_context(patch.object(FSDPParamGroup, "_validate_cpu_offload_params", lambda _: None))
         stack.enter_context(patch(f"{_FSDP}._fully_shard._get_device_from_mesh", lambda _: torch.device("meta")))
         stack.enter_context(patch.object(torch, "meta", torch.cpu, create=True))
+        stack.enter_context(patch("vlm_grpo.distributed.mesh.wait_without_limit", lambda _: None))
         yield EchoingWorld(size)

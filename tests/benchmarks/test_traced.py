@@ -5,6 +5,7 @@ import torch
 from vlm_grpo.config.components import SamplingConfig
 from vlm_grpo.generation.builtin import batch_size
 
+from tests.benchmarks.long_sequence import activations_gb, case_of
 from tests.benchmarks.traced import CASES, peaks
 from tests.benchmarks.traced_device import META, tracing
 from tests.benchmarks.traced_run import traced_run
@@ -30,6 +31,12 @@ def test_the_estimate_is_within_a_tenth_of_the_trace(name):
     case = replace(CASES[name], layers=4)
     estimate = case.estimate()
     assert (estimate.sampling_peak / 1e9, estimate.update_peak / 1e9) == pytest.approx(peaks(case), rel=0.1)
+
+
+@pytest.mark.slow
+def test_splitting_a_long_sequence_four_ways_divides_its_activations():
+    whole, split = (activations_gb(case_of(size, layers=4, use_peft=True)) for size in (1, 4))
+    assert 0.2 < split / whole < 0.35
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 from transformers import AutoConfig
 from vlm_grpo.config.components import SamplingConfig
-from vlm_grpo.config.engine_plan import EnginePlan
+from vlm_grpo.config.engine_plan import EnginePlan, plan_engine
 from vlm_grpo.generation.builtin.decode_cache import key_dtype
 from vlm_grpo.generation.builtin.graph_runner import CudaGraphs
 from vlm_grpo.generation.builtin.sampler import BuiltinSampler
@@ -99,7 +99,7 @@ class TracedRun:
         self._encoder.encode = lambda _: self.prompts[0]
         source = ModelSource(case.model, (), {}, family, None, {}, False)
         placement = Placement(META, torch.bfloat16, None, torch_kernel)
-        plan = EnginePlan("fsdp") if world else None
+        plan = plan_engine(self.settings, world.size, print) if world else None
         self.learner, _ = load_learner(self.settings, source, self._encoder, placement, plan=plan, world=world)
         self.prompts = [case.prompt(family, number) for number in range(self.settings.prompts_per_step)]
         gc.collect()

@@ -121,9 +121,10 @@ def test_a_mistake_in_the_file_has_its_line(config, tmp_path):
     assert config().error["line"] == 13
 
 
-def test_ulysses_is_a_warning_about_memory(config):
-    result = config("worker.actor.ulysses_size=4")
-    assert result.codes("warning") == ["setting-no-effect"] and "more memory" in result.stderr
+def test_ulysses_selects_sequence_parallelism_unless_a_flag_rules_it_out(config):
+    assert config("worker.actor.ulysses_size=4").json["settings"]["sequence_parallel_size"] == 4
+    result = config("worker.actor.ulysses_size=4", "--engine", "ddp")
+    assert result.codes("warning") == ["setting-no-effect"] and "ulysses_size has no effect" in result.stderr
 
 
 def test_example_paths_fall_back_only_when_absent(config, tmp_path, monkeypatch):

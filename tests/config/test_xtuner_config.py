@@ -131,6 +131,30 @@ def test_a_fault_is_reported_with_its_line(job, line, code, named):
     assert named in error["message"] + error["fix"]
 
 
+@pytest.mark.parametrize(
+    "line", ["model.text_config.ep_size = 4", "trainer.train_worker_cfg.fsdp_cfg = v1.FSDPConfig(ep_size=4)"]
+)
+def test_sp_size_and_ep_size_select_the_parallelism(job, line):
+    settings = settings_of(config=job(f"{line}; trainer.train_worker_cfg.sp_size = 2"))
+    assert (settings.sequence_parallel_size, settings.expert_parallel_size) == (2, 4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "lag"),
+    [
+        ("max_staleness=3, enable_partial_rollout=True", 3),
+        ("over_sample_threshold=0.2", 1),
+        ("max_staleness=0", 0),
+    ],
+)
+def test_asynchronous_rollouts_set_max_staleness_if_there_are_servers(job, fields, lag):
+    config = job(f"training.produce_strategy_config = v1.AsyncProduceStrategyConfig({fields})")
+    assert settings_of(config=config, vllm_server_urls="http://127.0.0.1:8000").max_staleness == lag
+    colocated = succeed("config", config=config)
+    assert colocated.json["settings"]["max_staleness"] == 0
+    assert ("it needs vLLM servers" in colocated.stderr) == bool(lag)
+
+
 def test_flags_replace_the_callbacks(job):
     own = "training.produce_strategy_config = v1.Sync(is_valid_sample_fn=any); training.judger_config = v1.Mine()"
     settings = settings_of(config=job(own), online_filtering=True, reward_funcs="math")

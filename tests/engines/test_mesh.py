@@ -14,9 +14,6 @@ class RankOfEight(World):
     def __init__(self, rank):
         self.rank = rank
 
-    def gather(self, value):
-        return list(range(self.size))
-
 
 @pytest.mark.parametrize(
     ("ranks_per_copy", "axes"), [(None, {"shard": 8}), (16, {"shard": 8}), (2, {"replicate": 4, "shard": 2})]
@@ -26,10 +23,9 @@ def test_every_rank_of_a_sharded_mesh_has_its_own_groups(ranks_per_copy, axes):
     assert (mesh.axes, mesh.data_size, mesh.data_rank) == (axes, 8, 5)
 
 
-def test_ranks_on_a_non_data_axis_share_their_groups():
-    meshes = [Mesh(RankOfEight(rank), {"shard": 4, "context": 2}) for rank in range(8)]
-    assert [mesh.data_rank for mesh in meshes] == [0, 0, 1, 1, 2, 2, 3, 3]
-    assert (meshes[0].data_size, meshes[0].gather(None)) == (4, [0, 2, 4, 6])
+def test_consecutive_ranks_form_a_team_and_keep_their_own_groups():
+    mesh = Mesh.sharded(RankOfEight(5), None, sequence_size=2)
+    assert (mesh.team(2), mesh.data_size, mesh.data_rank) == (range(4, 6), 8, 5)
 
 
 def test_a_mesh_that_leaves_out_ranks_is_refused():

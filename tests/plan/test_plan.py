@@ -162,3 +162,24 @@ def test_check_says_when_vllm_would_be_faster_and_counts_its_share(run, tmp_path
     assert (memory["vllm_gb"], memory["sampling_gb"]) == (64, 0) and memory["device_gb"] > 64
     on_servers = succeed("check", **long, vllm_server_urls="http://127.0.0.1:8000").json["memory"]
     assert on_servers["vllm_gb"] == on_servers["sampling_gb"] == 0
+
+
+def test_sequences_are_split_only_if_that_keeps_the_learning_as_it_is():
+    eight = {"nproc_per_node": 8, "prompts_per_step": 64}
+    short, long = (
+        plan(SEVEN_B, 80, **eight, max_completion_length=length, rollout="vllm") for length in (2048, 120_000)
+    )
+    assert "sequence_parallel_size" not in short.json["settings"]
+    assert long.json["fits"] and long.json["settings"]["sequence_parallel_size"] in (2, 4)
+    assert not learning_changes(long)
+
+
+def test_a_large_moe_model_divides_its_experts():
+    found = succeed("plan", recipe="qwen3.5-35b-mixed", device_memory_gb=80, nnodes=8).json
+    assert found["fits"] and found["settings"]["expert_parallel_size"] == 8
+
+
+def test_a_size_that_the_heads_do_not_allow_is_refused():
+    values = {"engine": "fsdp", "nproc_per_node": 8, "sequence_parallel_size": 8}
+    error = command("plan", model_name_or_path=SEVEN_B, device_memory_gb=80, **values).error
+    assert error["fix"] == "The sizes that work: 1, 2, 4, 28."

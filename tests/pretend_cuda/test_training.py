@@ -155,6 +155,19 @@ def test_two_ranks(ranks, run, changes):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "sizes", [(2, 2, 1), (2, 1, 2), (4, 2, 2), *exhaustive((2, 2, 2), (4, 4, 1), (4, 1, 4), (4, 4, 4))], ids=str
+)
+def test_sequence_and_expert_parallelism(ranks, run, tiny, sizes):
+    count, sequence, experts = sizes
+    run |= {"model_name_or_path": tiny("qwen3_vl_moe"), "engine": "fsdp", "gradient_checkpointing": True}
+    run |= {"sequence_parallel_size": sequence, "expert_parallel_size": experts, "routing_replay": True}
+    result = ranks.succeed("train", **run, ranks=count, pretend_cuda=True)
+    assert_trained_in_bf16(result, run["output_dir"])
+    assert len(result.devices) == count and all(one.counts["varlen_forward"] > 0 for one in result.devices)
+
+
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_from_a_shell(run):
     arguments = flags(**run | {"use_cpu": None, "max_steps": 1})

@@ -206,6 +206,36 @@ def masters_in_bf16(rank):
     register_optimizer_step_post_hook(round_masters)
 
 
+def wrong_experts(rank, victim, kind):
+    """One rank loads its experts in another order, or with the axes of each square matrix swapped."""
+    from vlm_grpo.distributed import fsdp
+
+    read = fsdp.values_of
+
+    def values_of(weight, rows):
+        values = read(weight, rows)
+        if values.ndim != 3:
+            return values
+        return values.flip(0) if kind == "reordered" else values.mT if len(set(values.shape[1:])) == 1 else values
+
+    if rank == victim:
+        fsdp.values_of = values_of
+
+
+def log_vision_gradients(rank, file):
+    """No fault: appends the images of each vision pass with gradients."""
+    from vlm_grpo.training.learner.vision_gradients import VisionGradients
+
+    surrogate = VisionGradients._surrogate
+
+    def logged(self, media):
+        with open(file, "a") as stream:
+            print(json.dumps({"rank": rank, "keys": [one.key for one in media]}), file=stream)
+        return surrogate(self, media)
+
+    VisionGradients._surrogate = logged
+
+
 def cache_in(rank, folder):
     os.environ["XDG_CACHE_HOME"] = folder
 

@@ -52,6 +52,20 @@ class EngineSettings(Section):
     fsdp_reduce_dtype: Literal["fp32", "bf16"] = setting(
         "fp32", "The precision in which FSDP sums gradients over the ranks.", may_change=True
     )
+    sequence_parallel_size: int = setting(
+        1,
+        "With FSDP, the number of ranks that divide the tokens and images of each pass among them (Ulysses). It "
+        "saves memory on long sequences.",
+        ge=1,
+        may_change=True,
+    )
+    expert_parallel_size: int = setting(
+        1,
+        "With FSDP, the number of ranks that divide the experts of a MoE model among them. Tokens go to their "
+        "experts, so the experts are not gathered.",
+        ge=1,
+        may_change=True,
+    )
     offload_optimizer: bool = setting(
         False, "Keep AdamW's moments in host memory between updates.", may_change=True
     )

@@ -1,6 +1,7 @@
 """Which engine a run gets: DDP, FSDP2 or DeepSpeed."""
 
 import importlib.util
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,6 +15,8 @@ class EnginePlan:
     name: str = "ddp"  # or fsdp, zero2, zero3
     zero: Zero | None = None
     trains: bool = True
+    sequence_parallel_size: int = 1
+    expert_parallel_size: int = 1
 
     @property
     def is_sharded(self) -> bool:
@@ -27,8 +30,11 @@ class EnginePlan:
 def plan_engine(settings: Settings, ranks: int, report: Callable[[Finding], None]) -> EnginePlan:
     """A single rank cannot shard, so it uses FSDP or DeepSpeed only if offloading is on."""
     if not settings.deepspeed:
+        per_copy = min(ranks, settings.fsdp_size or ranks)
+        sizes = {"sequence_parallel_size": ranks, "expert_parallel_size": per_copy}
+        sizes = {name: _dividing(name, getattr(settings, name), count, report) for name, count in sizes.items()}
         if settings.engine == "fsdp" and (ranks > 1 or settings.fsdp_cpu_offload):
-            return EnginePlan("fsdp")
+            return EnginePlan("fsdp", None, True, *sizes.values())
         if settings.engine == "fsdp":
             message = "engine fsdp and the fsdp_* settings have no effect: one process has nothing to shard."
             report(Finding("note", "setting-no-effect", message, "Add --nproc_per_node, or --fsdp_cpu_offload."))
@@ -45,6 +51,14 @@ def plan_engine(settings: Settings, ranks: int, report: Callable[[Finding], None
         reason += f", and DeepSpeed could not be used anyway ({failure.findings[0].message.removesuffix('.')})"
     report(Finding("warning", "setting-no-effect", f"deepspeed has no effect: {reason}.", "Remove --deepspeed."))
     return EnginePlan()
+
+
+def _dividing(name: str, asked: int, ranks: int, report: Callable[[Finding], None]) -> int:
+    """A config that was written for more devices still runs, with the same update."""
+    if (size := math.gcd(asked, ranks)) != asked:
+        message = f"{name} {asked} does not divide {ranks} rank(s), so {size} is used, which needs more memory."
+        report(Finding("warning", "setting-no-effect", message, f"Use a multiple of {asked} ranks."))
+    return size
 
 
 def require_encodable_videos(plan: EnginePlan, settings: Settings, has_video: bool) -> None:

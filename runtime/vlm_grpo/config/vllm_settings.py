@@ -36,7 +36,8 @@ class VllmSettings(Section):
     vllm_checksum_steps: int | None = _changeable(
         None,
         "The number of steps between checks that vLLM's weights match the learner's, by checksum. 0 turns the "
-        "check off. Default: at the first sync, and whenever a sync leaves vLLM's output unchanged.",
+        "check off. Default: at the first sync, and whenever a sync leaves vLLM's output unchanged. With "
+        "max_staleness, every 10 steps.",
         ge=0,
     )
     vllm_tensor_parallel_size: int = _changeable(
@@ -77,6 +78,13 @@ class VllmSettings(Section):
         [],
         "The URLs of the vLLM servers, such as http://127.0.0.1:8000, separated by spaces. Their API key is read "
         "from VLLM_API_KEY.",
+    )
+    max_staleness: int = _changeable(
+        0,
+        "With vLLM servers, sample the next steps while the learner trains. No token is trained on more than this "
+        "many steps after the weights that sampled it. 0 is synchronous.",
+        ge=0,
+        le=64,
     )
     vllm_server_timeout: float = _changeable(
         240.0, "The number of seconds to wait for the vLLM servers to start.", ge=0

@@ -13,7 +13,7 @@ from vlm_grpo.config.components import EngineConfig
 from vlm_grpo.distributed.mesh import Mesh
 from vlm_grpo.distributed.optimizer import AnyOptimizer, Optimizer, ReplicatedOptimizer
 from vlm_grpo.models.device import reporting_out_of_memory
-from vlm_grpo.models.encoding import Encoder
+from vlm_grpo.models.encoding import EncodedMedia, Encoder
 from vlm_grpo.models.file_layout import in_file_layout
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.quantization import QuantizedLinear
@@ -83,6 +83,10 @@ class Engine:
 
     def expect(self, policy: Policy, passes: Sequence[tuple[Pass, bool]]) -> None:
         """Announces this rank's passes in `scoring` or `accumulating`: the kind, and whether it has gradients."""
+
+    def dummy_media(self, policy: Policy) -> EncodedMedia:
+        """A small image, for a rank that takes part in a vision pass and has no image of its own."""
+        raise NotImplementedError("Only the passes of a sharded model involve other ranks.")
 
     def backward(self, kind: Pass, loss: Callable[[], Tensor]) -> None:
         value = loss()

@@ -35,7 +35,8 @@ def start_engine(
     if not dist.is_initialized():
         dist.init_process_group(backend_for(placement.device), store=dist.HashStore(), rank=0, world_size=1)
     zero = plan.zero
-    mesh = Mesh.sharded(world, None if zero else config.fsdp_size)  # DeepSpeed always shards over all ranks
+    ranks_per_copy = None if zero else config.fsdp_size  # DeepSpeed always shards over all ranks
+    mesh = Mesh.sharded(world, ranks_per_copy, plan.sequence_parallel_size, plan.expert_parallel_size)
     fsdp = partial(FsdpShards, mesh=mesh, placement=placement, config=config)
     offloads = zero.offloads_weights if zero else config.fsdp_cpu_offload
     shard_policy: Sharder = partial(fsdp, offload=offloads, trains=plan.trains)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -9,15 +10,57 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import Shard as ShardedAxis
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from vlm_grpo.config.components import EngineConfig, OptimizerConfig
+from vlm_grpo.distributed.expert_parallel import DividedExperts, can_divide_experts
 from vlm_grpo.distributed.mesh import Mesh
 from vlm_grpo.distributed.optimizer import Optimizer, PendingTensor, ReadsRows, Shard, is_compensated
 from vlm_grpo.distributed.shards import Dtypes, Root
 from vlm_grpo.models.device import Placement
 from vlm_grpo.models.stored_weights import fill, values_of
+
+
+@dataclass(frozen=True)
+class ShardedWeight:
+    """FSDP splits the first axis of `parameter`. With `experts`, that has only this rank's experts."""
+
+    parameter: DTensor
+    experts: DividedExperts | None
+
+    @property
+    def local(self) -> Tensor:
+        return self.parameter.to_local()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        rows, *rest = self.parameter.shape
+        return (rows * (self.experts.size if self.experts else 1), *rest)
+
+    @property
+    def own_rows(self) -> range:
+        count = self.parameter.shape[0]
+        rows, first = _chunk(count, self.parameter.device_mesh), self.experts.rank * count if self.experts else 0
+        return range(first + rows.start, first + rows.stop)
+
+    @property
+    def is_first_copy(self) -> bool:
+        return not any((self.parameter.device_mesh.get_coordinate() or [])[:-1])
+
+    def own_part(self, complete: Tensor) -> Tensor:
+        return complete[self.own_rows.start : self.own_rows.stop]
+
+    def gather(self, local: Tensor) -> Tensor:
+        """The complete tensor, from each rank's `local`, which has the shape of its shard."""
+        like = self.parameter
+        parts = DTensor.from_local(
+            local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+        )
+        if not self.experts:
+            return parts.full_tensor()
+        return DTensor.from_local(parts.full_tensor(), self.experts.mesh, [ShardedAxis(0)]).full_tensor()
 
 
 class FsdpShards:
@@ -33,27 +76,37 @@ class FsdpShards:
         trains: bool,
     ) -> None:
         self._dtypes, self._device, self._config = dtypes, placement.device, config
+        self._mesh, self._root = mesh.device_mesh(placement.device.type), Root(model)
+        meshes = dict.fromkeys((*layers_of(model), self._root), self._mesh)
+        self.experts = None
+        # A teacher may have no experts, or a number that the ranks do not divide.
+        if mesh.expert_size > 1 and can_divide_experts(model, mesh.expert_size):
+            expert_mesh = mesh.expert_mesh(placement.device.type)
+            self.experts = DividedExperts(model, expert_mesh)
+            meshes = dict.fromkeys(self.experts.blocks.values(), expert_mesh[tuple(mesh.axes)]) | meshes
         trained = {name: dtypes[name] for name, weight in model.named_parameters() if weight.requires_grad}
         # A trained weight is sharded in fp32, so its shards also serve as its master weight.
         masters = trained if trains and not is_compensated(config.optimizer, trained.values()) else {}
         stored = {w: torch.float32 if name in masters else dtypes[name] for name, w in model.named_parameters()}
         reduced = torch.bfloat16 if config.fsdp_reduce_dtype == "bf16" else torch.float32
         options: dict[str, Any] = {
-            "mesh": mesh.device_mesh(placement.device.type),
             "mp_policy": MixedPrecisionPolicy(placement.dtype, reduced, cast_forward_inputs=False),
             "offload_policy": CPUOffloadPolicy(placement.device.type != "cpu") if offload else OffloadPolicy(),
         }
-        self._root = Root(model)
-        for unit in (*layers_of(model), self._root):
+        for unit, own_mesh in meshes.items():
             for weight in unit.parameters():  # one layer at a time, so the complete model is never in fp32
                 if weight in stored:
-                    _read_own_rows(weight, stored.pop(weight), options["mesh"], self._device)
+                    _read_own_rows(weight, stored.pop(weight), own_mesh, self._device)
             reshards = unit is not self._root and (config.fsdp_full_shard or not trains)
-            fully_shard(unit, reshard_after_forward=reshards, **options)
+            fully_shard(unit, mesh=own_mesh, reshard_after_forward=reshards, **options)
         cast(FSDPModule, self._root).set_reshard_after_backward(False, recurse=False)
         self.run(tuple)  # FSDP finishes its setup in the first pass, and must see which weights train
         self.reshard()
-        self._weights: dict[str, DTensor] = dict(model.named_parameters())
+        blocks = self.experts.blocks if self.experts else {}
+        self._weights = {
+            name: ShardedWeight(weight, self.experts if name.rpartition(".")[0] in blocks else None)
+            for name, weight in model.named_parameters()
+        }
 
     def run(self, compute: Callable[[], Any]) -> Any:
         self._root.compute = compute
@@ -69,15 +122,15 @@ class FsdpShards:
 
     def weight(self, name: str) -> Tensor:
         sharded = self._weights[name]
-        return _gather(sharded, sharded.to_local().detach().to(self._device, self._dtypes[name]))
+        return sharded.gather(sharded.local.detach().to(self._device, self._dtypes[name]))
 
     @torch.no_grad()
     def assign(self, name: str, value: Tensor) -> None:
-        self._weights[name].to_local().copy_(_own_shard(self._weights[name], value))
+        self._weights[name].local.copy_(self._weights[name].own_part(value))
 
     def make_optimizer(self, dummy_backward: Callable[[], None]) -> Optimizer:
-        trained = {name: weight for name, weight in self._weights.items() if weight.requires_grad}
-        return ShardOptimizer(trained, self._dtypes, self._device, self._config.optimizer)
+        trained = {name: weight for name, weight in self._weights.items() if weight.parameter.requires_grad}
+        return ShardOptimizer(trained, self._dtypes, self._device, self._mesh, self._config.optimizer)
 
 
 class ShardOptimizer(Optimizer):
@@ -87,15 +140,20 @@ class ShardOptimizer(Optimizer):
     """
 
     def __init__(
-        self, sharded: dict[str, DTensor], dtypes: Dtypes, device: torch.device, config: OptimizerConfig
+        self,
+        sharded: dict[str, ShardedWeight],
+        dtypes: Dtypes,
+        device: torch.device,
+        mesh: DeviceMesh,
+        config: OptimizerConfig,
     ) -> None:
-        self._sharded, self._dtypes, self._device = sharded, dtypes, device
-        super().__init__({name: nn.Parameter(w.to_local().detach()) for name, w in sharded.items()}, config)
+        self._sharded, self._dtypes, self._device, self._mesh = sharded, dtypes, device, mesh
+        super().__init__({name: nn.Parameter(one.local.detach()) for name, one in sharded.items()}, config)
 
     def zero_grad(self) -> None:
         super().zero_grad()
         for weight in self._sharded.values():
-            weight.grad = None
+            weight.parameter.grad = None
 
     def state(self) -> dict[str, Tensor]:
         masters = {f"master/{n}": m for n, m in self.masters.items() if m.dtype != self._dtypes[n]}
@@ -106,30 +164,31 @@ class ShardOptimizer(Optimizer):
             like = self._sharded[key.partition("/")[2]]
             if key.startswith("step/"):
                 return PendingTensor.of(local)
-            shard = Shard(local, _own_rows(like).start, not any((like.device_mesh.get_coordinate() or [])[:-1]))
+            shard = Shard(local, like.own_rows.start, like.is_first_copy)
             return PendingTensor(
-                like.shape, local.dtype, lambda: _gather(like, local.detach().to(self._device)), shard
+                like.shape, local.dtype, lambda: like.gather(local.detach().to(self._device)), shard
             )
 
         return {key: pending(key, local) for key, local in self.state().items()}
 
     def _own_part(self, key: str, tensors: Mapping[str, Tensor]) -> Tensor:
         like = self._sharded[key.partition("/")[2]]
-        return (
-            tensors.rows(key, _own_rows(like))
-            if isinstance(tensors, ReadsRows)
-            else _own_shard(like, tensors[key])
-        )
+        return tensors.rows(key, like.own_rows) if isinstance(tensors, ReadsRows) else like.own_part(tensors[key])
 
     def _gradients(self) -> dict[str, Tensor]:
         for name, weight in self._sharded.items():
-            self.masters[name].grad = None if weight.grad is None else cast(DTensor, weight.grad).to_local()
+            gradient = cast(DTensor | None, weight.parameter.grad)
+            self.masters[name].grad = local = None if gradient is None else gradient.to_local()
+            if weight.experts and local is not None:
+                # An expert gets the tokens of several ranks, which FSDP's average counts as those of one.
+                local.div_(weight.experts.size)
         return super()._gradients()
 
     def _norm(self, gradients: dict[str, Tensor]) -> Tensor:
+        """The ranks on the axis `shard` hold each value once, those of the experts too."""
         own = super()._norm(gradients)
         square = own.square().to(self._device)
-        dist.all_reduce(square, group=next(iter(self._sharded.values())).device_mesh.get_group("shard"))
+        dist.all_reduce(square, group=self._mesh.get_group("shard"))
         return square.sqrt().to(own.device)
 
 
@@ -143,11 +202,6 @@ def layers_of(module: nn.Module, names: frozenset[str] = frozenset()) -> Iterato
             yield from layers_of(child, names)
 
 
-def _gather(like: DTensor, local: Tensor) -> Tensor:
-    parts = DTensor.from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
-    return parts.full_tensor()
-
-
 def _read_own_rows(weight: Tensor, dtype: torch.dtype, mesh: DeviceMesh, device: torch.device) -> None:
     """The other rows stay empty, because `fully_shard` keeps only this rank's."""
     rows, values = _chunk(len(weight), mesh), torch.empty(weight.shape, dtype=dtype, device=device)
@@ -155,15 +209,7 @@ def _read_own_rows(weight: Tensor, dtype: torch.dtype, mesh: DeviceMesh, device:
     fill(weight, values)
 
 
-def _own_rows(like: DTensor) -> range:
-    return _chunk(like.shape[0], like.device_mesh)
-
-
 def _chunk(rows: int, mesh: DeviceMesh) -> range:
     """FSDP splits the first axis as torch.chunk does, so the last ranks may have fewer rows or none."""
     each = math.ceil(rows / mesh.size(-1))
     return range(rows)[each * mesh.get_local_rank("shard") :][:each]
-
-
-def _own_shard(like: DTensor, full: Tensor) -> Tensor:
-    return distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None).to_local()

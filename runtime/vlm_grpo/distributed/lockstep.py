@@ -63,6 +63,7 @@ class Lockstep:
     def wait_for(self, wanted: CollectivePass | None) -> None:
         assert self._is_open, "a sharded model runs only inside one of the engine's contexts"
         while self._schedule or self._agree(wanted):
+            self._world.tick()
             if (chosen := self._schedule.popleft()) == wanted:
                 return
             self._run_dummy_pass(chosen)
@@ -94,17 +95,20 @@ class DummyBatch:
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._prompt = cache(self._encode)
+        self.prompt = cache(self._encode)
 
     def zero_loss(self, policy: Policy, kind: Pass) -> Tensor:
         """A loss of zero that depends on the same weights as a real pass of that kind."""
-        prompt = self._prompt(kind != Pass.LANGUAGE)
+        prompt = self.prompt(kind != Pass.LANGUAGE)
         if kind == Pass.VISION:
             return torch.stack([part.float().sum() for part in policy.features.encode(prompt.media[0])]).sum() * 0
         masked = {*policy.distribution.end_ids, *policy.distribution.placeholder_ids}
         token = min(set(range(len(masked) + 1)) - masked)
         group = Group(prompt, [Completion([token] * 2, [True] * 2, [0.0] * 2, False, 0)])
-        return completion_logprobs(policy, [group], policy.features.encode, chunk_size=2).sum() * 0
+        return (
+            completion_logprobs(replace(policy, team=None), [group], policy.features.encode, chunk_size=2).sum()
+            * 0
+        )
 
     def _encode(self, with_image: bool) -> Prompt:
         unlimited = replace(self._encoder.config, max_prompt_length=None, pack_max_length=None)

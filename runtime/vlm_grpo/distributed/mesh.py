@@ -1,7 +1,10 @@
-"""The ranks, arranged on named axes."""
+"""The ranks, arranged on named axes.
+
+Every rank samples and owns groups of its own. The axes say how the ranks hold the model and run its passes.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
@@ -12,15 +15,14 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from vlm_grpo.distributed.process_group import wait_without_limit
 from vlm_grpo.distributed.world import World
 
-# Ranks that differ on a data axis work on different groups. Ranks that differ only on other axes work on the same
-# groups.
-DATA_AXES = ("replicate", "shard")
-
 
 @dataclass(frozen=True)
 class Mesh:
     world: World
-    axes: Mapping[str, int]  # the size of each axis, outermost first. The data axes come before all others
+    axes: Mapping[str, int]  # of the weights: `replicate` and `shard`, outermost first
+    # Consecutive ranks form a sequence-parallel team, which runs its passes together. Likewise for the experts.
+    sequence_size: int = 1
+    expert_size: int = 1
 
     def __post_init__(self) -> None:
         if math.prod(self.axes.values()) != self.world.size:
@@ -31,49 +33,49 @@ class Mesh:
         return cls(world, {"replicate": world.size})
 
     @classmethod
-    def sharded(cls, world: World, ranks_per_copy: int | None) -> Self:
-        if not ranks_per_copy or ranks_per_copy >= world.size:
-            return cls(world, {"shard": world.size})
-        return cls(world, {"replicate": world.size // ranks_per_copy, "shard": ranks_per_copy})
+    def sharded(
+        cls, world: World, ranks_per_copy: int | None, sequence_size: int = 1, expert_size: int = 1
+    ) -> Self:
+        axes = {"shard": world.size}
+        if ranks_per_copy and ranks_per_copy < world.size:
+            axes = {"replicate": world.size // ranks_per_copy, "shard": ranks_per_copy}
+        return cls(world, axes, sequence_size, expert_size)
 
     @property
     def data_size(self) -> int:
-        """The data-parallel size: the number of parts into which a step's groups are divided."""
-        return math.prod(size for name, size in self.axes.items() if name in DATA_AXES)
+        """The number of parts into which a step's groups are divided for sampling."""
+        return self.world.size
 
     @property
     def data_rank(self) -> int:
-        return self.world.rank // self._ranks_per_part
+        return self.world.rank
 
-    def gather(self, value: Any) -> list[Any]:
-        """Like `World.gather`, with one value per data rank."""
-        return self.world.gather(value)[:: self._ranks_per_part]
-
-    def sums(self, values: Sequence[float]) -> list[float]:
-        """Each number, summed over the data ranks."""
-        return self.world.reduce([0.0 if self.world.rank % self._ranks_per_part else one for one in values])
-
-    def run_and_gather(self, work: Callable[[], Any]) -> list[Any]:
-        """Like `World.run_and_gather`, with one result per data rank."""
-        return self.world.run_and_gather(work)[:: self._ranks_per_part]
-
-    def exchange(self, messages: Mapping[int, bytes]) -> dict[int, bytes]:
-        """Like `World.exchange`, between data ranks."""
-        size, place = self._ranks_per_part, self.world.rank % self._ranks_per_part
-        received = self.world.exchange({rank * size + place: message for rank, message in messages.items()})
-        return {rank // size: message for rank, message in received.items()}
+    def team(self, number: int) -> range:
+        """The ranks of one sequence-parallel team. Without sequence parallelism, each rank is a team."""
+        return range(number * self.sequence_size, (number + 1) * self.sequence_size)
 
     def device_mesh(self, device_type: str) -> DeviceMesh:
-        """All ranks call this together."""
-        return _device_mesh(device_type, tuple(self.axes), tuple(self.axes.values()), dist.group.WORLD)
+        """All ranks call this together, as they do the two methods below."""
+        return _device_mesh(device_type, tuple(self.axes.items()), dist.group.WORLD)
 
-    @property
-    def _ranks_per_part(self) -> int:
-        return self.world.size // self.data_size
+    def sequence_mesh(self, device_type: str) -> DeviceMesh:
+        axes = {"team": self.world.size // self.sequence_size, "sequence": self.sequence_size}
+        return _device_mesh(device_type, tuple(axes.items()), dist.group.WORLD)["sequence"]
+
+    def expert_mesh(self, device_type: str) -> DeviceMesh:
+        """The axis `expert` is taken out of `shard`. transformers also needs an axis `tensor`, of size 1."""
+        axes = {
+            **self.axes,
+            "shard": self.axes["shard"] // self.expert_size,
+            "expert": self.expert_size,
+            "tensor": 1,
+        }
+        return _device_mesh(device_type, tuple(axes.items()), dist.group.WORLD)
 
 
 @cache
-def _device_mesh(device_type: str, names: tuple[str, ...], sizes: tuple[int, ...], all_ranks: Any) -> DeviceMesh:
+def _device_mesh(device_type: str, axes: tuple[tuple[str, int], ...], all_ranks: Any) -> DeviceMesh:
+    names, sizes = zip(*axes, strict=True)
     if len(names) == 1:
         return DeviceMesh.from_group(all_ranks, device_type, mesh_dim_names=names)
     mesh = init_device_mesh(device_type, sizes, mesh_dim_names=names)

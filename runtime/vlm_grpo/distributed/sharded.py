@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from vlm_grpo.config.components import EngineConfig
 from vlm_grpo.distributed.engine import Engine, Pass
+from vlm_grpo.distributed.expert_parallel import require_same_logits
 from vlm_grpo.distributed.fsdp import FsdpShards
 from vlm_grpo.distributed.inference_copy import InferenceCopy
 from vlm_grpo.distributed.lockstep import CollectivePass, DummyBatch, Lockstep
@@ -21,12 +22,13 @@ from vlm_grpo.distributed.mesh import Mesh
 from vlm_grpo.distributed.optimizer import AnyOptimizer
 from vlm_grpo.distributed.shards import Dtypes, Shards
 from vlm_grpo.models.device import Placement
-from vlm_grpo.models.encoding import Encoder
+from vlm_grpo.models.encoding import EncodedMedia, Encoder
 from vlm_grpo.models.families.base import Features
 from vlm_grpo.models.features import FeatureStore
 from vlm_grpo.models.fp32_head import forget_converted_heads
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.runner import ModelRunner
+from vlm_grpo.models.sequence_parallel import Team, split_rows_in
 
 Sharder = Callable[[Any, Dtypes], Shards]
 
@@ -122,9 +124,14 @@ class ShardedEngine(Engine):
         self._features: dict[FeatureStore, FeatureStore] = {}
         self._models: list[Policy] = []  # one per runner. Ranks identify a model by its index here
         self._own_dummies: dict[int, DummyBatch] = {}  # of the models that have their own encoder
+        self._team = None
+        if mesh.sequence_size > 1:
+            ranks = mesh.sequence_mesh(placement.device.type)
+            self._team = Team(ranks.get_group(), ranks.get_local_rank(), ranks.size(), placement.device)
         if policy.trains_vision:
             policy.model.get_input_embeddings().register_forward_hook(_with_gradient)
-        super().__init__(self._place(policy, shard_policy), config, mesh)
+        super().__init__(policy, config, mesh)
+        self.policy = self._place(policy, shard_policy)
         self._runner = _runner_of(self.policy)
 
     def add_frozen(self, model: Policy, encoder: Encoder | None = None) -> Policy:
@@ -161,8 +168,11 @@ class ShardedEngine(Engine):
             yield
 
     def expect(self, policy: Policy, passes: Sequence[tuple[Pass, bool]]) -> None:
-        model = [one.runner for one in self._models].index(policy.runner)
+        model = self._number_of(policy)
         self._lockstep.expect(CollectivePass(kind, with_gradients, model) for kind, with_gradients in passes)
+
+    def dummy_media(self, policy: Policy) -> EncodedMedia:
+        return self._dummy_of(self._number_of(policy)).prompt(True).media[0]
 
     def backward(self, kind: Pass, loss: Callable[[], Tensor]) -> None:
         self._lockstep.wait_for(CollectivePass(kind, True, 0))
@@ -178,14 +188,25 @@ class ShardedEngine(Engine):
 
     def _place(self, model: Policy, shard: Sharder) -> Policy:
         if is_new := model.runner not in self._runners:
+            if self._team:
+                split_rows_in(model.model)
             wait_for = partial(self._wait_for, len(self._models))
             self._runners[model.runner] = ShardedRunner(model, self._placement, shard, wait_for)
         runner = self._runners[model.runner]
         features = self._features.setdefault(model.features, FeatureStore(runner, model.features.cache_bytes))
-        placed = replace(model, runner=runner, lora=runner.copy.lora, features=features)
+        placed = replace(model, runner=runner, lora=runner.copy.lora, features=features, team=self._team)
         if is_new:
             self._models.append(placed)
+            if isinstance(runner.shards, FsdpShards) and runner.shards.experts:
+                prompt = self._dummy_of(len(self._models) - 1).prompt(False)
+                require_same_logits(self, placed, runner.shards.experts, prompt)
         return placed
+
+    def _number_of(self, policy: Policy) -> int:
+        return [one.runner for one in self._models].index(policy.runner)
+
+    def _dummy_of(self, model: int) -> DummyBatch:
+        return self._own_dummies.get(model, self._dummy)
 
     @contextmanager
     def _series(self) -> Iterator[None]:
@@ -201,7 +222,7 @@ class ShardedEngine(Engine):
 
     def _run_dummy_pass(self, wanted: CollectivePass) -> None:
         policy = self._models[wanted.model]
-        dummy = self._own_dummies.get(wanted.model, self._dummy)
+        dummy = self._dummy_of(wanted.model)
         runner, loss = _runner_of(policy), partial(dummy.zero_loss, policy, wanted.kind)
         # This rank may be about to replay or record the experts of a real pass.
         own_routing = policy.routing.paused() if policy.routing else nullcontext()

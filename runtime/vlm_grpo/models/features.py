@@ -34,19 +34,29 @@ class FeatureStore:
                 self._current[media.key] = self.encode(media)
         return self._current[media.key]
 
+    def has(self, media: EncodedMedia) -> bool:
+        return media.key in self._current or media.key in self._earlier
+
     def missing(self, media: Sequence[EncodedMedia]) -> list[list[EncodedMedia]]:
         """Those that are not stored yet, by the pass that would encode them."""
-        missing = {one.key: one for one in media if one.key not in self._current and one.key not in self._earlier}
-        return self.plan(list(missing.values()), self.max_patches)
+        return self.plan(list({one.key: one for one in media if not self.has(one)}.values()), self.max_patches)
 
     def prefetch(self, media: Sequence[EncodedMedia], check_stop: Callable[[], None]) -> None:
         """Encodes those that are not stored yet. `check_stop` is called before each pass."""
         for together in self.missing(media):
             check_stop()
-            with torch.no_grad():
-                for one, features in zip(together, self.encode_together(together), strict=True):
-                    # A view would keep the features of the entire pass in memory.
-                    self._current[one.key] = tuple(map(torch.clone, features)) if len(together) > 1 else features
+            self.store(together)
+
+    @torch.no_grad()
+    def store(self, together: Sequence[EncodedMedia]) -> None:
+        for one, features in zip(together, self.encode_together(together), strict=True):
+            # A view would keep the features of the entire pass in memory.
+            self.put(one, tuple(map(torch.clone, features)) if len(together) > 1 else features)
+
+    def put(self, media: EncodedMedia, features: Features) -> None:
+        if earlier := self._earlier.pop(media.key, None):
+            self.cached_bytes -= _size(earlier)
+        self._current[media.key] = features
 
     def plan(self, media: Sequence[EncodedMedia], max_patches: int) -> list[list[EncodedMedia]]:
         return plan_passes(self._runner.family, media, max_patches)

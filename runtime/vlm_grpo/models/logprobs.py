@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from vlm_grpo.models.group import Group, MicroBatch, completions_of
 from vlm_grpo.models.packing import Segment
 from vlm_grpo.models.policy import FeatureSource, Policy
+from vlm_grpo.models.sequence_parallel import SplitRow
 
 
 class TokenScores(NamedTuple):
@@ -38,7 +39,11 @@ def token_scores(
     if policy.shares_prompt:
         row = policy.pack([_segment(policy, group) for group in batch])
         pieces = [piece for group in batch for piece in group.pieces]
-        states = policy.run_packed(row, pieces, features).index_select(0, row.predictors[sampled])
+        predictors, split = row.predictors[sampled], SplitRow(row, policy.team) if policy.team else None
+        if split:  # each rank scores the tokens that its slice predicts
+            own, predictors = split.own_predictors(predictors)
+            sampled = torch.arange(len(tokens), device=policy.device)[sampled][own]
+        states = policy.run_packed(row, pieces, features, split).index_select(0, predictors)
     else:
         states = torch.cat([_plain_states(policy, group, features) for group in batch])[sampled]
 
@@ -48,6 +53,7 @@ def token_scores(
     def by_completion(parts: tuple[Tensor, ...]) -> Tensor:
         values = parts[0].new_zeros(len(tokens))
         values[sampled] = torch.cat(parts)
+        values = policy.team.add_up(values) if policy.team else values
         return pad_sequence(list(values.split([len(one.token_ids) for one in completions])), batch_first=True)
 
     *chunks, last = zip(*(t.split(chunk_size) for t in (states, tokens[sampled], positions[sampled])), strict=True)
@@ -71,7 +77,10 @@ def replayed_routing(policy: Policy, batch: MicroBatch) -> AbstractContextManage
         else:
             longest = max(map(len, tails))
             pieces += [p for tail in tails for p in (prompt, tail, prompt[:1].expand(longest - len(tail), -1, -1))]
-    return policy.routing.replaying(torch.cat(pieces).to(policy.device))
+    experts = torch.cat(pieces)
+    if policy.team:
+        experts = experts[policy.team.own_tokens(len(experts))]
+    return policy.routing.replaying(experts.to(policy.device))
 
 
 def _segment(policy: Policy, group: Group) -> Segment:

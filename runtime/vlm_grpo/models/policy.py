@@ -20,6 +20,7 @@ from vlm_grpo.models.features import FeatureStore
 from vlm_grpo.models.packing import PackedRow, Segment
 from vlm_grpo.models.routing import Routing
 from vlm_grpo.models.runner import ModelRunner
+from vlm_grpo.models.sequence_parallel import Team
 from vlm_grpo.models.varlen import Kernel
 
 FeatureSource = Callable[[EncodedMedia], Features]
@@ -37,6 +38,7 @@ class Policy:
     # A context to enter for every use. A LoRA reference is the policy's own model with the adapter disabled.
     active: Callable[[], AbstractContextManager[Any]] = nullcontext
     varlen: Kernel | None = None
+    team: Team | None = None  # with sequence parallelism, the ranks that divide each of the learner's passes
     known_positions: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # of the prompts in use
 
     @property

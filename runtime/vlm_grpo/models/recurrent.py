@@ -4,6 +4,7 @@ Such a layer carries a state from token to token, so no mask can separate the se
 the layer hands its recurrence to the pass's `AttentionPlan`, which sets each sequence's starting state.
 """
 
+import copy
 import sys
 from types import MethodType
 from typing import Any, NamedTuple
@@ -38,6 +39,30 @@ class DeltaRule:
         self._kernels = sys.modules[type(layer).__module__]
         self._weight, self._bias = layer.conv1d.weight.squeeze(1), layer.conv1d.bias
         self._log_decay_rate, self._decay_bias = layer.A_log, layer.dt_bias
+        # Of the inputs: the queries, the keys, the values and the two gates.
+        self._widths = [layer.key_dim, layer.key_dim, layer.value_dim, layer.num_v_heads, layer.num_v_heads]
+
+    def by_heads(self, inputs: Tensor, count: int) -> Tensor:
+        """Divides the heads into `count` parts: from [tokens, inputs] to [count, tokens, inputs of one part]."""
+        parts = inputs.split(self._widths, dim=-1)
+        return torch.cat([part.unflatten(-1, (count, -1)) for part in parts], dim=-1).transpose(0, 1)
+
+    def of_heads(self, index: int, count: int) -> "DeltaRule":
+        """The rule for one of the parts that `by_heads` returns. The heads do not depend on each other."""
+
+        def own_channels(weight: Tensor) -> Tensor:
+            return torch.cat([part.chunk(count)[index] for part in weight.split(self._widths[:3])])
+
+        own = copy.copy(self)
+        own._weight, own._bias = (
+            own_channels(self._weight),
+            None if self._bias is None else own_channels(self._bias),
+        )
+        own._log_decay_rate, own._decay_bias = (
+            one.chunk(count)[index] for one in (own._log_decay_rate, own._decay_bias)
+        )
+        own._widths = [width // count for width in self._widths]
+        return own
 
     def run(
         self, inputs: Tensor, start: RecurrentState | None, keeps_state: bool
@@ -90,14 +115,13 @@ class DeltaRule:
 
     def _split(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The convolution's input, the logarithm of the state's decay, and the strength of the update."""
-        heads = self._layer.num_v_heads
-        mixed, a, b = inputs.split([self._layer.conv_dim, heads, heads], dim=-1)
+        mixed, a, b = inputs.split([sum(self._widths[:3]), *self._widths[3:]], dim=-1)
         decay = -self._log_decay_rate.float().exp() * functional.softplus(a.float() + self._decay_bias)
         return mixed, decay, b.sigmoid()
 
     def _heads(self, convolved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         layer = self._layer
-        query, key, value = convolved.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=-1)
+        query, key, value = convolved.split(self._widths[:3], dim=-1)
         return (
             query.unflatten(-1, (-1, layer.head_k_dim)),
             key.unflatten(-1, (-1, layer.head_k_dim)),

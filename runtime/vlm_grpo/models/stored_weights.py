@@ -27,12 +27,11 @@ class _Stored:
     pieces: Sequence[Tensor]
     is_per_expert: bool = False  # if so, each row of the weight has pieces of its own
 
-    def rows(self, wanted: range, shape: torch.Size) -> Tensor:
+    def part(self, rows: range, of_rows: int) -> "_Stored":
         if not self.is_per_expert:
-            return self.pieces[0][wanted.start : wanted.stop]
-        each = len(self.pieces) // shape[0]
-        own = self.pieces[wanted.start * each : wanted.stop * each]
-        return torch.cat([self.pieces[0][:0], *own]).view(len(wanted), *shape[1:])
+            return _Stored([self.pieces[0][rows.start : rows.stop]])
+        each = len(self.pieces) // of_rows
+        return _Stored(self.pieces[rows.start * each : rows.stop * each], is_per_expert=True)
 
     def sample(self, stride: int) -> Tensor:
         values, start = [], 0
@@ -46,8 +45,17 @@ def values_of(weight: Tensor, rows: range | None = None) -> Tensor:
     """The weight, or some of its rows, on the host. An ordinary parameter gives its own data."""
     if (stored := getattr(weight, _ATTRIBUTE, None)) is None:
         return weight.data if rows is None else weight.data[rows.start : rows.stop]
-    values = stored.rows(range(len(weight)) if rows is None else rows, weight.shape)
-    return values.to(weight.dtype, copy=True, memory_format=torch.contiguous_format)
+    rows = range(len(weight)) if rows is None else rows
+    pieces = stored.part(rows, len(weight)).pieces or [torch.empty(0)]
+    return torch.cat(pieces).to(weight.dtype).contiguous().view(len(rows), *weight.shape[1:])
+
+
+def part_of_weight(weight: Tensor, rows: range) -> nn.Parameter:
+    """A new parameter with some rows of the weight. If the weight is a placeholder, so is the result."""
+    part = nn.Parameter(weight.data[rows.start : rows.stop], weight.requires_grad)
+    if stored := getattr(weight, _ATTRIBUTE, None):
+        setattr(part, _ATTRIBUTE, stored.part(rows, len(weight)))
+    return part
 
 
 def fill(weight: Tensor, values: Tensor) -> None:

@@ -28,6 +28,7 @@ from vlm_grpo.resolver.dialects.trl import TRL_NAMES, add_trl_config, translate_
 from vlm_grpo.resolver.dialects.xtuner import add_xtuner, is_xtuner
 from vlm_grpo.resolver.flags import parse_flags
 from vlm_grpo.resolver.layers import Layers, Place
+from vlm_grpo.resolver.parallelism import for_evaluation, without_unmet_of_dialects
 from vlm_grpo.resolver.rules import check_settings
 from vlm_grpo.resolver.supervised import FIXED, for_cold_start
 from vlm_grpo.resolver.unused import OVERRIDDEN_BY, unused_settings
@@ -163,7 +164,9 @@ def _validated(layers: Layers, evaluates: bool) -> Resolved:
     unchosen = layers.defaults | {name for name, value in preset.items() if values.get(name) == value}
     settings = _for_episodes(settings, layers)
     settings, turned_off = for_cold_start(settings, values.keys() - unchosen)
-    findings += check_settings(settings)
+    settings = for_evaluation(settings) if evaluates else settings
+    settings, unmet = without_unmet_of_dialects(settings, layers)
+    findings += [*unmet, *check_settings(settings)]
     unused = unused_settings(settings, evaluates)
     if settings.supervised:  # the cold start sets these itself
         unused = {name: reason for name, reason in unused.items() if name not in FIXED}

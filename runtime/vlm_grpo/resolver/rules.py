@@ -11,6 +11,7 @@ from vlm_grpo.config.vllm_settings import VllmSettings, base_url, wanted_sampler
 from vlm_grpo.config.warm_start_settings import ANSWER, NO_REWARD
 from vlm_grpo.core.findings import Finding, did_you_mean, excerpt
 from vlm_grpo.data.templates import QUESTION, TASK_TEMPLATES
+from vlm_grpo.resolver.parallelism import check_parallelism
 from vlm_grpo.rewards.catalog import GRADERS, SHAPES, check_method, check_reward_names, plugin_name
 from vlm_grpo.rewards.task_reward import TaskRule, check_task_reward
 
@@ -41,6 +42,7 @@ def check_settings(settings: Settings) -> Iterator[Finding]:
     yield from _check_vllm(settings)
     yield from _check_launch(settings)
     yield from _check_engine(settings)
+    yield from check_parallelism(settings)
     yield from _check_4bit(settings)
 
 

@@ -15,7 +15,7 @@ _SECTIONS = (
 )
 _OTHERS = (
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "min_completion_length", "max_sampler_gap"),
-    *("teacher_model", "teacher_kl_coef", "log_completions"),
+    *("teacher_model", "teacher_kl_coef", "log_completions", "max_staleness"),
 )
 # These still have an effect: on the loss, or on the rewards of the held-out rows.
 _KEPT = ("loss_avg_mode", "fp32_lm_head", "overlong_buffer_length", "overlong_penalty_factor")

@@ -75,7 +75,12 @@ def unused_settings(settings: Settings, evaluates: bool = False) -> dict[str, st
         (s.debug_train, "skip_flat_prompts", "saved rollouts keep their rows"),
         (not s.online_filtering, _FILTER, "online_filtering is off"),
         (not s.overlong_buffer_length, "overlong_penalty_factor", "overlong_buffer_length is 0"),
-        (not s.rollout_is_threshold, _WEIGHTS, "rollout_is_threshold is not set"),
+        (not (s.rollout_is_threshold or s.max_staleness), _WEIGHTS, "rollout_is_threshold is not set"),
+        (
+            s.debug_train or s.debug_rollout or s.val_only,
+            "max_staleness",
+            "the run does not both sample and train",
+        ),
         (s.rollout_is_mode == "truncate", "rollout_is_mask_threshold", "rollout_is_mode is truncate"),
         (
             (s.question_template or s.format_prompt) and not module_rewards,

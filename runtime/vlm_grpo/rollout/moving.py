@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,12 @@ _DTYPES = {"token_ids": torch.int32, "loss_mask": torch.bool} | dict.fromkeys(PE
 
 @dataclass(frozen=True)
 class _Part:
-    """The replies of one group that one rank works on."""
+    """The replies of one group that one rank works on. The ranks of a sequence-parallel team get equal parts."""
 
     index: int  # of the group
     rank: int
     numbers: list[int]
+    returns_values: bool  # whether the owner needs this rank's results
 
 
 @dataclass(frozen=True)
@@ -52,26 +54,34 @@ class WorkSplitter:
         mine = [part for part in parts if part.rank == here]
         found: dict[tuple[int, int], list[float]] = {}
 
+        @cache
         def share() -> list[Group]:
             return [self._ready(groups[part.index], part, arrived.get(part.index)) for part in mine]
+
+        def prepare() -> None:
+            share()
 
         def work_on_share() -> None:
             places = [(part.index, number) for part in mine for number in part.numbers]
             found.update(zip(places, work(share), strict=True))
 
-        self.mesh.run_and_gather(work_on_share)
-        if moved:
-            self._return_values(groups, moved, found)
+        if self.mesh.sequence_size > 1:  # inside the passes, a team could not go on without one of its ranks
+            self.mesh.world.run_and_gather(prepare)
+        self.mesh.world.run_and_gather(work_on_share)
+        if returned := [part for part in moved if part.returns_values]:
+            self._return_values(groups, returned, found)
         own = [(index, group) for index, group in enumerate(groups) if group.owner == here]
         return [found[index, number] for index, group in own for number in range(len(group.completions))]
 
     def _parts(self, groups: Sequence[Group]) -> list[_Part]:
-        loads = [Load(len(g.prompt), [c.length for c in g.completions], [g.owner]) for g in groups]
-        return [
-            _Part(index, rank, [number for number, other in enumerate(ranks) if other == rank])
-            for index, ranks in enumerate(assign(loads, self.mesh.data_size))
-            for rank in sorted(set(ranks))
-        ]
+        size, parts = self.mesh.sequence_size, []
+        loads = [Load(len(g.prompt), [c.length for c in g.completions], [g.owner // size]) for g in groups]
+        for index, teams in enumerate(assign(loads, self.mesh.data_size // size)):
+            for team in sorted(set(teams)):
+                numbers, ranks = [n for n, other in enumerate(teams) if other == team], self.mesh.team(team)
+                sender = None if groups[index].owner in ranks else ranks[0]
+                parts += [_Part(index, rank, numbers, rank == sender) for rank in ranks]
+        return parts
 
     def _send_replies(self, groups: Sequence[Group], moved: list[_Part]) -> dict[int, dict[str, Any]]:
         """Returns the records that this rank received, by the index of their group."""
@@ -79,7 +89,7 @@ class WorkSplitter:
         for part in moved:
             if groups[part.index].owner == self.mesh.data_rank:
                 outgoing[part.rank][part.index] = _only(groups[part.index], part.numbers)
-        received = self.mesh.exchange({rank: _packed(sent) for rank, sent in outgoing.items()})
+        received = self.mesh.world.exchange({rank: _packed(sent) for rank, sent in outgoing.items()})
         return {index: record for message in received.values() for index, record in _unpacked(message).items()}
 
     def _return_values(
@@ -89,7 +99,7 @@ class WorkSplitter:
         for part in (part for part in moved if part.rank == self.mesh.data_rank):
             for number in part.numbers:
                 outgoing[groups[part.index].owner] += found[part.index, number]
-        received = self.mesh.exchange(
+        received = self.mesh.world.exchange(
             {rank: np.array(one, np.float32).tobytes() for rank, one in outgoing.items()}
         )
         left = {rank: np.frombuffer(message, np.float32) for rank, message in received.items()}

@@ -20,12 +20,14 @@ class Owners:
 
     def by_group(self, groups: Sequence[Group], value_of: Callable[[Group], Any]) -> list[Any]:
         """One small JSON value for each group."""
-        found = [iter(values) for values in self.mesh.gather([value_of(group) for group in self.own(groups)])]
+        found = [
+            iter(values) for values in self.mesh.world.gather([value_of(group) for group in self.own(groups)])
+        ]
         return [next(found[group.owner]) for group in groups]
 
     def sums(self, *values: Any) -> list[float]:
         """Each number, summed over the ranks."""
-        return self.mesh.sums(list(map(float, values)))
+        return self.mesh.world.reduce(list(map(float, values)))
 
     def spread(self, groups: Sequence[Group]) -> list[Group]:
         """Chooses owners for groups that every rank has read from a file."""

@@ -52,7 +52,7 @@ def lines_on_main(groups: Sequence[Group], owners: Owners, with_experts: bool) -
     Routed-expert ids are large, so they are left out unless `with_experts` is set.
     """
     own = "".join(_line(group, with_experts) for group in owners.own(groups))
-    received = owners.mesh.exchange({0: own.encode()})
+    received = owners.mesh.world.exchange({0: own.encode()})
     by_rank = {rank: iter(message.splitlines(keepends=True)) for rank, message in received.items()}
     return [next(by_rank[group.owner]).decode() for group in groups] if owners.mesh.data_rank == 0 else []
 

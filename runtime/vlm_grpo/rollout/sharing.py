@@ -62,7 +62,7 @@ class DistributedRolloutWorker:
             findings = [finding.to_json() for finding in self.console.findings[num_earlier_findings:]]
             return {"groups": [self._message(group) for group in own if mesh.data_size > 1], "findings": findings}
 
-        results = mesh.run_and_gather(rollout_own_tasks)
+        results = mesh.world.run_and_gather(rollout_own_tasks)
         for fields in (fields for result in results for fields in result["findings"]):
             self.console.report(Finding(**fields))
         groups = []

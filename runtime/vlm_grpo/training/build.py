@@ -60,7 +60,7 @@ from vlm_grpo.training.learner.schedule import learning_rate_schedule
 from vlm_grpo.training.memory.estimate import Hardware, MemoryEstimator
 from vlm_grpo.training.memory.findings import describe_estimate, memory_findings
 from vlm_grpo.training.memory.shapes import ModelShape, RowShape
-from vlm_grpo.training.model_setup import describe_policy, load_learner, open_model
+from vlm_grpo.training.model_setup import describe_policy, load_learner, open_model, require_parallel_sizes
 from vlm_grpo.training.preflight.given_replies import GivenReplies
 from vlm_grpo.training.preflight.prompts import measure_rows
 from vlm_grpo.training.preflight.rows import RunRows
@@ -172,6 +172,7 @@ def _run_preflight(inputs: RunInputs, console: Console) -> _Preflight:
     require_same_settings_on_all_ranks(world, settings.model_dump(mode="json"))
     plan = plan_engine(settings, world.size, console.report)
     source, encoder = open_model(settings, checkpoint)
+    require_parallel_sizes(settings, source.family)
     rows = replace(inputs.rows, split_keys=earlier_split(checkpoint, settings) if checkpoint else ())
     measured = measure_rows(rows, encoder, inputs.rewards, settings, console)
     raise_errors(console.errors)
@@ -265,7 +266,9 @@ def _load_learner(
             learner.teacher = load_teacher(run.teacher, settings, learner.engine, placement)
     describe_policy(learner.policy, placement, console)
     if world.size > 1 or plan.is_sharded:
-        console.say(f"Engine: {plan.name} on {world.size} ranks")
+        sizes = {"sequence": plan.sequence_parallel_size, "expert": plan.expert_parallel_size}
+        parallel = "".join(f", {kind} parallel size {size}" for kind, size in sizes.items() if size > 1)
+        console.say(f"Engine: {plan.name} on {world.size} ranks{parallel}")
     _describe_run(settings, learner.policy, run.rows, run.total_steps, console)
     return learner, start_fingerprint
 

@@ -36,6 +36,8 @@ from vlm_grpo.generation.choice import choose_sampler, choose_sampler_for_videos
 from vlm_grpo.models.cpu.narrow_storage import store_in_bf16
 from vlm_grpo.models.device import Placement, choose_placement, reporting_out_of_memory
 from vlm_grpo.models.encoding import Encoder
+from vlm_grpo.models.experts import require_expert_parallel
+from vlm_grpo.models.families.base import ModelFamily
 from vlm_grpo.models.features import FeatureStore
 from vlm_grpo.models.group import Group
 from vlm_grpo.models.loading import (
@@ -49,6 +51,7 @@ from vlm_grpo.models.loading import (
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.quantization import quantized_layers
 from vlm_grpo.models.quantization_record import require_quantizable
+from vlm_grpo.models.sequence_parallel import require_sequence_parallel
 from vlm_grpo.models.source import ModelSource, load_processor, locate_model
 from vlm_grpo.rollout.moving import WorkSplitter
 from vlm_grpo.rollout.reward_sources import RewardSources
@@ -72,6 +75,11 @@ def open_model(settings: Settings, checkpoint: Checkpoint | None = None) -> tupl
         require_quantizable(source)
     processor = load_processor(config, source)
     return source, Encoder(EncoderConfig.of(settings), source.family, processor, source.generation_config)
+
+
+def require_parallel_sizes(settings: Settings, family: ModelFamily) -> None:
+    require_sequence_parallel(family, settings.sequence_parallel_size)
+    require_expert_parallel(family, settings.expert_parallel_size)
 
 
 def load_learner(

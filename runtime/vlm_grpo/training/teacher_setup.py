@@ -12,6 +12,7 @@ from vlm_grpo.distributed.engine import Engine
 from vlm_grpo.models.device import Placement
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.loading import load_for_sharding, load_weights, make_policy
+from vlm_grpo.models.sequence_parallel import require_sequence_parallel
 from vlm_grpo.models.source import ModelSource, load_processor, locate_model
 from vlm_grpo.training.learner.teacher import Teacher
 
@@ -45,6 +46,7 @@ def open_teacher(settings: Settings, student: Encoder, report: Callable[[Finding
     processor = load_processor(SourceConfig.of(own), source)
     encoder = Encoder(EncoderConfig.of(own), source.family, processor, source.generation_config)
     _require_same_tokens(student, encoder, name)
+    require_sequence_parallel(source.family, settings.sequence_parallel_size)
     frames = [one.family.box_frame for one in (encoder, student)]
     differences = {
         f"writes boxes in the frame {frames[0]} and the student in {frames[1]}": frames[0] != frames[1],

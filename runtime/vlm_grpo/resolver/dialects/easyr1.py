@@ -90,14 +90,6 @@ class _Translation:
             values["pack_max_length"] = size * width
         else:
             values["per_device_train_batch_size"] = size
-        if (ways := self._get("worker.actor.ulysses_size")) > 1:
-            message = (
-                f"ulysses_size {ways} has no effect: sequences are not split, so the run needs more memory than "
-                "in EasyR1."
-            )
-            self._findings.append(
-                Finding("warning", "setting-no-effect", message, "Run `vlm-grpo check` to estimate the memory.")
-            )
         if rank := self._get("worker.actor.model.lora.rank"):
             values |= {
                 "use_peft": True,

@@ -34,6 +34,7 @@ DIRECT: dict[str, tuple[str, Any]] = {
     "algorithm.filter_low": ("filter_low", 0.01),
     "algorithm.filter_high": ("filter_high", 0.99),
     "worker.actor.global_batch_size": ("prompts_per_update", 256),
+    "worker.actor.ulysses_size": ("sequence_parallel_size", 1),
     "worker.actor.max_grad_norm": ("max_grad_norm", 1.0),
     "worker.actor.clip_ratio_low": ("epsilon", 0.2),
     "worker.actor.clip_ratio_high": ("epsilon_high", 0.3),
@@ -95,7 +96,6 @@ DERIVED: dict[str, tuple[str, Any, Any]] = {
     "algorithm.disable_kl": ("beta", bool, False),
     "worker.actor.micro_batch_size_per_device_for_update": ("pack_max_length per_device_train_batch_size", int, 4),
     "worker.actor.dynamic_batching": ("pack_max_length per_device_train_batch_size", bool, True),
-    "worker.actor.ulysses_size": ("", int, 1),
     "worker.actor.model.lora.rank": ("use_peft lora_r", int, 0),
     "worker.actor.model.lora.alpha": ("lora_alpha", int, 64),
     "worker.actor.model.lora.target_modules": ("lora_target_modules", str, "all-linear"),
@@ -211,7 +211,7 @@ EASYR1 = KeyTable(
     self_contained=frozenset(
         under("data", "train_files val_files format_prompt")
         + under("worker", "reward.reward_function reward.reward_type rollout.name")
-        + under("worker.actor", "optim.betas ulysses_size fsdp.fsdp_size fsdp.mp_reduce_dtype")
+        + under("worker.actor", "optim.betas fsdp.fsdp_size fsdp.mp_reduce_dtype")
         + under("trainer", "val_freq save_freq save_limit save_checkpoint_path load_checkpoint_path")
     ),
 )

@@ -11,9 +11,6 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from vlm_grpo.core.findings import Finding, InputError, Level, excerpt
 from vlm_grpo.resolver.layers import Place
 
-NOT_SPLIT = "sequences are not split across ranks, so the run needs more memory"
-SYNCHRONOUS = "sampling and training take turns, and every reply comes from the newest weights"
-
 
 @dataclass(frozen=True)
 class Unsupported:

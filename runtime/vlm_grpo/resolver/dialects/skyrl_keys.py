@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from vlm_grpo.resolver.dialects.keys import NOT_SPLIT, SYNCHRONOUS, KeyTable, OtherKeys, Unsupported, under
+from vlm_grpo.resolver.dialects.keys import KeyTable, OtherKeys, Unsupported, under
 
 ALGORITHM, POLICY, ENGINE = "trainer.algorithm", "trainer.policy", "generator.inference_engine"
 OPTIMIZER, LORA, FSDP = f"{POLICY}.optimizer_config", f"{POLICY}.model.lora", f"{POLICY}.fsdp_config"
@@ -16,6 +16,7 @@ _DIRECT: dict[str, tuple[str, Any]] = {
     "data.val_data": ("val_file_paths", None),
     f"{POLICY}.model.path": ("model_name_or_path", None),
     f"{POLICY}.model_config_kwargs": ("model_init_kwargs", {}),
+    f"{POLICY}.sequence_parallel_size": ("sequence_parallel_size", 1),
     f"{LORA}.alpha": ("lora_alpha", 16),
     f"{LORA}.target_modules": ("lora_target_modules", "all-linear"),
     f"{LORA}.exclude_modules": ("lora_exclude_modules", None),
@@ -135,8 +136,9 @@ _NO_MASK = Unsupported(
 _UNSUPPORTED = {
     "trainer.strategy": Unsupported("models are sharded with FSDP2", ("fsdp", "fsdp2"), "Use fsdp."),
     f"{ENGINE}.backend": Unsupported("vLLM is the only inference engine", ("vllm",), "Use vllm."),
-    f"{POLICY}.sequence_parallel_size": Unsupported(NOT_SPLIT, (1,), level="warning"),
-    "trainer.fully_async.enabled": Unsupported(SYNCHRONOUS, level="warning"),
+    "trainer.fully_async.enabled": Unsupported(
+        "sampling and training take turns", fix="To overlap them, pass --max_staleness.", level="warning"
+    ),
     "trainer.placement.colocate_all": Unsupported(
         "vLLM runs on the training devices, unless you start your own servers",
         (True,),

@@ -38,11 +38,11 @@ def add_xtuner(layers: Layers, path: Path, flags: Mapping[str, Any]) -> None:
     _trainer(trainer, worker)
     _outputs(trainer)
     _resources(trainer)
-    _model(worker)
+    models = _model(worker)
     _optimizer(worker)
     _loss(trainer, worker.child("loss_cfg", "GRPOLossConfig"))
     _rollout(trainer, rollout)
-    _sharding(worker.child("fsdp_cfg", "FSDPConfig"), rollout)
+    _sharding(worker.child("fsdp_cfg", "FSDPConfig"), rollout, models)
     findings = translate_tasks(trainer, flags)
     layers.add(result.values, result.places)
     layers.defaults, layers.project = result.values.keys() - result.places.keys(), "XTuner"
@@ -64,6 +64,7 @@ def _trainer(trainer: ConfigObject, worker: ConfigObject) -> None:
     trainer.copy("seed", default=42)
     worker.copy("optimizer_steps")
     worker.copy("pack_max_length")
+    worker.copy("sp_size", "sequence_parallel_size")
 
 
 def _outputs(trainer: ConfigObject) -> None:
@@ -99,13 +100,13 @@ def _resources(trainer: ConfigObject) -> None:
     resources.set("nproc_per_node", workers // nodes, "num_workers")
 
 
-def _model(worker: ConfigObject) -> None:
+def _model(worker: ConfigObject) -> list[ConfigObject]:
+    """Returns the configs of the model and its parts."""
     model = worker.child("model_cfg")  # its class names an architecture, which we read from the model's files
     model.copy("freeze_vision", "freeze_vision_tower")
     model.copy("freeze_projector")
     model.copy("freeze_language", "freeze_language_model")
-    for part in ("text_config", "vision_config", "projector_config"):
-        model.child(part)
+    return [model, *map(model.child, ("text_config", "vision_config", "projector_config"))]
 
 
 def _optimizer(worker: ConfigObject) -> None:
@@ -157,7 +158,9 @@ def _rollout(trainer: ConfigObject, rollout: ConfigObject) -> None:
             endpoint.set(setting, value, name)
 
 
-def _sharding(fsdp: ConfigObject, rollout: ConfigObject) -> None:
+def _sharding(fsdp: ConfigObject, rollout: ConfigObject, models: list[ConfigObject]) -> None:
+    largest = max([fsdp, *models], key=lambda one: one.get("ep_size", 1, PositiveInt))
+    largest.copy("ep_size", "expert_parallel_size")
     fsdp.copy("cpu_offload", "fsdp_cpu_offload")
     fsdp.copy("reshard_after_forward", "fsdp_full_shard")
     fsdp.copy("hsdp_sharding_size", "fsdp_size")

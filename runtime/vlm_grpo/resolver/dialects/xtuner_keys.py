@@ -1,6 +1,6 @@
 """The fields of XTuner's configs that translate to no setting. They are listed by name, whatever their class."""
 
-from vlm_grpo.resolver.dialects.keys import NOT_SPLIT, SYNCHRONOUS, OtherKeys, Unsupported
+from vlm_grpo.resolver.dialects.keys import OtherKeys, Unsupported
 
 _NO_AUXILIARY_LOSS = Unsupported("no auxiliary loss is added for the routers", fix="Set it to None.")
 _NO_STOP = Unsupported("a reply ends only at an end token or at the length limit", ([], None))
@@ -8,15 +8,12 @@ _NO_PENALTY = Unsupported("the sampler has only repetition_penalty", (0,))
 _NO_FLOAT8 = Unsupported("weights and products are bf16 or fp32")
 
 _UNSUPPORTED = {
-    "sp_size": Unsupported(NOT_SPLIT, (1,), level="warning"),
-    **dict.fromkeys(
-        ("ep_size", "tp_size"),
-        Unsupported("all layers are sharded with FSDP2, so the run needs more memory", (1,), level="warning"),
+    "tp_size": Unsupported(
+        "all layers are sharded with FSDP2, so the run needs more memory", (1,), level="warning"
     ),
-    "sync_weights_interval": Unsupported(SYNCHRONOUS, (1,), level="warning"),
-    **dict.fromkeys(
-        ("over_sample_threshold", "enable_partial_rollout", "max_staleness", "max_token_staleness"),
-        Unsupported(SYNCHRONOUS, level="warning"),
+    "sync_weights_interval": Unsupported("the weights are synced after every step", (1,), level="warning"),
+    "max_token_staleness": Unsupported(
+        "no token is masked for its age", (None,), "Use max_staleness, which limits every token's age.", "warning"
     ),
     "rollout_resources": Unsupported(
         "vLLM runs on the training devices, unless you start your own servers",

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import NonNegativeInt
+
 from vlm_grpo.config.fields import boolean_word
 from vlm_grpo.core.findings import Finding
 from vlm_grpo.resolver.dialects.xtuner_reader import ConfigObject
@@ -19,6 +21,7 @@ _ENCODING = {
     "video_max_frames": "video_max_frames",
     "enable_thinking": "chat_template_kwargs",
 }
+_SAMPLES_AHEAD = ("over_sample_threshold", "enable_partial_rollout")
 
 
 def translate_tasks(trainer: ConfigObject, flags: Mapping[str, Any]) -> list[Finding]:
@@ -31,6 +34,7 @@ def translate_tasks(trainer: ConfigObject, flags: Mapping[str, Any]) -> list[Fin
     for name in ("temperature", "top_p", "top_k", "repetition_penalty", "skip_special_tokens"):
         sampling.copy(name)
     strategy = task.child("produce_strategy_config")
+    _staleness(strategy)
     filters = boolean_word(flags.get("online_filtering", flags.get("algorithm") == "dapo"))
     if strategy.get("is_valid_sample_fn", None) and filters is not True:
         fix = "If it drops the groups whose rewards are all equal, add --online_filtering."
@@ -96,8 +100,16 @@ def _validation(trainer: ConfigObject, data: "_DataSets") -> tuple[ConfigObject,
         sampling.copy("temperature", "val_temperature", 1.0)
         sampling.copy("top_p", "val_top_p")
         sampling.copy("top_k", "val_top_k")
-    task.child("produce_strategy_config")
+    task.child("produce_strategy_config").read |= {"max_staleness", *_SAMPLES_AHEAD}  # validation never lags
     return task, sampling
+
+
+def _staleness(strategy: ConfigObject) -> None:
+    """Oversampling and partial rollouts both mean that sampling runs ahead, which takes a lag of at least 1."""
+    lags = {"max_staleness": strategy.get("max_staleness", 0, NonNegativeInt)}
+    lags |= {name: int(strategy.get(name, 0, float) > 0) for name in _SAMPLES_AHEAD}
+    name = max(lags, key=lags.__getitem__)
+    strategy.set("max_staleness", lags[name] or None, name)
 
 
 class _DataSets:

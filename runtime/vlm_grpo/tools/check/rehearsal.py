@@ -188,7 +188,7 @@ class Rehearsal:
                     self._learner.logprobs(policy, [replace(group, prompt=p)]) for p in (group.prompt, other)
                 )
                 gaps = (abs(a - b) for x, y in zip(real, noise, strict=True) for a, b in zip(x, y, strict=True))
-                effects[name] = max(self._learner.engine.mesh.gather(max(gaps, default=0.0)))
+                effects[name] = max(self._learner.engine.world.gather(max(gaps, default=0.0)))
         result = "OK: the model uses" if effects["policy"] >= _IMAGE_EFFECT else "Bad: the model does not use"
         self._console.say(f"{result} the image (swapping it changes log-probs by up to {effects['policy']:.3g})")
         for name in (name for name, effect in effects.items() if effect < _IMAGE_EFFECT):

@@ -108,11 +108,12 @@ def _check_with_model(
     from vlm_grpo.training.memory.estimate import Hardware, MemoryEstimator
     from vlm_grpo.training.memory.findings import memory_findings
     from vlm_grpo.training.memory.shapes import ModelShape, RowShape
-    from vlm_grpo.training.model_setup import describe_policy, load_learner, open_model
+    from vlm_grpo.training.model_setup import describe_policy, load_learner, open_model, require_parallel_sizes
     from vlm_grpo.training.preflight.prompts import measure_rows
     from vlm_grpo.training.teacher_setup import load_teacher
 
     source, encoder = open_model(settings)
+    require_parallel_sizes(settings, source.family)
     measured = measure_rows(rows, encoder, rewards, settings, console)
     report |= {**_counts(measured.rows), "prompt_tokens": measured.prompts.statistics()}
     report["example"] = WholeExample(rewards.scorer, settings, encoder).of(measured.rows)

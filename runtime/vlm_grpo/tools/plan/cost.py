@@ -59,14 +59,22 @@ def sampling_seconds(
 def update_seconds(estimator: MemoryEstimator, settings: Settings, estimate: MemoryEstimate) -> float:
     model, work = estimator.model, estimator.workload(settings)
     # A group that is split between micro-batches repeats its prompt.
-    prompts = max(work.prompts, work.batches) if work.shares_prompt else work.replies
+    prompts = max(work.prompts, work.batches / work.team) if work.shares_prompt else work.replies
     reply_tokens = work.replies * work.reply * _MEAN_REPLY
     forward = 2 * _active_parameters(model) * (prompts * work.prompt + reply_tokens) / _OPERATIONS
     passes = (2 if settings.use_peft else 3) + settings.gradient_checkpointing + bool(settings.beta)
     python = work.batches * len(model.layers) * _PASS_SECONDS_PER_LAYER * passes / 3
     head = reply_tokens / settings.logprob_chunk_size * 8 * model.vocabulary * model.hidden / _BANDWIDTH
     is_sharded = estimator.plan_for(settings).is_sharded
-    gathering = is_sharded * work.batches * passes * 2 * model.parts["language"] / _PEER_LINK
+    divided = estimator.plan_for(settings).expert_parallel_size
+    gathered = model.parts["language"] - model.in_experts * (1 - 1 / divided)
+    gathering = is_sharded * work.batches * passes * 2 * gathered / _PEER_LINK
+    # Values that a token sends in all layers: to its experts and back, and between the ranks of its team.
+    sent = sum(
+        (divided > 1) * 2 * one.experts * one.hidden + (work.team > 1) * 2 * (one.queries + one.keys)
+        for one in model.layers
+    )
+    gathering += passes * (prompts * work.prompt + reply_tokens) * 2 * sent / _PEER_LINK
     offloading = 2 * estimate.offloaded / _HOST_LINK * settings.updates_per_pass
     offloading += settings.fsdp_reference_offload * work.batches * estimate.reference / _HOST_LINK
     return max(forward * passes, python) + head + gathering + offloading

@@ -17,6 +17,7 @@ from vlm_grpo.tools.plan.inputs import ASSUMED_PIXELS, assumed_row, model_family
 from vlm_grpo.tools.plan.search import EFFECTS_ON_LEARNING, Candidate, Search
 from vlm_grpo.training.memory.estimate import GB, Hardware, MemoryEstimator
 from vlm_grpo.training.memory.shapes import ModelShape, RowShape
+from vlm_grpo.training.model_setup import require_parallel_sizes
 from vlm_grpo.training.teacher_setup import teacher_settings
 
 _ASSUMED_ROWS = 10_000  # only the host's cache of image features depends on this
@@ -35,6 +36,7 @@ def run_plan(settings: Settings, options: PlanOptions, fixed: Collection[str], c
     plan = _engine_plan(settings, ranks, console)
     hardware = Hardware(options.device_memory_gb, bf16=plan.with_precision(settings).bf16 is not False)
     model = _shape(settings)
+    require_parallel_sizes(settings, model.family)
     row = assumed_row(model.family, settings, options.images_per_row, options.text_tokens)
     if settings.load_in_4bit and not model.quantizable:
         message = (

@@ -8,6 +8,8 @@ from typing import Any
 
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.config.vllm_settings import wanted_sampler
+from vlm_grpo.models.experts import expert_parallel_sizes
+from vlm_grpo.models.sequence_parallel import sequence_parallel_sizes
 from vlm_grpo.resolver.rules import check_settings
 from vlm_grpo.tools.plan.cost import sampling_seconds, update_seconds
 from vlm_grpo.tools.plan.vllm_share import VLLM_MARGIN, vllm_share
@@ -52,10 +54,11 @@ class Search:
         """If no candidate fits, returns the one that needs the least memory."""
         tried = [self._candidate(settings)]
         for learning in self._learning_options(settings):
-            found = [self._candidate(one) for one in self._speed_options(learning) if _is_valid(one)]
-            if fitting := [one for one in found if one.fits]:
-                return min(fitting, key=lambda one: one.seconds)
-            tried += found
+            for split in self._sequence_options(learning):
+                found = [self._candidate(one) for one in self._speed_options(split) if _is_valid(one)]
+                if fitting := [one for one in found if one.fits]:
+                    return min(fitting, key=lambda one: one.seconds)
+                tried += found
         return min(tried, key=lambda one: (round(one.estimate.peak, -8), one.seconds))
 
     def _candidate(self, settings: Settings) -> Candidate:
@@ -82,6 +85,18 @@ class Search:
                 change["learning_rate"] = max(settings.learning_rate, _LORA_LEARNING_RATE)
             yield settings.with_values(**change)
 
+    def _sequence_options(self, settings: Settings) -> list[Settings]:
+        """Splitting sequences is never faster, so each size is tried only if the smaller ones do not fit."""
+        if "sequence_parallel_size" in self.fixed:
+            return [settings]
+        sizes = self._within_a_node(sequence_parallel_sizes(self.estimator.model.family), settings)
+        return [settings.with_values(sequence_parallel_size=size) for size in sizes]
+
+    def _within_a_node(self, sizes: list[int], settings: Settings) -> list[int]:
+        """Both kinds of parallelism exchange tokens in every layer, which is too slow between nodes."""
+        ranks = math.gcd(settings.nproc_per_node, settings.fsdp_size or 0)
+        return [size for size in sizes if ranks % size == 0]
+
     def _can_freeze_vision(self, settings: Settings) -> bool:
         names = [name for name in ("freeze_vision_tower", "freeze_projector") if name in self.fixed]
         return not settings.freeze_language_model and all(getattr(settings, name) for name in names)
@@ -95,8 +110,10 @@ class Search:
         parts = sorted({math.ceil(group / count) for count in range(1, group + 1)}, reverse=True)
         chooses_engine = not (settings.deepspeed or settings.fsdp_cpu_offload)
         unsharded = None if settings.engine == "fsdp" else settings.engine
+        divided = self._within_a_node(expert_parallel_sizes(self.estimator.model.family), settings)
         options: dict[str, list[Any]] = {
             "engine": [unsharded, "fsdp"][: 1 + (self.estimator.ranks > 1)] if chooses_engine else [],
+            "expert_parallel_size": sorted({1, divided[-1]}),
             "gradient_checkpointing": [False, True],
             "offload_optimizer": [] if settings.deepspeed else [False, True],
             "logprob_chunk_size": [512, 128],

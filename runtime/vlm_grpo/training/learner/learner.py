@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vlm_grpo.config.components import LearnerConfig
-from vlm_grpo.core.interrupts import StopRequest
+from vlm_grpo.core.interrupts import Interrupted, StopRequest
 from vlm_grpo.distributed.engine import Engine, Pass
 from vlm_grpo.distributed.optimizer import Update
 from vlm_grpo.models.group import Completion, Group, MicroBatch, completions_of
@@ -23,6 +23,7 @@ from vlm_grpo.training.learner.loss import loss_terms
 from vlm_grpo.training.learner.micro_batches import plan_micro_batches, tokens_of
 from vlm_grpo.training.learner.teacher import Teacher
 from vlm_grpo.training.learner.vision_gradients import VisionGradients
+from vlm_grpo.training.learner.vision_passes import encoding_passes
 
 
 class Learner:
@@ -110,16 +111,17 @@ class Learner:
         counts = (int(tokens), int(replies))
         totals = {"loss": 0.0} if self.config.loss.supervised else {"loss": 0.0, "clip_ratio": 0.0}
         groups = self.contributing(groups)
-        vision = VisionGradients(self.policy)
+        vision = VisionGradients(self.policy, partial(self.engine.dummy_media, self.policy))
         backpropagate = partial(self._backpropagate, vision=vision, counts=counts, totals=totals)
         rows = self._over_ranks(groups, self.engine.accumulating, backpropagate)
         if self._trains_vision and self.policy.shares_media:
             # All ranks start these passes together. Otherwise a sharded rank would run a dummy pass for each one.
-            self.engine.mesh.run_and_gather(partial(self._backpropagate_vision, vision))
+            self.engine.world.run_and_gather(partial(self._backpropagate_vision, vision))
         for completion, row in zip(self._own(groups), rows, strict=True):
             completion.old_logprobs = row
-        names = list(dict.fromkeys(name for one in self.engine.mesh.gather(list(totals)) for name in one))
-        return dict(zip(names, self.owners.sums(*(totals.get(name, 0.0) for name in names)), strict=True))
+        names = list(dict.fromkeys(name for one in self.engine.world.gather(list(totals)) for name in one))
+        copies = self.engine.mesh.sequence_size  # each rank of a team has computed the team's complete loss
+        return dict(zip(names, self.owners.sums(*(totals.get(name, 0.0) / copies for name in names)), strict=True))
 
     def apply_gradients(self, learning_rate: float) -> Update:
         update = self.optimizer.step(learning_rate)
@@ -161,7 +163,7 @@ class Learner:
         self._begin_passes(policy, batches, with_gradients=False)
         found = []
         for batch in batches:
-            self._stop.check()
+            self._check_stop()
             with replayed_routing(policy, batch):
                 scores = token_scores(
                     policy, batch, policy.features.get, self.config.logprob_chunk_size, of_entropy
@@ -180,7 +182,7 @@ class Learner:
         features = vision.features if self._trains_vision else policy.features.get
         uses_left = Counter(key for batch in batches for key in _media_keys(batch))
         for batch in batches:
-            self._stop.check()
+            self._check_stop()
             with replayed_routing(policy, batch):
                 loss = partial(self._loss, batch, features, counts, totals)
                 self.engine.backward(_kind_of(policy, batch), loss)
@@ -193,15 +195,31 @@ class Learner:
             losses = vision.losses()
             self.engine.expect(self.policy, [(Pass.VISION, True)] * len(losses))
             for loss in losses:
-                self._stop.check()
+                self._check_stop()
                 self.engine.backward(Pass.VISION, loss)
 
     def _begin_passes(self, policy: Policy, batches: list[MicroBatch], with_gradients: bool) -> None:
         """Encodes all images first, so that they share passes. A vision pass cannot start inside another pass."""
         media = [one for batch in batches for group in batch for one in group.media if policy.shares_media]
-        passes = [(Pass.VISION, False)] * len(policy.features.missing(media))
+        vision = encoding_passes(policy, media, partial(self.engine.dummy_media, policy))
+        passes = [(Pass.VISION, False)] * len(vision)
         self.engine.expect(policy, passes + [(_kind_of(policy, batch), with_gradients) for batch in batches])
-        policy.features.prefetch(media, self._stop.check)
+        for encode in vision:
+            self._check_stop()
+            encode()
+
+    def _check_stop(self) -> None:
+        """The ranks of a sequence-parallel team must stop before the same pass."""
+        if (team := self.policy.team) is None:
+            self._stop.check()
+            return
+        try:
+            self._stop.check()
+            own = 0
+        except Interrupted as stop:
+            own = stop.signal_number
+        if signal_number := team.largest([own])[0]:
+            raise Interrupted(signal_number)
 
     def _loss(
         self, batch: MicroBatch, features: FeatureSource, counts: tuple[int, int], totals: dict[str, float]

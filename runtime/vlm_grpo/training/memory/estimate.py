@@ -152,12 +152,14 @@ class MemoryEstimator:
         model, row, work = self.model, self.row, self.workload(settings)
         trained, total, layers = model.trained(settings), model.parts.total(), model.layer_sizes
         in_4_bits = model.quantizable if settings.load_in_4bit else []
-        sizes = Sizes(total, trained.total(), total - sum(layers), max(layers, default=0), sum(in_4_bits))
+        largest = model.largest_gathered(self.plan_for(settings).expert_parallel_size)
+        sizes = Sizes(total, trained.total(), total - sum(layers), largest, sum(in_4_bits))
         sizes = replace(sizes, teacher=self.teacher.parts.total() if self.teacher else 0)
         state = model_memory(sizes, settings, self.plan_for(settings), self.ranks, hardware.bf16)
         resident = state.weights + state.reference + state.optimizer - state.gradients - state.offloaded
         trains_vision = trained["tower"] + trained["projector"] > 0
-        row_features = work.shares_media * row.image_tokens * model.features_per_token * hardware.width
+        # A rank holds the features and the pixels of its complete team.
+        row_features = work.team * work.shares_media * row.image_tokens * model.features_per_token * hardware.width
         # Both phases hold the step's image features, and one 4-bit layer at a time in the model's precision.
         base = resident + work.prompts * row_features + max(in_4_bits, default=0) * hardware.width
 
@@ -177,7 +179,7 @@ class MemoryEstimator:
             activations=update.activations,
             logits=update.logits,
             vision_update=update.vision,
-            pixels=2 * row.pixel_bytes * work.prompts,
+            pixels=(1 + work.team + settings.max_staleness) * row.pixel_bytes * work.prompts,
             feature_cache=keeps_features * min(settings.vision_cache_mb << 20, self.num_rows * row_features),
             loading=total * hardware.width if in_4_bits else state.weights + state.reference,
             resident=resident,
@@ -193,7 +195,7 @@ class MemoryEstimator:
         if work.shares_media:
             rows = rows_per_vision_pass(self.row, work.prompts, hardware.device)
             trained_rows = min(
-                rows, patches_like_tokens(model.family, work.batch_tokens) // max(1, self.row.patches)
+                rows, patches_like_tokens(model.family, work.batch_tokens // work.team) // max(1, self.row.patches)
             )
             vision = max(
                 tower_memory(model, self.row, rows, settings, width),

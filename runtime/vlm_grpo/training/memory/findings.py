@@ -1,5 +1,6 @@
 """Warnings that a run may not fit in memory, with settings that would make it fit."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,9 @@ from vlm_grpo.config.components import ColocatedVllmConfig
 from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.findings import Finding, InputError
 from vlm_grpo.generation.vllm.colocated import memory_share
+from vlm_grpo.models.experts import expert_parallel_sizes
+from vlm_grpo.models.sequence_parallel import sequence_parallel_sizes
+from vlm_grpo.resolver.parallelism import check_parallelism
 from vlm_grpo.training.memory.estimate import GB, Hardware, MemoryEstimate, MemoryEstimator
 
 
@@ -44,6 +48,13 @@ def _vllm_share_findings(estimator: MemoryEstimator, settings: Settings, hardwar
     return []
 
 
+def _largest(sizes: list[int], settings: Settings, ranks: int) -> int:
+    """The largest size that stays within a node."""
+    return max(
+        size for size in sizes if math.gcd(ranks, settings.nproc_per_node, settings.fsdp_size or 0) % size == 0
+    )
+
+
 def _suggest_fix(
     estimator: MemoryEstimator,
     settings: Settings,
@@ -79,6 +90,10 @@ def _suggest_fix(
         "sampling_batch_size": settings.num_generations,
         "per_device_train_batch_size": 1,
         "offload_optimizer": True,
+        "expert_parallel_size": _largest(expert_parallel_sizes(estimator.model.family), settings, estimator.ranks),
+        "sequence_parallel_size": _largest(
+            sequence_parallel_sizes(estimator.model.family), settings, estimator.ranks
+        ),
         "rollout": "builtin" if estimate.vllm else "vllm_server",
         "freeze_vision_modules": True,
         "use_peft": True,
@@ -90,7 +105,7 @@ def _suggest_fix(
         is_refused = changed.load_in_4bit and (
             changed.engine == "fsdp" or changed.deepspeed or not changed.use_peft
         )
-        if not is_refused and saves(changed):
+        if not (is_refused or any(check_parallelism(changed))) and saves(changed):
             settings = changed
             flags.append(f"--{name} {str(value).lower()}")
         if need(settings) <= limit:

@@ -54,7 +54,10 @@ def _kept_and_backward(
 def update_memory(model: ModelShape, work: Workload, settings: Settings, width: int) -> tuple[float, float]:
     # With a shared prompt, attention keeps a copy of the prompt's keys and values for each reply.
     repeated = work.batch_replies * work.prompt * work.shares_prompt
-    return _kept_and_backward(model.layers, work.batch_tokens, repeated, settings, width)
+    kept, backward = _kept_and_backward(model.layers, work.batch_tokens, repeated, settings, width)
+    # With expert parallelism, a layer also holds the tokens that it sends and receives.
+    exchanged = 2 * work.batch_tokens * model.layers[-1].experts * model.hidden * width
+    return kept / work.team, (backward + exchanged * (settings.expert_parallel_size > 1)) / work.team
 
 
 def logits_memory(model: ModelShape, work: Workload, settings: Settings, width: int) -> float:

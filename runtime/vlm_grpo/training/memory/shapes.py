@@ -15,6 +15,7 @@ from vlm_grpo.config.schema import Settings
 from vlm_grpo.core.findings import InputError
 from vlm_grpo.distributed.fsdp import layers_of
 from vlm_grpo.models.encoding import Prompt
+from vlm_grpo.models.experts import expert_blocks
 from vlm_grpo.models.families.base import ModelFamily
 from vlm_grpo.models.quantization import quantizable_layers
 
@@ -96,6 +97,11 @@ class ModelShape:
             in_experts += weight.numel() * (".experts." in name)
         self.largest_weight = max(weight.numel() for weight in model.parameters())
         self.layer_sizes = [sum(weight.numel() for weight in layer.parameters()) for layer in layers_of(model)]
+        in_blocks = {weight for block in expert_blocks(model).values() for weight in block.parameters()}
+        self._experts_by_layer = [
+            sum(weight.numel() for weight in layer.parameters() if weight in in_blocks)
+            for layer in layers_of(model)
+        ]
         head = model.get_output_embeddings()
         self.is_tied = head is not None and head.weight is model.get_input_embeddings().weight
         text = family.config.get_text_config()
@@ -117,6 +123,11 @@ class ModelShape:
         # Qwen3-VL's tower also returns features for the first layers of the language model.
         self.features_per_token = self.hidden * (1 + len(getattr(vision, "deepstack_visual_indexes", ())))
         self._adapters: dict[str, Counter[str]] = {}
+
+    def largest_gathered(self, expert_parallel_size: int) -> int:
+        """The most parameters that FSDP gathers for one layer."""
+        pairs = zip(self.layer_sizes, self._experts_by_layer, strict=True)
+        return max((size - experts + experts // expert_parallel_size for size, experts in pairs), default=0)
 
     @cached_property
     def quantizable(self) -> list[int]:

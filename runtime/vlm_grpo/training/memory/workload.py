@@ -23,6 +23,7 @@ class Workload:
     batch_prompts: int  # how many times it holds a prompt
     batch_tokens: int
     batches: int  # micro-batches per step
+    team: int = 1  # with sequence parallelism, this many ranks divide each micro-batch of all their prompts
 
     @property
     def replies(self) -> int:
@@ -36,7 +37,9 @@ class Workload:
             longest = min(settings.effective_max_turns * (reply + prompt), *filter(None, limits))
             reply = max(1, int(longest) - prompt)
         prompts = math.ceil((settings.prompts_per_step or 1) / ranks)
-        per_update = math.ceil(prompts / settings.updates_per_pass)
+        team = math.gcd(settings.sequence_parallel_size, ranks)
+        of_team = math.ceil((settings.prompts_per_step or 1) * team / ranks)
+        per_update = math.ceil(of_team / settings.updates_per_pass)
         shared = settings.share_prompt and not model.family.prompt_sharing_obstacle
 
         def prompts_and_tokens(replies: int) -> tuple[int, int]:
@@ -49,7 +52,7 @@ class Workload:
         replies = max((size for size in sizes if prompts_and_tokens(size)[1] <= limit), default=1)
         # Shorter replies can fill a pass up to pack_max_length.
         tokens = int(min(limit, prompts_and_tokens(sizes[-1])[1]))
-        batches = math.ceil(prompts * math.ceil(group / replies) / max(1, replies // group))
+        batches = math.ceil(of_team * math.ceil(group / replies) / max(1, replies // group))
         shares_media = settings.share_prompt and model.family.shares_media
         copies = prompts_and_tokens(replies)[0]
-        return cls(prompt, reply, group, prompts, shared, shares_media, replies, copies, tokens, batches)
+        return cls(prompt, reply, group, prompts, shared, shares_media, replies, copies, tokens, batches, team)
