@@ -4,7 +4,7 @@ import threading
 
 import pytest
 from vlm_grpo.models.encoding import Encoder
-from vlm_grpo.training import build
+from vlm_grpo.training import source_setup
 from vlm_grpo.training.learner.learner import Learner
 
 from tests.support.running import assert_same_weights, command, metrics_of, succeed
@@ -30,7 +30,7 @@ def encodings(monkeypatch):
         ahead.append(threading.current_thread() is not threading.main_thread())
         return encode(self, example)
 
-    monkeypatch.setattr(build, "has_idle_host", lambda _: True)
+    monkeypatch.setattr(source_setup, "has_idle_host", lambda _: True)
     monkeypatch.setattr(Encoder, "encode", watched)
     return ahead
 
@@ -38,7 +38,7 @@ def encodings(monkeypatch):
 def test_lookahead_and_overlapped_rewards_do_not_change_the_weights(run, tmp_path, request, monkeypatch):
     run |= {"max_steps": 4}
     with monkeypatch.context() as patch:
-        patch.setattr(build, "_overlaps_reference_with_rewards", lambda *_: False)
+        patch.setattr(source_setup, "_overlaps_reference_with_rewards", lambda *_: False)
         succeed("train", **run | {"output_dir": tmp_path / "in turn"})
     ahead = request.getfixturevalue("encodings")
     succeed("train", **run)

@@ -236,6 +236,26 @@ def log_vision_gradients(rank, file):
     VisionGradients._surrogate = logged
 
 
+def killed_with_full_queue(rank, step):
+    """Each step waits until the rounds ahead are sampled. The rank dies in the update of `step`."""
+    from vlm_grpo.training.trainer import Trainer
+
+    collect = Trainer._collect
+
+    def collect_and_wait(self, clock):
+        rollout, queue = collect(self, clock), self.source.queue
+        while len(queue.finished()) < len(queue.tasks):
+            time.sleep(0.01)
+        if self.progress.step + 1 == step:
+            self.saver.finish()
+            self.rollout_log.finish()
+            self.world.barrier()
+            _ACTIONS["kill"]()
+        return rollout
+
+    Trainer._collect = collect_and_wait
+
+
 def cache_in(rank, folder):
     os.environ["XDG_CACHE_HOME"] = folder
 

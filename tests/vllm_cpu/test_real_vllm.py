@@ -17,5 +17,5 @@ CASES = Path(__file__).with_name("cases")
 @pytest.mark.slow
 def test_the_cases_pass_on_the_real_vllm(tmp_path):
     # The servers come first: they are forked, and must not inherit a colocated vLLM instance.
-    files = [CASES / name for name in ("served.py", "colocated.py")]
+    files = [CASES / name for name in ("asynchronous.py", "served.py", "colocated.py")]
     assert pytest_with_vllm(tmp_path, *files, "-k", os.environ.get("VLM_GRPO_VLLM_CASES", "not smolvlm")) == 0

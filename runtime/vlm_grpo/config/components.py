@@ -16,12 +16,27 @@ from vlm_grpo.config.vllm_settings import wanted_sampler
 Frame = Literal["pixels", "resized", "norm1000", "unit"]
 Strategy = Literal["steps", "epoch", "no"]
 
+_LAG_THRESHOLD = [2.0, 0.0]  # stale tokens always get importance weights. These bounds are verl's advice
+
+
+def _staleness(settings: Settings) -> int:
+    """0 unless the run samples on servers and trains. `use_vllm` may have fallen back to the built-in sampler."""
+    only_one = settings.debug_train or settings.debug_rollout or settings.val_only
+    return settings.max_staleness if wanted_sampler(settings) == "vllm_server" and not only_one else 0
+
+
 # Fields that are computed. Every other field is copied from the setting or `Settings` property of the same name.
 _COMPUTED: dict[str, Callable[[Settings], Any]] = {
     "prompts_per_step": lambda s: s.prompts_per_step or plan_batch(s).prompts_per_step,
     "micro_batch_size": lambda s: s.per_device_train_batch_size or s.num_generations,
     "epsilon_high": lambda s: s.epsilon if s.epsilon_high is None else s.epsilon_high,
     "sampler": wanted_sampler,
+    "max_staleness": _staleness,
+    "rollout_is_threshold": lambda s: s.rollout_is_threshold or (_LAG_THRESHOLD if _staleness(s) else []),
+    # These weights reject no token, so the loss can compute them itself, and no earlier pass is needed.
+    "weighs_in_loss": lambda s: (
+        _staleness(s) > 0 and s.rollout_is_mode == "truncate" and not s.rollout_is_veto_threshold
+    ),
     "sampler_is_required": lambda s: s.rollout is not None,
     "memory_share_is_default": lambda s: not s.changed("vllm_gpu_memory_utilization"),
 }
@@ -284,6 +299,7 @@ class SamplerConfig(Config):
     debug_train: bool
     max_sampler_gap: float | None
     vllm_checksum_steps: int | None
+    max_staleness: int
     sampling: SamplingConfig
     device: DeviceConfig
     colocated: ColocatedVllmConfig
@@ -311,6 +327,7 @@ class RolloutConfig(Config):
     debug_rollout: bool
     supervised: bool
     skip_flat_prompts: bool
+    max_staleness: int
 
 
 # Learning
@@ -333,6 +350,7 @@ class AdvantageConfig(Config):
     rollout_is_mode: str
     rollout_is_mask_threshold: list[float]
     rollout_is_veto_threshold: list[float]
+    weighs_in_loss: bool
 
 
 @dataclass(frozen=True)
@@ -395,6 +413,7 @@ class ValidationConfig(Config):
 class LoopConfig(Config):
     run_name: str | None
     num_iterations: int
+    max_staleness: int
     val_only: bool
     debug_rollout: bool
     supervised: bool

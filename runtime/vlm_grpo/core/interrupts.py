@@ -41,6 +41,7 @@ class StopRequest:
     def __init__(self, on_check: Callable[[], None] = lambda: None) -> None:
         self.on_check = on_check
         self._signal_number: int | None = None
+        self._last_thread: threading.Thread | None = None
         self.is_held = False
 
     def hold(self) -> None:
@@ -49,7 +50,13 @@ class StopRequest:
     def release(self) -> None:
         self.is_held = False
 
+    def stop_other_threads(self) -> None:
+        """From now on, `check` raises in every thread but this one."""
+        self._last_thread = threading.current_thread()
+
     def check(self) -> None:
+        if self._last_thread not in (None, threading.current_thread()):
+            raise Interrupted(signal.SIGTERM)
         self.on_check()
         if self._signal_number is not None and not self.is_held:
             raise Interrupted(self._signal_number)

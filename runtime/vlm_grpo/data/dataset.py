@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +26,8 @@ from vlm_grpo.data.labelled.spreadsheet import ColumnChoice
 from vlm_grpo.data.meta import is_meta, read_meta
 from vlm_grpo.data.rows import RowOptions, read_row
 from vlm_grpo.data.templates import FormatPrompt, Templates
+
+_READING = threading.Lock()  # a container has one read position, and rollout threads read rows too
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,9 @@ class Dataset:
     def __getitem__(self, index: int) -> Example:
         number, record = self.rows[index].tolist()
         container = self.sources[number].container
-        return read_row(container.record(record), container.origin(record), self.sources[number].options)
+        with _READING:
+            fields = container.record(record)
+        return read_row(fields, container.origin(record), self.sources[number].options)
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))

@@ -1,9 +1,10 @@
-"""The trainer's interface to the environments. It advances many episodes together, one turn at a time."""
+"""The trainer's interface to the environments. Several threads may advance different episodes."""
 
 import importlib.util
 import itertools
 import math
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -17,8 +18,8 @@ from vlm_grpo.data.boxes import Syntax, View
 from vlm_grpo.data.example import Example, Message
 from vlm_grpo.data.generated import STUB_PROMPT
 from vlm_grpo.data.images import verify_image
+from vlm_grpo.envs.channel import Channel
 from vlm_grpo.envs.messages import from_chat, to_chat
-from vlm_grpo.envs.supervisor import GRACE_SECONDS
 from vlm_grpo.rewards.image_view import image_view_of
 
 _LOAD_SECONDS = 300.0
@@ -79,8 +80,9 @@ class Environments:
     """No process starts before the first episode."""
 
     def __init__(self, config: EnvironmentConfig, stop: StopRequest) -> None:
-        self._config, self._stop = config, stop
-        self._process: WorkerProcess | None = None
+        self._config, self.stop = config, stop
+        self._channel: Channel | None = None
+        self._loading = threading.Lock()
         self._loaded: set[str] = set()
         self._numbers = itertools.count()
         self._warned: set[tuple[object, ...]] = set()
@@ -94,7 +96,7 @@ class Environments:
 
     @property
     def processes(self) -> list[WorkerProcess]:
-        return [self._process] if self._process else []
+        return [channel.process] if (channel := self._channel) else []
 
     def source_of(self, name: str | None) -> str:
         return self._config.env_classes.get(str(name), str(name))
@@ -117,7 +119,8 @@ class Environments:
         groups, calls = [], []
         for example, count, seed in starts:
             source = self.source_of(example.env)
-            self._load(source)
+            with self._loading:
+                self._load(source)
             default_turns = BUILT_IN[source].max_turns if source in BUILT_IN else DEFAULT_MAX_TURNS
             turns = self._config.max_turns or default_turns
             groups.append([Session(next(self._numbers), turns) for _ in range(count)])
@@ -164,9 +167,9 @@ class Environments:
             raise RunError("env-broken", message, last.fix, last.file, last.line)
 
     def close(self) -> None:
-        if self._process:
-            self._process.close(grace=2 * GRACE_SECONDS)
-        self._process, self._loaded = None, set()
+        channel, self._channel, self._loaded = self._channel, None, set()
+        if channel:
+            channel.close()
 
     def _init_call(self, example: Example, source: str, turns: int, seed: int) -> dict[str, Any]:
         options, row_seed = self.options_of(example), example.columns.get("seed")
@@ -194,17 +197,17 @@ class Environments:
         if source in ("gymnasium", "visgym") and not importlib.util.find_spec("gymnasium"):
             fix = "Run `pip install gymnasium`, or install VisGym, which replaces that package."
             raise MissingDependency("dependency-missing", "The package gymnasium is not installed.", fix)
-        self._process = self._process or WorkerProcess(self._stop, "vlm_grpo.envs.supervisor")
+        self._channel = self._channel or Channel(self.stop)
+        limit = max(_LOAD_SECONDS, self._config.env_timeout)
         try:
-            self._process.ask(max(_LOAD_SECONDS, self._config.env_timeout), load=source)
-        except RunError as error:
-            raise_errors(error.findings)
+            (result,) = self._channel.ask([source], limit, limit, load=source)
         except (TimeoutError, WorkerDied) as error:
             self.close()
             what = "timed out" if isinstance(error, TimeoutError) else f"ended its process with {error}"
             file = str(named[0]) if (named := file_and_class(source)) else None
             fix = "At the top level of the file, keep only imports and definitions."
             raise InputError("env-broken", f"Loading the environment {what}.", fix, file) from error
+        raise_errors([Finding(**result["failure"])] if result else [])
         self._loaded.add(source)
 
     def _call(self, calls: Sequence[tuple[list[Session], dict[str, Any]]]) -> dict[int, dict[str, Any]]:
@@ -214,22 +217,26 @@ class Environments:
         """
         sessions = [session for receivers, _ in calls for session in receivers]
         results = {}
-        for session, result in zip(sessions, self._ask(calls, len(sessions)) if calls else (), strict=True):
+        for session, result in zip(sessions, self._ask(calls) if calls else (), strict=True):
             if "fault" in result:
                 session.fault, session.is_open = session.fault or Fault(**result["fault"]), False
             else:
                 results[session.number] = result
         return results
 
-    def _ask(self, calls: Sequence[tuple[list[Session], dict[str, Any]]], count: int) -> list[dict[str, Any]]:
-        limit = self._config.env_timeout
-        if self._process:
+    def _ask(self, calls: Sequence[tuple[list[Session], dict[str, Any]]]) -> list[dict[str, Any]]:
+        limit, by_number = (
+            self._config.env_timeout,
+            [([one.number for one in group], call) for group, call in calls],
+        )
+        numbers = [number for group, _ in by_number for number in group]
+        if channel := self._channel:
             try:
-                self._process.send(limit, calls=[([s.number for s in group], call) for group, call in calls])
-                return [self._process.receive(limit + _SLACK_SECONDS) for _ in range(count)]
+                return channel.ask(numbers, limit, limit + _SLACK_SECONDS, calls=by_number)
             except (TimeoutError, WorkerDied):
-                self.close()
-        return [{"fault": {"problem": "the process that runs the environments died or hung"}}] * count
+                if channel is self._channel:
+                    self.close()
+        return [{"fault": {"problem": "the process that runs the environments died or hung"}}] * len(numbers)
 
 
 def _opened(example: Example, sessions: Sequence[Session], results: dict[int, dict[str, Any]]) -> Example:

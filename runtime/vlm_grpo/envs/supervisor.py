@@ -1,11 +1,13 @@
 """The supervisor process. It runs each episode in a separate host process, which can be killed on its own.
 
 The supervisor imports each environment once and then forks the hosts. It reuses the hosts of finished episodes.
+It answers each call when that call has finished, so a slow episode holds up no other.
 """
 
 import contextlib
 import gc
 import json
+import math
 import os
 import resource
 import signal
@@ -32,72 +34,98 @@ class _Child:
     connection: Connection
 
 
+@dataclass
+class _Call:
+    method: str
+    deadline: float = math.inf
+    is_late: bool = False  # if so, it was interrupted, and the deadline is that of the grace period
+
+
 class Supervisor:
-    def __init__(self, requests: IO[str], responses: IO[str]) -> None:
+    def __init__(self, requests: IO[bytes], responses: IO[str]) -> None:
         self._requests, self._responses = requests, responses
-        self._busy: dict[int, _Child] = {}  # by episode
+        self._unread = bytearray()
+        self._busy: dict[int, _Child] = {}  # by episode, like the calls
+        self._calls: dict[int, _Call] = {}
         self._idle: list[_Child] = []
 
     def serve(self) -> None:
         try:
-            for line in self._requests:
-                request = json.loads(line)
-                if "load" in request:
-                    self._respond(_load(request["load"], request["limit"]))
-                else:
-                    for result in self._call(request["calls"], request["limit"]):
-                        self._respond({"result": result})
-        except (EOFError, BrokenPipeError):
-            pass  # the trainer has exited
+            while True:
+                self._serve_what_is_ready()
+        except (EOFError, BrokenPipeError):  # the trainer has exited
+            self._interrupt(self._calls.keys() & self._busy.keys())
         finally:
             _stop_hosts([*self._busy.values(), *self._idle])
 
-    def _respond(self, response: dict[str, Any]) -> None:
-        print(json.dumps(response), file=self._responses, flush=True)
+    def _serve_what_is_ready(self) -> None:
+        waiting: dict[Any, int] = {self._busy[episode].connection: episode for episode in self._calls}
+        deadline = min((call.deadline for call in self._calls.values()), default=None)
+        ready: list[Any] = wait(
+            [*waiting, self._requests.fileno()], deadline and max(0.0, deadline - time.monotonic())
+        )
+        results = {waiting[one]: self._result_of(waiting[one]) for one in ready if one in waiting}
+        for episode, call in self._calls.items():
+            if episode in results or time.monotonic() < call.deadline:
+                continue
+            if call.is_late:
+                results[episode] = _fault(f"{call.method} did not return in time, and was killed", hung=True)
+            else:
+                self._interrupt([episode])
+                call.deadline, call.is_late = time.monotonic() + GRACE_SECONDS, True
+        self._finish(results)
+        for request in self._read_requests() if self._requests.fileno() in ready else ():
+            if "load" in request:
+                self._respond(request["load"], _load(request["load"], request["limit"]))
+            else:
+                self._start(request["calls"], request["limit"])
 
-    def _call(self, calls: Sequence[tuple[list[int], dict[str, Any]]], limit: float) -> list[dict[str, Any]]:
+    def _read_requests(self) -> list[dict[str, Any]]:
+        if not (data := self._requests.read(2**20)):
+            raise EOFError
+        self._unread += data
+        if b"\n" not in data:
+            return []
+        *lines, self._unread = self._unread.split(b"\n")
+        return list(map(json.loads, lines))
+
+    def _respond(self, key: int | str, result: dict[str, Any]) -> None:
+        print(json.dumps({"result": [key, result]}), file=self._responses, flush=True)
+
+    def _start(self, calls: Sequence[tuple[list[int], dict[str, Any]]], limit: float) -> None:
         """Send each call to all of its episodes. The episodes run in parallel."""
-        results: dict[int, dict[str, Any]] = {}
-        methods = {episode: call["method"] for episodes, call in calls for episode in episodes}
+        unreachable = {}
         for episodes, call in calls:
             message = json.dumps(call).encode()
             for episode in episodes:
+                self._calls[episode] = _Call(call["method"])
                 try:
                     if call["method"] == "init":
                         self._busy[episode] = self._idle.pop() if self._idle else self._fork()
                     self._busy[episode].connection.send_bytes(message)
                 except (OSError, KeyError) as error:
-                    results[episode] = _fault(f"its process cannot be reached ({error})")
-        late = self._collect([episode for episode in methods if episode not in results], limit, results)
-        self._interrupt(late)
-        for episode in self._collect(late, GRACE_SECONDS, results):
-            results[episode] = _fault(f"{methods[episode]} did not return in time, and was killed", hung=True)
-        for episode in late:
-            # The call caught the interruption, or was already returning when the interruption arrived.
-            if "fault" not in results[episode]:
-                results[episode] = _fault(f"{methods[episode]} did not return in time", hung=True)
-        _stop_hosts([self._busy.pop(e) for e in methods if "fault" in results[e] and e in self._busy])
-        self._idle += [self._busy.pop(e) for e, method in methods.items() if method == "end" and e in self._busy]
-        return [results[episode] for episode in methods]
-
-    def _collect(self, episodes: Sequence[int], limit: float, results: dict[int, dict[str, Any]]) -> list[int]:
-        """Returns the episodes that have not answered."""
-        waiting: dict[Any, int] = {self._busy[episode].connection: episode for episode in episodes}
+                    unreachable[episode] = _fault(f"its process cannot be reached ({error})")
         deadline = time.monotonic() + limit
-        while waiting:
-            ready: list[Any] = wait([*waiting, self._requests.fileno()], max(0.0, deadline - time.monotonic()))
-            if not ready:
-                break
-            for connection in ready:
-                if connection not in waiting:
-                    self._interrupt(waiting.values())
-                    raise EOFError  # the trainer sends nothing while it waits, so it has closed its end
-                episode = waiting.pop(connection)
-                try:
-                    results[episode] = json.loads(connection.recv_bytes())
-                except (EOFError, OSError):
-                    results[episode] = _fault("its process crashed or was killed")
-        return list(waiting.values())
+        for episode in (episode for episodes, _ in calls for episode in episodes):
+            self._calls[episode].deadline = deadline
+        self._finish(unreachable)
+
+    def _result_of(self, episode: int) -> dict[str, Any]:
+        try:
+            result = json.loads(self._busy[episode].connection.recv_bytes())
+        except (EOFError, OSError):
+            return _fault("its process crashed or was killed")
+        # A late call caught the interruption, or was already returning when the interruption arrived.
+        if (call := self._calls[episode]).is_late and "fault" not in result:
+            return _fault(f"{call.method} did not return in time", hung=True)
+        return result
+
+    def _finish(self, results: dict[int, dict[str, Any]]) -> None:
+        _stop_hosts([self._busy.pop(one) for one in results if "fault" in results[one] and one in self._busy])
+        for episode, result in results.items():
+            if self._calls.pop(episode).method == "end" and episode in self._busy:
+                self._idle.append(self._busy.pop(episode))
+            self._respond(episode, result)
 
     def _interrupt(self, episodes: Iterable[int]) -> None:
         for episode in episodes:
@@ -134,7 +162,7 @@ def _load(source: str, limit: float) -> dict[str, Any]:
         return {"failure": asdict(failure.findings[0])}
     finally:
         signal.alarm(0)
-    return {"result": None}
+    return {}
 
 
 def _stop_hosts(children: Sequence[_Child]) -> None:
@@ -166,5 +194,5 @@ def main() -> None:
     # Both calls import modules. Otherwise each host would import those modules separately.
     Image.preinit()
     seed_libraries(0)
-    Supervisor(os.fdopen(int(sys.argv[1])), os.fdopen(int(sys.argv[2]), "w")).serve()
+    Supervisor(os.fdopen(int(sys.argv[1]), "rb", 0), os.fdopen(int(sys.argv[2]), "w")).serve()
     os._exit(0)  # do not wait for threads that an environment's file has started

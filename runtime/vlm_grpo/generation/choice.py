@@ -40,6 +40,8 @@ class Samplers:
     sampling_batch: Callable[[], AbstractContextManager[None]]
     # False if the samplers run in half precision regardless of the learner's precision.
     exact: bool = True
+    # Only for vLLM servers: like `make`, for a thread that has its own encoder and samples during the updates.
+    make_for_thread: Callable[[SamplingConfig, Encoder], TurnSampler] | None = None
 
 
 def choose_sampler(config: SamplerConfig, console: Console) -> str:
@@ -97,7 +99,7 @@ def opened_samplers(
     _report_filters(config, console)
     placement = choose_placement(config.device, console.report)
     dtype = str(placement.dtype).removeprefix("torch.")
-    weights = Weights(engine, placement.device, config.vllm_checksum_steps, world.broadcast(secrets.token_hex(4)))
+    weights = Weights(engine, placement.device, config, world.broadcast(secrets.token_hex(4)))
     opened: AbstractContextManager[Backend]
     if config.sampler == "vllm":
         opened = opened_colocated_vllm(
@@ -113,10 +115,11 @@ def opened_samplers(
         opened = Servers(config.servers, command, weights, world, stop, console).opened()
     with opened as backend:
 
-        def make(own: SamplingConfig) -> Sampler:
+        def make(own: SamplingConfig, encoder: Encoder = encoder) -> TurnSampler:
             return TurnSampler(VllmTurns(backend, weights, engine.policy, encoder, own), encoder)
 
-        yield Samplers(make, backend.ready, backend.sampling_batch, exact=backend.dtype == torch.float32)
+        for_thread = make if config.sampler == "vllm_server" else None
+        yield Samplers(make, backend.ready, backend.sampling_batch, backend.dtype == torch.float32, for_thread)
 
 
 def _report_filters(config: SamplerConfig, console: Console) -> None:

@@ -7,7 +7,7 @@ To add a sampler, implement `Sampler`, or only `TurnGenerator` and wrap it in `T
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from PIL import Image
@@ -38,11 +38,17 @@ class SampledTurn:
     finished: bool
     # With routing replay: [the context and all new tokens but the last, MoE layers, experts per token].
     experts: Tensor | None = None
+    versions: list[int] | None = None  # of each token, if the weights may change while a reply is sampled
 
 
 class TurnGenerator(Protocol):
     def generate(self, requests: Sequence[Request]) -> list[list[SampledTurn]]:
         """Continues each request by one turn, `count` times."""
+
+
+class ConcurrentTurnGenerator(TurnGenerator, Protocol):
+    def prepare(self, requests: Sequence[Request]) -> Callable[[], list[list[SampledTurn]]]:
+        """Does the part of `generate` that needs the encoder. Any thread may then call the result for the rest."""
 
 
 # An episode in progress, as samplers see it.
@@ -80,17 +86,19 @@ def turn_requests(episodes: Sequence[LiveEpisode]) -> list[tuple[LiveEpisode, Re
     """The requests' samples come in the order of the episodes. A group's first turn is a single request."""
     requests = []
     for episode in episodes:
-        prompt, turn = episode.group.prompt, len(episode.episode.replies)
-        if turn:
-            seed = None if episode.seed is None else (*episode.seed, episode.member, turn)
-            requests.append(
-                (episode, Request(prompt, 1, seed, tuple(episode.completion.token_ids), episode.max_tokens))
-            )
+        if episode.episode.replies:
+            requests.append((episode, _own_request(episode)))
         elif episode.member == 0:
+            group = episode.group
             requests.append(
-                (episode, Request(prompt, len(episode.group.completions), episode.seed, (), episode.max_tokens))
+                (episode, Request(group.prompt, len(group.completions), episode.seed, (), episode.max_tokens))
             )
     return requests
+
+
+def _own_request(episode: LiveEpisode) -> Request:
+    seed = None if episode.seed is None else (*episode.seed, episode.member, len(episode.episode.replies))
+    return Request(episode.group.prompt, 1, seed, tuple(episode.completion.token_ids), episode.max_tokens)
 
 
 def observed(prompt: Prompt, messages: tuple[Message, ...], encoder: Encoder) -> Prompt:
@@ -125,6 +133,9 @@ class Sampler(Protocol):
         """Sample turns until `advance` returns no episode. Each inner sequence holds one group's episodes."""
 
 
+_ImagesOf = Callable[[tuple[Message, ...]], Sequence[Image.Image]]
+
+
 @dataclass(frozen=True)
 class TurnSampler:
     """A complete sampler, made from a library that can only continue token sequences, such as vLLM."""
@@ -146,29 +157,51 @@ class TurnSampler:
     def sample_episodes(self, episode_groups: Sequence[Sequence[LiveEpisode]], advance: Advance) -> None:
         """The generator's prefix cache carries an episode from turn to turn."""
         live = [episode for members in episode_groups for episode in members]
-        images_of = cache(lambda messages: self.encoder.images_of(Example(messages, "", "", PROBE)))
+        images_of = self._image_cache()
         while live:
-            requests = []
-            for episode, request in turn_requests(live):
-                images = tuple(
-                    image for seen in episode.completion.observations for image in images_of(seen.messages)
-                )
-                requests.append(replace(request, history_images=images))
+            requests = [_with_images(episode, request, images_of) for episode, request in turn_requests(live)]
             turns = [turn for answers in self.generator.generate(requests) for turn in answers]
             for episode, turn in zip(live, turns, strict=True):
-                if turn.experts is not None:
-                    _extend_experts(episode, turn.experts)
+                _extend_experts(episode, turn.experts)
             live = advance(live, turns)
 
+    def single_turns(self) -> Callable[[LiveEpisode], Callable[[], SampledTurn]]:
+        """Returns a function that prepares the next turn of one episode, for another thread to sample."""
+        generator, images_of = cast(ConcurrentTurnGenerator, self.generator), self._image_cache()
+
+        def prepare(episode: LiveEpisode) -> Callable[[], SampledTurn]:
+            generate = generator.prepare([_with_images(episode, _own_request(episode), images_of)])
+
+            def sample() -> SampledTurn:
+                ((turn,),) = generate()
+                _extend_experts(episode, turn.experts)
+                return turn
+
+            return sample
+
+        return prepare
+
+    def _image_cache(self) -> _ImagesOf:
+        return cache(lambda messages: self.encoder.images_of(Example(messages, "", "", PROBE)))
+
     def _completion(self, turn: SampledTurn, prompt_length: int, version: int) -> Completion:
-        text = self.encoder.reply_text(turn.token_ids)
-        experts = None if turn.experts is None else turn.experts[prompt_length:]
-        mask = [True] * len(turn.token_ids)
-        return Completion(turn.token_ids, mask, turn.logprobs, turn.finished, version, text, experts=experts)
+        text, mask = self.encoder.reply_text(turn.token_ids), [True] * len(turn.token_ids)
+        version = min(turn.versions or [version])
+        completion = Completion(turn.token_ids, mask, turn.logprobs, turn.finished, version, text)
+        completion.experts = None if turn.experts is None else turn.experts[prompt_length:]
+        completion.token_versions = turn.versions
+        return completion
 
 
-def _extend_experts(episode: LiveEpisode, experts: Tensor) -> None:
+def _with_images(episode: LiveEpisode, request: Request, images_of: _ImagesOf) -> Request:
+    images = (image for seen in episode.completion.observations for image in images_of(seen.messages))
+    return replace(request, history_images=tuple(images))
+
+
+def _extend_experts(episode: LiveEpisode, experts: Tensor | None) -> None:
     """Each token keeps the experts of the turn that first read it."""
+    if experts is None:
+        return
     group, completion, length = episode.group, episode.completion, len(episode.group.prompt)
     if group.prompt_experts is None:
         group.prompt_experts = experts[:length]

@@ -62,6 +62,8 @@ class Completion:
     score: Score = field(default_factory=Score)
     # With routing replay: [all tokens but the last, MoE layers, experts per token].
     experts: Tensor | None = None
+    # With max_staleness: the policy version that sampled each token. `policy_version` is the oldest of them.
+    token_versions: list[int] | None = None
     # The fields below are set before the update, and are kept while later steps reuse the rollout.
     advantage: float = 0.0
     token_advantages: list[float] | None = None  # set only if the advantage differs between tokens

@@ -1,5 +1,6 @@
 """Scores a batch of replies with the rewards that the settings name."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -68,7 +69,7 @@ class Scorer:
         functions: Mapping[str, Callable[..., Any]] | None = None,
     ) -> None:
         self._config = config
-        self._stop = stop or StopRequest()
+        self._stop, self._scoring = stop or StopRequest(), threading.Lock()
         self._weights = config.reward_weights or [1.0] * len(config.reward_funcs)
         self.task_rule = TaskRule.of(config.reward_funcs, config.reward_weights, config.task_reward)
         self._options = {"max_response_length": config.max_completion_length, **config.reward_function_kwargs}
@@ -146,6 +147,11 @@ class Scorer:
                 raise example.origin.error("label-unusable", message, fix)
 
     def score(self, attempts: Sequence[Attempt], seed: int = 0) -> list[Score]:
+        """Threads take turns, because they share the workers."""
+        with self._scoring:
+            return self._score(attempts, seed)
+
+    def _score(self, attempts: Sequence[Attempt], seed: int) -> list[Score]:
         scores = [Score() for _ in attempts]
         results: dict[str, list[Result]] = {}
         for reward, weight in zip(self._config.reward_funcs, self._weights, strict=True):

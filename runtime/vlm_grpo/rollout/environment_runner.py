@@ -1,13 +1,15 @@
 """Passes replies and observations between a sampler and the environments, and records the tokens of episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from vlm_grpo.core.findings import InputError
+from vlm_grpo.core.interleaving import Task, interleave
 from vlm_grpo.core.stopwatch import Stopwatch
 from vlm_grpo.data.example import Example
 from vlm_grpo.envs.pool import Environments, Fault, Session
-from vlm_grpo.generation.sampler import LiveEpisode, SampledTurn, Sampler, observed
+from vlm_grpo.generation.sampler import LiveEpisode, SampledTurn, Sampler, TurnSampler, observed
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.group import Completion, Episode, Group, Observation
 
@@ -29,19 +31,39 @@ class EnvironmentRunner:
     def run(
         self, starts: Sequence[EpisodeStart], sampler: Sampler, policy_version: int
     ) -> list[list[LiveEpisode]]:
-        """Returns the finished episodes of each start."""
+        """Returns the finished episodes of each start. All episodes take each turn together."""
         try:
-            with self.clock.part("environment"):
-                opened = self.environments.open(
-                    [(start.example, start.count, start.state_seed) for start in starts]
-                )
-            groups = [
-                self._start_group(start, *pair, policy_version) for start, pair in zip(starts, opened, strict=True)
-            ]
+            groups = self._open(starts, policy_version)
             sampler.sample_episodes(groups, self._advance)
         except BaseException:
             self.environments.close()
             raise
+        return self._reviewed(groups)
+
+    def run_independently(
+        self, starts: Sequence[EpisodeStart], sampler: TurnSampler, policy_version: int
+    ) -> list[list[LiveEpisode]]:
+        """Like `run`, but no episode waits for another. Other threads may be using the environments."""
+        groups, prepare = self._open(starts, policy_version), sampler.single_turns()
+        interleave([self._play(live, prepare) for group in groups for live in group], self.environments.stop)
+        return self._reviewed(groups)
+
+    def _play(self, live: LiveEpisode, prepare: Callable[[LiveEpisode], Callable[[], SampledTurn]]) -> Task:
+        goes_on = True
+        while goes_on:
+            turn = yield prepare(live)
+            self._append_reply(live, turn)
+            yield partial(self.environments.step, [live.session], [live.completion.text])
+            goes_on = live.session.can_continue and self._append_observation(live, turn.finished)
+        yield partial(self.environments.end, [live.session])
+        _record_outcome(live)
+
+    def _open(self, starts: Sequence[EpisodeStart], version: int) -> list[list[LiveEpisode]]:
+        with self.clock.part("environment"):
+            opened = self.environments.open([(start.example, start.count, start.state_seed) for start in starts])
+        return [self._start_group(start, *pair, version) for start, pair in zip(starts, opened, strict=True)]
+
+    def _reviewed(self, groups: list[list[LiveEpisode]]) -> list[list[LiveEpisode]]:
         self.environments.review([(live.group.prompt.example, live.session) for group in groups for live in group])
         return groups
 
@@ -79,6 +101,11 @@ class EnvironmentRunner:
 
     def _append_reply(self, live: LiveEpisode, turn: SampledTurn) -> None:
         completion = live.completion
+        if turn.versions:  # an observation counts as read by the weights that sampled the next token
+            known = completion.token_versions or []
+            observed_tokens = turn.versions[:1] * (len(completion.token_ids) - len(known))
+            completion.token_versions = known + observed_tokens + turn.versions
+            completion.policy_version = completion.token_versions[0]
         completion.token_ids += turn.token_ids
         completion.loss_mask += [True] * len(turn.token_ids)
         completion.sampler_logprobs += turn.logprobs

@@ -139,7 +139,7 @@ def _packed(groups: dict[int, Group]) -> bytes:
         if group.prompt_experts is not None:
             tensors[f"{index}//prompt_experts"] = group.prompt_experts.clone()
         for number, (reply, fields) in enumerate(zip(group.completions, record["completions"], strict=True)):
-            fields["text"] = ""
+            fields["text"], fields["token_versions"] = "", None
             for name in fields.keys() & _DTYPES.keys():
                 tensors[f"{index}/{number}/{name}"] = torch.tensor(fields.pop(name), dtype=_DTYPES[name])
             if reply.experts is not None:

@@ -7,7 +7,7 @@ used up.
 import base64
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ _SCORE = TypeAdapter(Score)
 
 def write_groups(path: Path, groups: Sequence[Group]) -> None:
     """For groups whose replies are all on this rank."""
-    write_lines(path, [_line(group, with_experts=False) for group in groups])
+    write_lines(path, [group_line(group, with_experts=False) for group in groups])
 
 
 def write_lines(path: Path, lines: Sequence[str]) -> None:
@@ -51,18 +51,21 @@ def lines_on_main(groups: Sequence[Group], owners: Owners, with_experts: bool) -
 
     Routed-expert ids are large, so they are left out unless `with_experts` is set.
     """
-    own = "".join(_line(group, with_experts) for group in owners.own(groups))
+    own = "".join(group_line(group, with_experts) for group in owners.own(groups))
     received = owners.mesh.world.exchange({0: own.encode()})
     by_rank = {rank: iter(message.splitlines(keepends=True)) for rank, message in received.items()}
     return [next(by_rank[group.owner]).decode() for group in groups] if owners.mesh.data_rank == 0 else []
 
 
-def _line(group: Group, with_experts: bool) -> str:
+def group_line(group: Group, with_experts: bool) -> str:
     return json.dumps(group_record(group, with_experts), ensure_ascii=False) + "\n"
 
 
-def read_groups(path: Path, rows: Dataset, encoder: Encoder) -> list[Group]:
-    """Encodes each prompt again from its row. The result must equal the prompt that was saved."""
+def read_groups(path: Path, rows: Dataset, encoder: Encoder, only: Container[int] | None = None) -> list[Group]:
+    """Encodes each prompt again from its row. The result must equal the prompt that was saved.
+
+    With `only`, the groups of other rows are left out.
+    """
     groups = []
     for number, line in enumerate(path.read_bytes().splitlines(), start=1):
         if not line.strip():
@@ -70,6 +73,8 @@ def read_groups(path: Path, rows: Dataset, encoder: Encoder) -> list[Group]:
         try:
             record = json.loads(line)
             require_known_version(record["format_version"], path)
+            if only is not None and record["row"] not in only:
+                continue
             record = expanded(record, path)
             group = encoded(group_from_record(record, Prompt(rows[record["row"]], {}, ())), encoder)
             if prompt_digest(group.prompt) != record["prompt_digest"]:

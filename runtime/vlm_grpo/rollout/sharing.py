@@ -6,7 +6,7 @@ So all ranks filter and report the same groups, and the results do not depend on
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -48,6 +48,10 @@ class DistributedRolloutWorker:
     console: Console
     # If True, every rank also gets the text and the tokens of all replies. An evaluation needs that.
     sends_replies: bool = True
+    _shared_findings: list[Finding] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._shared_findings[:] = self.console.findings
 
     def rollout(
         self, tasks: Sequence[RolloutTask], policy_version: int, reward_seed: int, clock: Stopwatch
@@ -55,11 +59,12 @@ class DistributedRolloutWorker:
         mesh, own = self.mesh, []
 
         def rollout_own_tasks() -> dict[str, Any]:
-            num_earlier_findings = len(self.console.findings)
             with self.sampling_batch():
-                seed = (reward_seed + mesh.data_rank) % 2**32
-                own.extend(self.local.rollout(self.own(tasks), policy_version, seed, clock))
-            findings = [finding.to_json() for finding in self.console.findings[num_earlier_findings:]]
+                own.extend(self.local.rollout(self.own(tasks), policy_version, self.own_seed(reward_seed), clock))
+            # A background thread may have reported some of these since the last batch.
+            new = self.console.findings[len(self._shared_findings) :]
+            self._shared_findings.extend(new)
+            findings = [finding.to_json() for finding in new]
             return {"groups": [self._message(group) for group in own if mesh.data_size > 1], "findings": findings}
 
         results = mesh.world.run_and_gather(rollout_own_tasks)
@@ -77,6 +82,9 @@ class DistributedRolloutWorker:
 
     def own(self, items: Sequence[_Item]) -> Sequence[_Item]:
         return items[self.mesh.data_rank :: self.mesh.data_size]
+
+    def own_seed(self, reward_seed: int) -> int:
+        return (reward_seed + self.mesh.data_rank) % 2**32
 
     def _message(self, group: Group) -> list[Any]:
         if self.sends_replies:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Protocol
+from typing import Any, Protocol
 
 from vlm_grpo.config.components import RolloutConfig
 from vlm_grpo.core.console import Console
@@ -31,14 +31,26 @@ class Rollout:
     metrics: Metrics
     rounds: int = 1  # the number of batches of rows that this rollout consumed
     skip_table: SkipTable | None = None  # after this rollout; None without skip_flat_prompts
+    dropped: Sequence[Group] = ()  # by filtering
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """The rounds that were started but not yet trained on, for a checkpoint."""
+
+    rounds: list[dict[str, Any]] = field(default_factory=list)  # equal on all ranks
+    groups: dict[int, list[Group]] = field(default_factory=dict)  # this rank's finished groups, by round
 
 
 class RolloutSource(Protocol):
     def collect(self, step: int, rounds_so_far: int, table: SkipTable, clock: Stopwatch) -> Rollout: ...
 
+    def backlog(self, rounds_so_far: int) -> Backlog:
+        return Backlog()
+
 
 @dataclass(frozen=True)
-class SampledRollouts:
+class SampledRollouts(RolloutSource):
     config: RolloutConfig
     rows: Dataset
     worker: RolloutWorker
@@ -57,8 +69,7 @@ class SampledRollouts:
         sampled: list[Group] = []
         rounds, first_position = 0, table.position
         while len(kept) < wanted and not 0 < config.max_try_make_batch <= rounds:
-            rows, table = self._rows_of(rounds_so_far + rounds, table)
-            groups = self._round(rows, step, rounds_so_far + rounds, len(sampled), clock)
+            groups, table = self._next_round(step, rounds_so_far + rounds, len(sampled), table, clock)
             if config.skip_flat_prompts:
                 table = table.after(groups, self.task_rule)
             rounds += 1
@@ -73,7 +84,15 @@ class SampledRollouts:
             metrics |= {"filter/rounds": rounds, "filter/kept_share": len(kept) / len(sampled)}
             self._require_enough(len(kept), len(sampled), metrics)
         self.expect(self._rows_of(rounds_so_far + rounds, table)[0])
-        return Rollout(kept[:wanted], metrics, rounds, table if config.skip_flat_prompts else None)
+        trained = {id(group.completions) for group in kept[:wanted]}
+        dropped = [group for group in sampled if id(group.completions) not in trained]
+        return Rollout(kept[:wanted], metrics, rounds, table if config.skip_flat_prompts else None, dropped)
+
+    def _next_round(
+        self, step: int, number: int, first_slot: int, table: SkipTable, clock: Stopwatch
+    ) -> tuple[list[Group], SkipTable]:
+        rows, table = self._rows_of(number, table)
+        return self._round(self._tasks(rows, step, first_slot), step, number, clock), table
 
     def _rows_of(self, number: int, table: SkipTable) -> tuple[list[int], SkipTable]:
         config = self.config
@@ -85,17 +104,25 @@ class SampledRollouts:
             return table.pick(size, len(self.rows), order_seed, config.seed)
         return rows_of_rollout(number, len(self.rows), size, order_seed), table
 
-    def _round(self, rows: list[int], step: int, number: int, first_slot: int, clock: Stopwatch) -> list[Group]:
+    def _tasks(self, rows: list[int], seed: int, first_slot: int = 0) -> list[RolloutTask]:
         config = self.config
-        tasks = [
-            RolloutTask(index, config.num_generations, (config.seed, step, slot), config.adv_estimator == "remax")
+        return [
+            RolloutTask(index, config.num_generations, (config.seed, seed, slot), config.adv_estimator == "remax")
             for slot, index in enumerate(rows, start=first_slot)
         ]
+
+    def _usable(self, tasks: list[RolloutTask]) -> list[RolloutTask]:
+        return [replace(task, row=self._lost.next_usable(task.row)) for task in tasks]
+
+    def _reward_seed(self, number: int) -> int:
+        return (self.config.seed * 1_000_003 + number) % 2**32
+
+    def _round(self, tasks: list[RolloutTask], step: int, number: int, clock: Stopwatch) -> list[Group]:
         failures = 0
         while True:
-            tasks = [replace(task, row=self._lost.next_usable(task.row)) for task in tasks]
+            tasks = self._usable(tasks)
             try:
-                return self.worker.rollout(tasks, step, (config.seed * 1_000_003 + number) % 2**32, clock)
+                return self.worker.rollout(tasks, step, self._reward_seed(number), clock)
             except InputError as error:  # raised on every rank
                 failures += 1
                 tried = (task.row for task in tasks)
@@ -138,7 +165,7 @@ class SampledRollouts:
 
 
 @dataclass(frozen=True)
-class SavedRollouts:
+class SavedRollouts(RolloutSource):
     config: RolloutConfig
     files: Sequence[Path]  # one per rollout, in order
     rows: Dataset
@@ -167,7 +194,12 @@ class SavedRollouts:
                 fix,
                 str(path),
             )
-        for completion in completions_of(groups):  # these values belong to the run that saved the rollout
-            completion.old_logprobs = completion.reference_logprobs = completion.teacher_logprobs = None
-            completion.token_advantages = completion.loss_weights = None
+        forget_training_values(groups)
         return Rollout(groups, rollout_metrics(groups))
+
+
+def forget_training_values(groups: Sequence[Group]) -> None:
+    """For groups that were read from a file. These values belong to the step that saved them."""
+    for completion in completions_of(groups):
+        completion.old_logprobs = completion.reference_logprobs = completion.teacher_logprobs = None
+        completion.token_advantages = completion.loss_weights = None

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Protocol
+from typing import Protocol, cast
 
 from vlm_grpo.core.findings import Failure
 from vlm_grpo.core.stopwatch import Stopwatch
 from vlm_grpo.data.dataset import Dataset
 from vlm_grpo.data.example import Example
-from vlm_grpo.generation.sampler import Request, Sampler
+from vlm_grpo.generation.sampler import Request, Sampler, TurnSampler
 from vlm_grpo.models.encoding import Encoder, Prompt
 from vlm_grpo.models.group import Group
 from vlm_grpo.rollout.environment_runner import EnvironmentRunner, EpisodeStart
@@ -70,6 +70,7 @@ class LocalRolloutWorker:
     lookahead: Lookahead | None = None
     # Runs the reference model on single-turn groups. It is called while the reward workers score those groups.
     reference: Callable[[Sequence[Group]], None] | None = None
+    has_independent_episodes: bool = False  # needs a TurnSampler
 
     def expect(self, rows: Sequence[int]) -> None:
         if self.lookahead:
@@ -133,7 +134,10 @@ class LocalRolloutWorker:
         starts += [replace(starts[index], count=1, seed=None) for index in _needing_baseline(pairs)]
         runner = EnvironmentRunner(self.encoder, self.rewards.environments, clock)
         with clock.phase("sample"):
-            finished = runner.run(starts, self.sampler, version)
+            if self.has_independent_episodes:
+                finished = runner.run_independently(starts, cast(TurnSampler, self.sampler), version)
+            else:
+                finished = runner.run(starts, self.sampler, version)
         groups = [episodes[0].group for episodes in finished]
         with clock.phase("reward"):
             metrics = [episode.session.metrics for episodes in finished for episode in episodes]

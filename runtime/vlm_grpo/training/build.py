@@ -1,7 +1,7 @@
 """Building a trainer, for a new run or from a checkpoint."""
 
 import hashlib
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,7 +12,6 @@ from vlm_grpo.config.components import (
     DeviceConfig,
     LoopConfig,
     PolicyConfig,
-    RolloutConfig,
     SamplerConfig,
     SamplingConfig,
     ScheduleConfig,
@@ -32,17 +31,18 @@ from vlm_grpo.data.example import Example
 from vlm_grpo.distributed.world import require_same_on_all_ranks, require_same_settings_on_all_ranks
 from vlm_grpo.generation.choice import Samplers, choose_sampler, choose_sampler_for_videos, opened_samplers
 from vlm_grpo.models.cpu.host_heap import keeping_freed_memory
-from vlm_grpo.models.device import Placement, choose_placement, has_idle_host, reporting_out_of_memory
+from vlm_grpo.models.device import Placement, choose_placement, reporting_out_of_memory
 from vlm_grpo.models.encoding import Encoder
 from vlm_grpo.models.loading import fingerprint, load_for_sharding
 from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.source import ModelSource, locate_model
+from vlm_grpo.rollout.asynchronous import AsynchronousRollouts
 from vlm_grpo.rollout.records import read_groups
 from vlm_grpo.rollout.sharing import DistributedRolloutWorker
-from vlm_grpo.rollout.sources import RolloutSource, SampledRollouts, SavedRollouts
-from vlm_grpo.rollout.worker import LocalRolloutWorker, Lookahead
+from vlm_grpo.rollout.worker import LocalRolloutWorker
 from vlm_grpo.training.checkpoints.inputs import Fingerprints, data_fingerprints
 from vlm_grpo.training.checkpoints.manifest import Checkpoint, Progress
+from vlm_grpo.training.checkpoints.queued import read_round
 from vlm_grpo.training.checkpoints.resuming import (
     changed_settings,
     earlier_split,
@@ -53,7 +53,6 @@ from vlm_grpo.training.checkpoints.resuming import (
 from vlm_grpo.training.checkpoints.run_folder import RunFolder, saved_rollout_files
 from vlm_grpo.training.checkpoints.saver import Saver
 from vlm_grpo.training.checkpoints.weights import UNFINISHED_ROLLOUT
-from vlm_grpo.training.cold_start import GivenReplyWorker
 from vlm_grpo.training.health.monitor import HealthMonitor
 from vlm_grpo.training.learner.learner import Learner
 from vlm_grpo.training.learner.schedule import learning_rate_schedule
@@ -61,10 +60,10 @@ from vlm_grpo.training.memory.estimate import Hardware, MemoryEstimator
 from vlm_grpo.training.memory.findings import describe_estimate, memory_findings
 from vlm_grpo.training.memory.shapes import ModelShape, RowShape
 from vlm_grpo.training.model_setup import describe_policy, load_learner, open_model, require_parallel_sizes
-from vlm_grpo.training.preflight.given_replies import GivenReplies
 from vlm_grpo.training.preflight.prompts import measure_rows
 from vlm_grpo.training.preflight.rows import RunRows
 from vlm_grpo.training.session import RunInputs
+from vlm_grpo.training.source_setup import rollout_source
 from vlm_grpo.training.teacher_setup import TeacherFiles, load_teacher
 from vlm_grpo.training.tracking.metrics_logger import MetricsLogger
 from vlm_grpo.training.tracking.rollout_log import RolloutLog
@@ -130,7 +129,17 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
         progress=progress,
         steps_per_epoch=epoch_steps,
         learning_rate=schedule,
-        source=_rollout_source(run, inputs, learner, samplers, resources, console),
+        source=rollout_source(
+            settings,
+            run.rows.training,
+            run.encoder,
+            run.total_steps,
+            inputs,
+            learner,
+            samplers,
+            resources,
+            console,
+        ),
         learner=learner,
         validator=_validator(run, inputs, learner, samplers, console),
         samplers=samplers,
@@ -163,6 +172,9 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
         if not _samples_only(settings) and is_same_run and progress.step % settings.num_iterations:
             groups = read_groups(checkpoint.path / UNFINISHED_ROLLOUT, run.rows.training, run.encoder)
             trainer.groups = learner.owners.spread(groups)
+        if is_same_run and isinstance(trainer.source, AsynchronousRollouts):
+            read = partial(read_round, checkpoint.path, run.rows.training, run.encoder)
+            trainer.source.restore(progress.step, checkpoint.manifest.queued_rounds, read)
     return trainer
 
 
@@ -271,46 +283,6 @@ def _load_learner(
         console.say(f"Engine: {plan.name} on {world.size} ranks{parallel}")
     _describe_run(settings, learner.policy, run.rows, run.total_steps, console)
     return learner, start_fingerprint
-
-
-def _rollout_source(
-    run: _Preflight,
-    inputs: RunInputs,
-    learner: Learner,
-    samplers: Samplers,
-    resources: ExitStack,
-    console: Console,
-) -> RolloutSource:
-    config, rows = RolloutConfig.of(run.settings), run.rows.training
-    if run.settings.debug_train:
-        return SavedRollouts(config, saved_rollout_files(run.settings), rows, run.encoder, learner.owners)
-    if run.settings.supervised:
-        given = GivenReplyWorker(rows, run.encoder, GivenReplies(run.settings, inputs.rewards.scorer, run.encoder))
-        worker = DistributedRolloutWorker(
-            given, rows, learner.engine.mesh, nullcontext, console, sends_replies=False
-        )
-        return SampledRollouts(config, rows, worker, console)
-    local = LocalRolloutWorker(rows, run.encoder, samplers.make(SamplingConfig.of(run.settings)), inputs.rewards)
-    if has_idle_host(learner.policy.device):
-        local = replace(local, lookahead=resources.enter_context(closing(Lookahead(run.encoder))))
-    if _overlaps_reference_with_rewards(run.settings, inputs, learner):
-        local = replace(local, reference=learner.score_locally_with_reference)
-    shared = DistributedRolloutWorker(
-        local, rows, learner.engine.mesh, samplers.sampling_batch, console, sends_replies=False
-    )
-    rule = inputs.rewards.scorer.task_rule
-    return SampledRollouts(config, rows, shared, console, lambda later: local.expect(shared.own(later)), rule)
-
-
-def _overlaps_reference_with_rewards(settings: Settings, inputs: RunInputs, learner: Learner) -> bool:
-    return (
-        learner.reference is not None
-        and not learner.engine.is_sharded  # a sharded pass needs all ranks
-        and (settings.prompts_per_step or 1) % inputs.world.size == 0  # otherwise the ranks get unequal work
-        and settings.rollout != "vllm"  # colocated vLLM still holds the device's memory
-        and not settings.online_filtering  # filtering uses the rewards to choose the groups to score
-        and not inputs.rewards.scorer.calls_functions  # a user's function may need the main thread
-    )
 
 
 def _validator(

@@ -225,7 +225,12 @@ class Trainer:
         if not (self._is_sampler_checked or self._is_mid_rollout() or self.config.supervised):
             self._is_sampler_checked, limit = True, gap_limit(self.config.sampler_check, self.exact)
             check, owners = self.config.sampler_check, self.learner.owners
-            self.world.run_and_gather(lambda: require_agreement(self.groups, limit, check, owners))
+            # A resumed run may start with queued groups, which earlier weights sampled.
+            step = self.progress.step if self.config.max_staleness else 0
+            fresh = [
+                group for group in self.groups if all(one.policy_version >= step for one in group.completions)
+            ]
+            self.world.run_and_gather(lambda: require_agreement(fresh, limit, check, owners))
 
     def _adapt_kl(self, metrics: Metrics) -> None:
         config, learner = self.config, self.learner
@@ -256,7 +261,11 @@ class Trainer:
 
     def _save(self, is_timed: bool = False) -> None:
         if not self.config.debug_rollout:
-            self.saver.checkpoint(self.progress, self.groups if self._is_mid_rollout() else [], is_timed)
+            unfinished, backlog = (
+                self.groups if self._is_mid_rollout() else [],
+                self.source.backlog(self.progress.rounds),
+            )
+            self.saver.checkpoint(self.progress, unfinished, backlog, is_timed)
 
     def _is_mid_rollout(self) -> bool:
         return self.progress.step % self.config.num_iterations != 0

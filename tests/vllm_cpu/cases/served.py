@@ -1,17 +1,10 @@
 import json
-import multiprocessing
-import os
-import shlex
-import sys
 import threading
-from contextlib import suppress
 
 import httpx
-import psutil
 import pytest
 from vlm_grpo.generation.vllm import transfer as transfer_module
 from vlm_grpo.generation.vllm.pool import GENERATE
-from vlm_grpo.generation.vllm.remote import Remote
 from vlm_grpo.generation.vllm.transfer import Transfer
 from vlm_grpo.generation.vllm.weights import Weights
 
@@ -19,92 +12,14 @@ from tests.support.episodes import GAMES
 from tests.support.loopback_server import serving
 from tests.support.rows import video, write_jsonl
 from tests.support.running import command, metrics_of, succeed
-from tests.support.vllm import free_port, wait_until_healthy
+from tests.support.vllm import IMAGES, KEY, free_port
 
-KEY, ROUTER_KEY = "key-of-the-servers", "key-of-the-router"
-IMAGES = {"max_pixels": 64 * 96}
-
-
-class Server:
-    """`vllm serve`, forked to save its imports."""
-
-    def __init__(self, command_line):
-        self.url = f"http://127.0.0.1:{(port := free_port())}"
-        words = shlex.split(f"VLLM_API_KEY={KEY} {command_line} --port {port}")
-        self._process = multiprocessing.get_context("fork").Process(target=self._serve, args=(words,))
-        self._process.start()
-
-    @staticmethod
-    def _serve(words):
-        from vllm.entrypoints.cli.main import main
-
-        os.environ.update(word.split("=") for word in words[: words.index("vllm")])
-        sys.argv = words[words.index("vllm") :]
-        main()
-
-    def wait(self):
-        wait_until_healthy(self.url, self._process.is_alive)
-
-    def kill(self):
-        if self._process.is_alive():
-            parent = psutil.Process(self._process.pid)
-            for process in [parent, *parent.children(recursive=True)]:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            self._process.join()
-
-
-@pytest.fixture(scope="module")
-def started(tiny, mixed, tmp_path_factory):
-    """Three servers, started by the command that the trainer advises when it finds none."""
-    import vllm.entrypoints.cli.serve
-    import vllm.model_executor.models.qwen3_vl
-    import vllm.v1.worker.cpu.standalone_model_runner  # noqa: F401
-
-    result = command(
-        "train",
-        **{"model_name_or_path": tiny("qwen3_vl"), "data_file_paths": mixed, "prompts_per_step": 1, **IMAGES},
-        output_dir=tmp_path_factory.mktemp("unserved"),
-        vllm_server_urls=f"http://127.0.0.1:{free_port()}",
-        vllm_server_timeout=0,
-        use_peft=True,  # such servers also accept an update of only the trained weights
-    )
-    assert (result.status, result.error["code"]) == (2, "vllm-unreachable")
-    servers = [Server(result.error["fix"].removeprefix("Start one: ")) for _ in range(3)]
-    try:
-        for server in servers:
-            server.wait()
-        yield servers
-    finally:
-        for server in servers:
-            server.kill()
-
-
-@pytest.fixture
-def servers(started, monkeypatch):
-    """Every case uses the first server. Each case that kills a server kills a different one of the others."""
-    monkeypatch.setenv("VLLM_API_KEY", KEY)
-    return started
+ROUTER_KEY = "key-of-the-router"
 
 
 @pytest.fixture
 def run(run, servers):
     return run | IMAGES | {"rollout": "vllm_server", "vllm_server_urls": [server.url for server in servers[:2]]}
-
-
-@pytest.fixture
-def intercept(monkeypatch):
-    """intercept(hook) runs hook(url, path, options) before each HTTP call. The hook may return the response."""
-
-    def install(hook):
-        send = Remote.send
-
-        def send_through_hook(remote, method, path, **options):
-            return hook(remote.url, path, options) or send(remote, method, path, **options)
-
-        monkeypatch.setattr(Remote, "send", send_through_hook)
-
-    return install
 
 
 def test_two_servers_train_while_the_gateway_answers(run, servers, intercept, assert_no_gap):

@@ -27,7 +27,7 @@ class VllmPrompt:
 class VllmCompletion:
     token_ids: list[int]
     logprobs: list[float]
-    versions: set[str]  # the labels of the weights that sampled it
+    labels: list[str]  # for each token, the label of the weights that sampled it
     experts: NDArray[Any] | None  # [all tokens but the last, all layers, experts per token]
 
 

@@ -46,7 +46,7 @@ class ColocatedVllm:
 
     @contextmanager
     def ready(self, version: int) -> Iterator[None]:
-        self._weights.version = version
+        self._weights.version = self._weights.arrived_version = version
         self._world.run_and_gather(lambda: self._wake("weights"))
         is_new = self._llm.get_weight_version() != self._weights.label
         if self._sleeps or is_new:
@@ -268,8 +268,8 @@ def _prompt(query: VllmPrompt) -> dict[str, Any]:
 
 def _choice(output: Any) -> VllmCompletion:
     logprobs = [entry[token].logprob for token, entry in zip(output.token_ids, output.logprobs, strict=True)]
-    versions = {span.version for span in output.weight_versions or ()}
-    return VllmCompletion(list(output.token_ids), logprobs, versions, output.routed_experts)
+    labels = [span.version for span in output.weight_versions or () for _ in range(span.start, span.end)]
+    return VllmCompletion(list(output.token_ids), logprobs, labels, output.routed_experts)
 
 
 def _out_of_memory(activity: str, error: Exception) -> RunError:

@@ -4,6 +4,7 @@ import base64
 import io
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any
@@ -75,6 +76,7 @@ _REQUESTS_AT_ONCE = 256  # per rank
 class Dispatcher:
     def __init__(self, pool: Pool, router: Remote | None, retries: int, stop: StopRequest) -> None:
         self._pool, self._router, self._retries, self._stop = pool, router, retries, stop
+        self._urls: dict[int, str] = {}
 
     def run(self, queries: Sequence[VllmPrompt]) -> list[VllmOutput]:
         if not queries:
@@ -83,7 +85,7 @@ class Dispatcher:
         # Unlike an executor's threads, these do not block the exit while a server is still generating.
         with ThreadPool(min(len(queries), _REQUESTS_AT_ONCE)) as threads:
             images = {id(image): image for query in queries for image in query.images}
-            urls = dict(zip(images, threads.map(_data_url, images.values()), strict=True))
+            urls = dict(zip(images, threads.map(self._url_of, images.values()), strict=True))
             pending = threads.map_async(lambda query: self._ask(query, urls, abandoned), queries, chunksize=1)
             try:
                 while not pending.ready():
@@ -92,6 +94,13 @@ class Dispatcher:
                 return pending.get()
             finally:
                 abandoned.set()
+
+    def _url_of(self, image: Image.Image) -> str:
+        """Kept as long as the image is, because every turn of an episode sends the earlier images again."""
+        if (url := self._urls.get(id(image))) is None:
+            url = self._urls[id(image)] = _data_url(image)
+            weakref.finalize(image, self._urls.pop, id(image), None)
+        return url
 
     def _ask(self, query: VllmPrompt, urls: dict[int, str], abandoned: threading.Event) -> VllmOutput:
         body = {
@@ -147,7 +156,7 @@ def _choice(choice: Any) -> VllmCompletion:
     return VllmCompletion(
         choice["token_ids"],
         [entry["logprob"] for entry in choice["logprobs"]["content"]],
-        {span["version"] for span in choice["weight_versions"] or ()},
+        [span["version"] for span in choice["weight_versions"] or () for _ in range(span["start"], span["end"])],
         np.load(io.BytesIO(base64.b64decode(experts)), allow_pickle=False) if experts else None,
     )
 

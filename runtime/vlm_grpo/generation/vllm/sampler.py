@@ -2,13 +2,14 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from vlm_grpo.config.components import SamplingConfig
 from vlm_grpo.core.findings import RunError
@@ -36,13 +37,27 @@ class VllmTurns:
         self._backend, self._weights, self._encoder, self._config = backend, weights, encoder, config
         self._distribution = policy.distribution
         self._placeholders = Placeholders(encoder)
+        self._openings = WeakIdKeyDictionary()  # of the episodes' prompts, which every turn needs again
         self._expert_layers = _expert_layers(policy.model) if config.routing_replay else None
 
     def generate(self, requests: Sequence[Request]) -> list[list[SampledTurn]]:
+        return self.prepare(requests)()
+
+    def prepare(self, requests: Sequence[Request]) -> Callable[[], list[list[SampledTurn]]]:
         prompts = {id(request.prompt): request.prompt for request in requests}
-        openings = {key: self._opening(prompt) for key, prompt in prompts.items()}
-        answers = self._backend.run([self._query(openings[id(request.prompt)], request) for request in requests])
-        return [self._turns(request, answer) for request, answer in zip(requests, answers, strict=True)]
+        openings = {key: self._openings.get(prompt) or self._opening(prompt) for key, prompt in prompts.items()}
+        for key, prompt in prompts.items():
+            if prompt.example.env:
+                self._openings[prompt] = openings[key]
+        queries = [self._query(openings[id(request.prompt)], request) for request in requests]
+
+        def generate() -> list[list[SampledTurn]]:
+            oldest = self._weights.arrived_version
+            answers = self._backend.run(queries)
+            versions = self._weights.versions_since(oldest)
+            return [self._turns(*pair, versions) for pair in zip(requests, answers, strict=True)]
+
+        return generate
 
     def _opening(self, prompt: Prompt) -> VllmPrompt:
         example = prompt.example
@@ -89,7 +104,7 @@ class VllmTurns:
             "min_p": config.min_p or 0.0,
         }
 
-    def _turns(self, request: Request, answer: VllmOutput) -> list[SampledTurn]:
+    def _turns(self, request: Request, answer: VllmOutput, versions: Mapping[str, int]) -> list[SampledTurn]:
         expected = [*request.prompt.token_ids.tolist(), *request.history]
         if answer.prompt_ids != expected:
             pairs = enumerate(zip([*answer.prompt_ids, None], [*expected, None], strict=False))
@@ -101,11 +116,13 @@ class VllmTurns:
             fix = f"{self._backend.prompt_fix} {_BEFORE_A_VIDEO}" if has_video else self._backend.prompt_fix
             raise _row_error(request, "vllm-prompt-mismatch", message, fix)
         choices = answer.choices if request.seed is not None else answer.choices * request.count
-        return [self._turn(request, choice, len(expected)) for choice in choices]
+        return [self._turn(request, choice, len(expected), versions) for choice in choices]
 
-    def _turn(self, request: Request, choice: VllmCompletion, context_length: int) -> SampledTurn:
-        if choice.versions != {self._weights.label}:
-            found = ", ".join(sorted(choice.versions)) or "none"
+    def _turn(
+        self, request: Request, choice: VllmCompletion, context_length: int, versions: Mapping[str, int]
+    ) -> SampledTurn:
+        if len(choice.labels) != len(choice.token_ids) or not set(choice.labels) <= versions.keys():
+            found = ", ".join(sorted(set(choice.labels))) or "none"
             raise stale_weights(f"a reply came from version {found}, and the learner is at {self._weights.label}")
         # A server returns -9999 for a log-prob that is not finite.
         if not all(math.isfinite(logprob) and logprob > -9999 for logprob in choice.logprobs):
@@ -120,9 +137,9 @@ class VllmTurns:
                 f"reply need {needed} tokens."
             )
             raise _row_error(request, "vllm-context-short", message, self._backend.length_fix)
-        return SampledTurn(
-            list(choice.token_ids), list(choice.logprobs), finished, self._experts(choice, context_length)
-        )
+        by_token = [versions[label] for label in choice.labels] if self._weights.is_asynchronous else None
+        experts = self._experts(choice, context_length)
+        return SampledTurn(list(choice.token_ids), list(choice.logprobs), finished, experts, by_token)
 
     def _experts(self, choice: VllmCompletion, context_length: int) -> Tensor | None:
         if self._expert_layers is None:

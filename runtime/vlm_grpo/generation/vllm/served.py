@@ -68,6 +68,7 @@ class Servers:
             if self._world.raised_on_all_ranks(error):
                 self._world.run_and_gather(self._stop.check)
             raise
+        self._weights.arrived_version = version
         self._pool.admit(live)
         self._on_main(lambda: self._registrar.announce() if self._registrar else None)
         yield

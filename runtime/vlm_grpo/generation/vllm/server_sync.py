@@ -146,7 +146,8 @@ class ServerSync:
 
         def probe(link: _Link) -> None:
             assert link.audit
-            is_unchanged = link.audit.probe_is_unchanged(_probe(link.server)) and weights.has_changed
+            is_probed = not weights.is_asynchronous
+            is_unchanged = is_probed and link.audit.probe_is_unchanged(_probe(link.server)) and weights.has_changed
             link.is_suspect = is_unchanged or weights.checksums_are_due or not link.audit.has_verified
 
         def verify(link: _Link, sent: Digests) -> None:

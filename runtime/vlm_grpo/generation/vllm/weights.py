@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from vlm_grpo.config.components import SamplerConfig
 from vlm_grpo.core.findings import RunError
 from vlm_grpo.distributed.engine import Engine
 from vlm_grpo.models.weights_sample import sample_of
@@ -19,12 +20,18 @@ Stream = Iterator[tuple[str, Tensor]]
 PROBE_TEXT = "A picture of two red"
 # A server's defaults come from the model's generation config. With Qwen's top_k of 1, the log-prob is always 0.
 PROBE_SAMPLING = {"max_tokens": 1, "seed": 0, "logprobs": 0, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
+_ASYNCHRONOUS_CHECKSUM_STEPS = 10
 
 
 class Weights:
-    def __init__(self, engine: Engine, device: torch.device, checksum_steps: int | None, run_id: str) -> None:
-        self._engine, self.device, self._checksum_steps, self._run_id = engine, device, checksum_steps, run_id
-        self.version = 0
+    def __init__(self, engine: Engine, device: torch.device, config: SamplerConfig, run_id: str) -> None:
+        self._engine, self.device, self._run_id = engine, device, run_id
+        # Replies go on during a sync. The probe would wait for them, and their batch would change its rounding.
+        self.is_asynchronous = config.max_staleness > 0
+        self._checksum_steps = config.vllm_checksum_steps
+        if self._checksum_steps is None and self.is_asynchronous:
+            self._checksum_steps = _ASYNCHRONOUS_CHECKSUM_STEPS
+        self.version = self.arrived_version = 0  # they differ during a sync
         self.has_changed = False  # whether the last stream differed from the earlier ones
         self._samples: dict[str, Tensor] = {}
 
@@ -32,6 +39,10 @@ class Weights:
     def label(self) -> str:
         """vLLM attaches this label to every reply. It distinguishes this run from others on the same server."""
         return f"{self.version}-{self._run_id}"
+
+    def versions_since(self, oldest: int) -> dict[str, int]:
+        """By their labels."""
+        return {f"{version}-{self._run_id}": version for version in range(oldest, self.version + 1)}
 
     @property
     def are_checked(self) -> bool:

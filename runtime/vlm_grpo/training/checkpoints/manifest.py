@@ -46,6 +46,7 @@ class Manifest:
     data_inputs: dict[str, str] | None = None  # fingerprints, by name
     code_inputs: dict[str, str] | None = None
     split_keys: list[int] = field(default_factory=list)  # of the rows that val_split_ratio held out
+    queued_rounds: list[dict[str, Any]] = field(default_factory=list)  # with max_staleness
     is_timed: bool = False  # written only because of save_minutes, and replaced by the next checkpoint
 
 

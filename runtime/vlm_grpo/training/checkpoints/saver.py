@@ -18,8 +18,9 @@ from vlm_grpo.core.findings import Finding
 from vlm_grpo.models.group import Group
 from vlm_grpo.resolver.resolve import saved_settings_yaml
 from vlm_grpo.rollout.records import lines_on_main, write_lines
+from vlm_grpo.rollout.sources import Backlog
 from vlm_grpo.training.background import Background, is_shared
-from vlm_grpo.training.checkpoints import weights
+from vlm_grpo.training.checkpoints import queued, weights
 from vlm_grpo.training.checkpoints.inputs import Fingerprints
 from vlm_grpo.training.checkpoints.manifest import SHARDED_VERSION, Manifest, Progress, step_of, write_manifest
 from vlm_grpo.training.checkpoints.rank_share import RankShare, TrainingState, fits_on_host
@@ -109,7 +110,9 @@ class Saver:
         steps = "1 finished step is" if count == 1 else f"{count} finished steps are"
         return f"{steps} lost, and the next launch starts from {start}"
 
-    def checkpoint(self, progress: Progress, unfinished: list[Group], is_timed: bool = False) -> None:
+    def checkpoint(
+        self, progress: Progress, unfinished: list[Group], backlog: Backlog, is_timed: bool = False
+    ) -> None:
         """`unfinished` holds the current rollout's groups if later steps will reuse them, and is empty if not."""
         settings, step = self.settings, progress.step
         if step == self.saved_step or (step == self._started_step and self._background.has_job):
@@ -125,6 +128,7 @@ class Saver:
             data_inputs=self.data_inputs,
             code_inputs=self.code_inputs,
             split_keys=self.split_keys,
+            queued_rounds=backlog.rounds if resumable else [],
             is_timed=is_timed,
         )
         lines = (
@@ -132,15 +136,18 @@ class Saver:
         )
         engine = self.learner.engine
         state = weights.training_state(self.learner, settings.sync_ref_model) if resumable else {}
+        queue = queued.own_files(backlog, engine.world.rank) if resumable else {}
         if self._is_shared and self._can_copy(state):
-            self._start_writing(replace(manifest, format_version=SHARDED_VERSION), state, lines)
+            self._start_writing(replace(manifest, format_version=SHARDED_VERSION), state, lines, queue)
             self._started_step, self._saved_at = step, time.monotonic()
             return
+        queue = queued.files_on_main(queue, engine.world) if manifest.queued_rounds else {}
         with self._staging(step, partial(self._new_checkpoint, step)) as staging:
             weights.save_policy(engine, self.processor, staging)
             checksums = weights.save_training_state(state, staging, engine.world.tick)
             if staging:
                 self._write_small_files(staging, lines)
+                checksums |= queued.write_files(staging, queue)
                 write_manifest(staging, replace(manifest, checksums=checksums))
         self.saved_step, self._saved_at = step, time.monotonic()
         if staging:
@@ -155,7 +162,9 @@ class Saver:
         self.console.report(Finding("note", "slow-save", message, "Free some host memory, or save less often."))
         return False
 
-    def _start_writing(self, manifest: Manifest, state: TrainingState, lines: list[str]) -> None:
+    def _start_writing(
+        self, manifest: Manifest, state: TrainingState, lines: list[str], queue: queued.Files
+    ) -> None:
         engine, step = self.learner.engine, manifest.progress.step
         world = engine.world
         world.announce(f"save after step {step}")
@@ -167,12 +176,15 @@ class Saver:
                     self._write_small_files(staging, lines)
             folder = self.folder.path / world.broadcast(staging and staging.name)
             share = RankShare.copied(engine, state)
-            self._background.start(partial(self._write_share, share, folder, manifest, stack.pop_all()))
+            self._background.start(partial(self._write_share, share, queue, folder, manifest, stack.pop_all()))
 
-    def _write_share(self, share: RankShare, folder: Path, manifest: Manifest, staging: ExitStack) -> None:
+    def _write_share(
+        self, share: RankShare, queue: queued.Files, folder: Path, manifest: Manifest, staging: ExitStack
+    ) -> None:
         """Leaving `staging` gives the checkpoint its name, so the main rank first waits for all ranks."""
         with staging, self.folder.reporting_write_errors(f"checkpoint-{manifest.progress.step}"):
-            if not (by_rank := self._background.results_on_main(share.write(folder))):
+            own = share.write(folder) | queued.write_files(folder, queue)
+            if not (by_rank := self._background.results_on_main(own)):
                 return
             checksums = {name: checksum for files in by_rank for name, checksum in files.items()}
             write_manifest(folder, replace(manifest, checksums=checksums))

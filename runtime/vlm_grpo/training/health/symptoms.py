@@ -23,7 +23,9 @@ CODES = (
 # Mean gaps between the sampler's and the learner's log-probs that rounding does not explain.
 _GAP_LIMIT_FP32 = 1e-3
 _GAP_LIMIT_BF16 = 0.1
+_GAP_LIMIT_LAGGING = 0.3  # with stale replies, the gap includes what the policy has learned since
 _GAP_FIXES = {
+    "lagging": "The policy moves far while replies wait. Lower --max_staleness or --learning_rate.",
     "builtin": "Compare with --share_prompt false and --bf16 false.",
     "saved": "Use the model and temperature that saved the rollouts, or set --rollout_is_threshold.",
     "vllm": "The likely cause is stale weights or caches in vLLM. Check that each update reaches vLLM and "
@@ -51,9 +53,11 @@ def in_step(row: Row, setup: Setup) -> Iterator[Finding]:
     """The symptoms that a single step can show."""
     # With saved rollouts a gap is expected after step 1, because the weights have changed since sampling.
     limit = _GAP_LIMIT_FP32 if setup.exact else _GAP_LIMIT_BF16
+    sampler = "lagging" if row.get("staleness/max") else setup.sampler
+    limit = _GAP_LIMIT_LAGGING if sampler == "lagging" else limit
     if row.get("sampler_gap", 0) > limit and not (setup.sampler == "saved" and row["step"] > 1):
         message = f"Sampler and learner differ by {row['sampler_gap']:.2g} in log-probability"
-        yield Finding("warning", "sampler-gap", f"{message} at step {row['step']}.", _GAP_FIXES[setup.sampler])
+        yield Finding("warning", "sampler-gap", f"{message} at step {row['step']}.", _GAP_FIXES[sampler])
     if row.get("reward_timeouts") or row.get("reward_errors"):
         message = "A reward timed out or failed on a reply. reward_timeouts and reward_errors count these."
         yield Finding("warning", "reward-unscored", message, "If there are many, raise --reward_timeout.")

@@ -124,23 +124,37 @@ def assign_loss_weights(
     """Set each token's loss weight: its importance weight, or 0 if it is masked. Advantages are not changed."""
     own, metrics = completions_of(owners.own(groups)), {}
     lacks_rewards = not all(c.has_reward for c in completions_of(groups))
-    if not (config.rollout_is_threshold or config.mask_truncated_completions or lacks_rewards):
+    weighs_now = config.rollout_is_threshold and not config.weighs_in_loss
+    if not (weighs_now or config.mask_truncated_completions or lacks_rewards):
         return {}
     weights = mask = padded([c.loss_mask for c in own])
-    if config.rollout_is_threshold:
-        options = ImportanceOptions(
-            config.rollout_is_threshold,
-            config.rollout_is_level,
-            config.rollout_is_mode,
-            config.rollout_is_mask_threshold,
-            config.rollout_is_veto_threshold,
-        )
-        old, sampled = padded([c.old_logprobs for c in own]), padded([c.sampler_logprobs for c in own])
-        weights = importance_weights(old, sampled, mask, options)
+    if weighs_now:
+        weights = weights_for_sampler(own, config)
         metrics = _weight_metrics(weights, mask, owners)
     counts = [c.has_reward and (c.finished or not config.mask_truncated_completions) for c in own]
     _store(own, "loss_weights", weights * padded([[one] for one in counts]))
     return metrics
+
+
+def weights_for_sampler(completions: Sequence[Completion], config: AdvantageConfig) -> Tensor:
+    """The importance weights from the sampler's log-probs to the learner's old ones."""
+    options = ImportanceOptions(
+        config.rollout_is_threshold,
+        config.rollout_is_level,
+        config.rollout_is_mode,
+        config.rollout_is_mask_threshold,
+        config.rollout_is_veto_threshold,
+    )
+    old, sampled = padded([c.old_logprobs for c in completions]), padded([c.sampler_logprobs for c in completions])
+    return importance_weights(old, sampled, padded([c.loss_mask for c in completions]), options)
+
+
+def metrics_of_weights_in_loss(
+    groups: Sequence[Group], config: AdvantageConfig, owners: Owners
+) -> dict[str, float]:
+    """Call after the update. Covers the replies that the learner has scored."""
+    scored = [completion for completion in completions_of(owners.own(groups)) if completion.old_logprobs]
+    return _weight_metrics(weights_for_sampler(scored, config), padded([c.loss_mask for c in scored]), owners)
 
 
 def _weight_metrics(weights: Tensor, mask: Tensor, owners: Owners) -> dict[str, float]:

@@ -19,6 +19,7 @@ from vlm_grpo.models.logprobs import replayed_routing, token_scores
 from vlm_grpo.models.policy import FeatureSource, Policy
 from vlm_grpo.rollout.moving import WorkSplitter
 from vlm_grpo.rollout.owners import Owners
+from vlm_grpo.training.learner.advantages import weights_for_sampler
 from vlm_grpo.training.learner.loss import loss_terms
 from vlm_grpo.training.learner.micro_batches import plan_micro_batches, tokens_of
 from vlm_grpo.training.learner.teacher import Teacher
@@ -230,7 +231,11 @@ class Learner:
         # The first update on a rollout uses the weights that sampled it, so these are also the old log-probs.
         for completion, row in zip(completions, _unpadded(completions, scores.logprobs), strict=True):
             completion.old_logprobs = completion.old_logprobs or row
-        terms = loss_terms(completions, scores, counts, config, self.beta if self._has_kl_term else None)
+        advantages = self.config.advantages
+        importance = weights_for_sampler(completions, advantages) if advantages.weighs_in_loss else None
+        terms = loss_terms(
+            completions, scores, counts, config, self.beta if self._has_kl_term else None, importance
+        )
         for name, value in terms.items():
             totals[name] = totals.get(name, 0.0) + value.item()
         return terms["loss"]

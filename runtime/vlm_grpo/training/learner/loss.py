@@ -24,8 +24,12 @@ def loss_terms(
     counts: tuple[int, int],
     config: LossConfig,
     beta: float | None,
+    importance: Tensor | None = None,
 ) -> dict[str, Tensor]:
-    """`counts` holds the tokens and the replies of the complete update. With `beta` None, there is no KL term."""
+    """`counts` holds the tokens and the replies of the complete update. With `beta` None, there is no KL term.
+
+    `importance` holds importance weights that the replies' own weights do not include yet.
+    """
     logprobs = scores.logprobs
 
     def tensor(rows: Sequence[Any]) -> Tensor:
@@ -33,6 +37,7 @@ def loss_terms(
 
     weights = tensor([c.weights for c in completions])
     mask = (weights > 0).float()
+    weights = weights if importance is None else weights * importance.to(weights)
     shares = token_shares(mask, config.loss_avg_mode, *counts)
     if config.supervised:
         assert scores.entropies is not None

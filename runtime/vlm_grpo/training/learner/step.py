@@ -9,7 +9,12 @@ from vlm_grpo.core.interrupts import StopRequest
 from vlm_grpo.core.stopwatch import Metrics, Stopwatch
 from vlm_grpo.distributed.optimizer import Update
 from vlm_grpo.models.group import Group
-from vlm_grpo.training.learner.advantages import assign_advantages, assign_loss_weights, keep_high_entropy_tokens
+from vlm_grpo.training.learner.advantages import (
+    assign_advantages,
+    assign_loss_weights,
+    keep_high_entropy_tokens,
+    metrics_of_weights_in_loss,
+)
 from vlm_grpo.training.learner.learner import Learner
 from vlm_grpo.training.learner.micro_batches import plan_updates
 
@@ -25,7 +30,8 @@ def prepare_rollout(learner: Learner, groups: Sequence[Group], clock: Stopwatch)
         with clock.phase("teacher"):
             learner.score_with_teacher(groups)
     with clock.phase("old"):
-        needs_old_logprobs_first = config.advantages.kl_in_reward or bool(config.advantages.rollout_is_threshold)
+        weighs_first = config.advantages.rollout_is_threshold and not config.advantages.weighs_in_loss
+        needs_old_logprobs_first = config.advantages.kl_in_reward or weighs_first
         if needs_old_logprobs_first:
             learner.score_with_old_policy(groups)
         metrics = assign_advantages(groups, config.advantages, learner.beta, owners)
@@ -79,4 +85,9 @@ def update_on_rollout(
         "weights_changed": fmean(update.share_changed for update in updates),
         "updates": len(updates),
         "update_skipped": sum(update.skipped for update in updates),
+        **(
+            metrics_of_weights_in_loss(groups, config.advantages, learner.owners)
+            if config.advantages.weighs_in_loss
+            else {}
+        ),
     }, updates

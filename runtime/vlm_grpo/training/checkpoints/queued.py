@@ -1,0 +1,44 @@
+"""The groups that asynchronous sampling has finished and no step has trained on yet, as files of a checkpoint."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from vlm_grpo.core.files import flush_to_disk
+from vlm_grpo.data.dataset import Dataset
+from vlm_grpo.distributed.world import World
+from vlm_grpo.models.encoding import Encoder
+from vlm_grpo.models.group import Group
+from vlm_grpo.rollout.records import group_line, read_groups, write_lines
+from vlm_grpo.rollout.sources import Backlog
+from vlm_grpo.training.checkpoints.manifest import file_checksum
+
+Files = Mapping[str, list[str]]  # lines, by the file's path in the checkpoint
+_NAME = "training/queue/round-{}.rank-{}.jsonl"
+
+
+def own_files(backlog: Backlog, rank: int) -> Files:
+    return {
+        _NAME.format(number, rank): [group_line(group, with_experts=True) for group in groups]
+        for number, groups in backlog.groups.items()
+        if groups
+    }
+
+
+def files_on_main(own: Files, world: World) -> Files:
+    """All ranks call this together, if the main rank writes the checkpoint alone."""
+    messages = world.exchange({0: json.dumps(own).encode()}).values()
+    return {name: lines for message in messages for name, lines in json.loads(message).items()}
+
+
+def write_files(folder: Path, files: Files) -> dict[str, str]:
+    """Returns their checksums."""
+    for name, lines in files.items():
+        write_lines(folder / name, lines)
+        flush_to_disk(folder / name)
+    return {name: file_checksum(folder / name) for name in files}
+
+
+def read_round(folder: Path, rows: Dataset, encoder: Encoder, number: int, only: Collection[int]) -> list[Group]:
+    files = sorted(folder.glob(_NAME.format(number, "*")))
+    return [group for path in files for group in read_groups(path, rows, encoder, only)]
