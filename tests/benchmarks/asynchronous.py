@@ -64,7 +64,7 @@ def speed(folder):
         "min_completion_length": 64,
     }
     with training_on_a_server(model, folder) as train:
-        for prompts, lag in itertools.product(map(int, os.environ.get("PROMPTS", "4 8").split()), (0, 1, 2)):
+        for prompts, lag in itertools.product((4, 8), (0, 1, 2)):
             values["prompts_per_step"] = prompts
             steps = read_jsonl(train(**values, max_steps=STEPS, max_staleness=lag) / "metrics.jsonl")
             steady = steps[WARM_UP:-2]  # the last steps have nothing left to sample

@@ -63,3 +63,11 @@ def test_an_export_of_a_sharded_run_is_the_trained_model(ranks, job, alone, engi
     for folder in ("export", "run/hf-step-1"):
         torch.testing.assert_close(weights_of(tmp_path / folder), weights_of(alone(**changes)), rtol=0, atol=1e-5)
     torch.testing.assert_close(logits(tmp_path / "export"), logits(alone(**changes)), rtol=0, atol=1e-4)
+
+
+def test_a_sharded_run_that_started_from_an_adapter_resumes_with_its_frozen_reference(ranks, job, alone, tmp_path):
+    """The reference is then loaded in full, while the policy stays in the checkpoint's files."""
+    changes = {"model_name_or_path": alone(use_peft=True, max_steps=1) / "adapter", "freeze_vision_tower": True}
+    expected = alone(**changes, save_steps=1)
+    ranks.succeed("train", **job | changes, engine="fsdp", output_dir=rewound(expected, tmp_path, 1))
+    assert_same_run(tmp_path, expected)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from vlm_grpo.distributed.engine import Pass
 from vlm_grpo.distributed.lockstep import CollectivePass, merged
 
-from tests.support.rows import read_jsonl
+from tests.support.rows import read_jsonl, row, write_jsonl
 
 PASSES = st.builds(CollectivePass, st.sampled_from(Pass), st.booleans(), st.just(0))
 
@@ -35,3 +35,12 @@ def test_more_micro_batches_need_no_more_agreements(ranks, job, tmp_path):
     # The reference, the update and the vision gradients each agree at their start and at their end. The pass for
     # old log-probs has no work, and agrees once.
     assert agreements(1) == agreements(8) == 2 * 7
+
+
+@pytest.mark.slow
+def test_equal_work_needs_no_dummy_pass_when_the_reference_shares_the_vision_modules(ranks, job, mixed, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [row("?", image=str(mixed.parent / "a.png"))] * 2)
+    values = job | {"data_file_paths": rows, "prompts_per_step": 2, "freeze_vision_modules": True, "max_steps": 1}
+    fault = ["count_dummy_passes", str(tmp_path / "dummies")]
+    ranks.succeed("train", **values, engine="fsdp", output_dir=tmp_path / "run", fault=fault)
+    assert not (tmp_path / "dummies").exists()

@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -243,6 +244,21 @@ def test_a_server_gets_the_settings_of_the_run_and_its_share_of_the_gpus(tiny, t
     assert started.startswith("6,7 serve") and '"longest_edge": 4096' in started and "--dtype bfloat16" in started
     assert f"--port {port} --tensor-parallel-size 2" in started
     assert command("vllm-server", "--gpus_per_server", 4, "--", *settings).error["code"] == "device-missing"
+
+
+def test_the_servers_of_a_job_accept_the_settings_of_its_ranks(tiny, tmp_path, monkeypatch):
+    """This batch divides into groups only on the job's four ranks."""
+    settings = [*RUN, "--model_name_or_path", tiny("qwen3_vl"), "--max_staleness", 1, "--use_cpu"]
+    settings += ["--per_device_train_batch_size", 2, "--num_generations", 8]
+    text = command(
+        "multinode", "--sbatch", "--nnodes", 2, "--nproc_per_node", 2, "--vllm_nodes", 1, "--", *settings
+    )
+    (line,) = [line for line in text.json["sbatch"].splitlines() if "vllm-server" in line]
+    (tmp_path / "vllm").write_text("#!/bin/sh\n")
+    (tmp_path / "vllm").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    words = shlex.split(line.replace("$host", "127.0.0.1").replace("$port", str(free_port())))
+    assert command(*words[3:-1]).status == 0
 
 
 BATCH_SHELL = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}

@@ -326,6 +326,25 @@ def count_traffic(rank, file):
     ProcessGroupWorld._all_reduce = reducing
 
 
+def count_dummy_passes(rank, file):
+    """No fault: appends a line for each dummy pass. No image's features are kept from sampling, as with vLLM."""
+    from vlm_grpo.distributed.sharded import ShardedEngine
+    from vlm_grpo.training.learner.learner import Learner
+
+    run, score = ShardedEngine._run_dummy_pass, Learner.score_with_reference
+
+    def running(self, wanted):
+        with open(file, "a") as stream:
+            print(int(wanted.kind), file=stream)
+        run(self, wanted)
+
+    def scoring(self, groups):
+        self.policy.features.weights_changed()
+        score(self, groups)
+
+    ShardedEngine._run_dummy_pass, Learner.score_with_reference = running, scoring
+
+
 def count_agreements(rank, file):
     """No fault: appends a line whenever this rank agrees with the others on the next passes."""
     from vlm_grpo.distributed.lockstep import Lockstep

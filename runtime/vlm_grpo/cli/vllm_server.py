@@ -38,7 +38,11 @@ def help_text() -> str:
 
 def run(arguments: list[str], console: Console) -> Outcome:
     split = arguments.index("--") if "--" in arguments else len(arguments)
-    options, resolved = _PARSER.parse_args(arguments[:split]), resolve(arguments[split + 1 :])
+    options = _PARSER.parse_args(arguments[:split])
+    # The settings are checked as those of a run that samples on a server.
+    resolved = resolve(
+        [*arguments[split + 1 :], "--rollout", "vllm_server", "--vllm_server_urls", "http://server"]
+    )
     resolved.require("model_name_or_path")
     os.environ.update(resolved.environment)
     from vlm_grpo.tools.serving.for_training import server_for_training

@@ -41,7 +41,8 @@ class StopRequest:
     def __init__(self, on_check: Callable[[], None] = lambda: None) -> None:
         self.on_check = on_check
         self._signal_number: int | None = None
-        self._last_thread: threading.Thread | None = None
+        self._foreground: threading.Thread | None = None
+        self._stops_background = False
         self.is_held = False
 
     def hold(self) -> None:
@@ -50,14 +51,22 @@ class StopRequest:
     def release(self) -> None:
         self.is_held = False
 
-    def stop_other_threads(self) -> None:
-        """From now on, `check` raises in every thread but this one."""
-        self._last_thread = threading.current_thread()
+    def make_other_threads_background(self) -> None:
+        """Their checks are then no sign of progress, so they cannot hide that this thread is stuck."""
+        self._foreground = threading.current_thread()
+
+    @property
+    def is_in_background(self) -> bool:
+        return self._foreground not in (None, threading.current_thread())
+
+    def stop_background(self) -> None:
+        self._stops_background = True
 
     def check(self) -> None:
-        if self._last_thread not in (None, threading.current_thread()):
+        if not self.is_in_background:
+            self.on_check()
+        elif self._stops_background:
             raise Interrupted(signal.SIGTERM)
-        self.on_check()
         if self._signal_number is not None and not self.is_held:
             raise Interrupted(self._signal_number)
 

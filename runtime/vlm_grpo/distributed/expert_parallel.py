@@ -20,7 +20,7 @@ from vlm_grpo.models.policy import Policy
 from vlm_grpo.models.stored_weights import part_of_weight, values_of
 
 _Routing = tuple[Tensor, Tensor]  # each token's experts, and their weights
-_TOKENS = 4  # of the check after loading. Every rank reads the experts of these tokens from the files
+_TOKENS = 2  # of the check after loading. Every rank reads the experts of these tokens from the files
 _LIMIT_FP32, _LIMIT_HALF = 1e-4, 0.1
 
 

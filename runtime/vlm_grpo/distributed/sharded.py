@@ -168,11 +168,15 @@ class ShardedEngine(Engine):
             yield
 
     def expect(self, policy: Policy, passes: Sequence[tuple[Pass, bool]]) -> None:
-        model = self._number_of(policy)
-        self._lockstep.expect(CollectivePass(kind, with_gradients, model) for kind, with_gradients in passes)
+        # With frozen vision, the reference uses the policy's features, and so the policy's vision modules.
+        own, of_vision = self._number_of(policy.runner), self._number_of(policy.features.runner)
+        self._lockstep.expect(
+            CollectivePass(kind, with_gradients, of_vision if kind == Pass.VISION else own)
+            for kind, with_gradients in passes
+        )
 
     def dummy_media(self, policy: Policy) -> EncodedMedia:
-        return self._dummy_of(self._number_of(policy)).prompt(True).media[0]
+        return self._dummy_of(self._number_of(policy.features.runner)).prompt(True).media[0]
 
     def backward(self, kind: Pass, loss: Callable[[], Tensor]) -> None:
         self._lockstep.wait_for(CollectivePass(kind, True, 0))
@@ -202,8 +206,8 @@ class ShardedEngine(Engine):
                 require_same_logits(self, placed, runner.shards.experts, prompt)
         return placed
 
-    def _number_of(self, policy: Policy) -> int:
-        return [one.runner for one in self._models].index(policy.runner)
+    def _number_of(self, runner: ModelRunner) -> int:
+        return [one.runner for one in self._models].index(runner)
 
     def _dummy_of(self, model: int) -> DummyBatch:
         return self._own_dummies.get(model, self._dummy)

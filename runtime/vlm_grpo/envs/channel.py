@@ -20,10 +20,14 @@ class Channel:
 
     def ask(self, keys: Sequence[Key], limit: float, patience: float, **request: Any) -> list[dict[str, Any]]:
         """`limit` is the time for each call. After `patience` seconds without any result, raises TimeoutError."""
-        with self._sending:
-            self._require_open()
-            self.process.send(limit, **request)
-        return [self._result(key, patience) for key in keys]
+        try:
+            with self._sending:
+                self._require_open()
+                self.process.send(limit, **request)
+            return [self._result(key, patience) for key in keys]
+        except (ValueError, OSError):
+            self._require_open()  # another thread may have closed the pipes
+            raise
 
     def close(self) -> None:
         self._is_closed = True

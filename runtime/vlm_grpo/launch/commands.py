@@ -118,12 +118,13 @@ def _servers(settings: Settings, vllm: VllmNodes, words: Sequence[str]) -> str:
         str(vllm.gpus_per_server),
         *([f"--vllm_options={vllm.options}"] * bool(vllm.options)),
     ]
+    size = ["--nnodes", str(settings.nnodes), "--nproc_per_node", str(settings.nproc_per_node)]
     return _SERVERS.format(
         nodes=vllm.count,
         first=settings.nnodes,
         servers=settings.nproc_per_node // vllm.gpus_per_server,
         gpus=vllm.gpus_per_server,
-        arguments=_joined([*own, "--", *words]),
+        arguments=_joined([*own, "--", *words, *size]),
         seconds=_SERVER_START_SECONDS,
     )
 

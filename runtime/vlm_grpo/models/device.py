@@ -51,6 +51,12 @@ def choose_device(config: DeviceConfig) -> torch.device:
     return torch.device(kind, index)
 
 
+def use_in_this_thread(device: torch.device) -> None:
+    """Every new thread starts on device 0."""
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device)
+
+
 def choose_placement(config: DeviceConfig, report: Callable[[Finding], None]) -> Placement:
     device = choose_device(config)
     if device.type == "cuda":

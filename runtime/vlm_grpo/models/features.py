@@ -17,7 +17,7 @@ class FeatureStore:
     """Keeps the current batch's features on the device, and up to `cache_bytes` of earlier ones on the host."""
 
     def __init__(self, runner: ModelRunner, cache_bytes: int) -> None:
-        self._runner = runner
+        self.runner = runner
         self.cache_bytes = cache_bytes
         self.max_patches = patches_per_pass(runner.model.device)
         self._current: dict[str, Features] = {}
@@ -28,7 +28,7 @@ class FeatureStore:
         if media.key in self._earlier:
             features = self._earlier.pop(media.key)
             self.cached_bytes -= _size(features)
-            self._current[media.key] = tuple(tensor.to(self._runner.model.device) for tensor in features)
+            self._current[media.key] = tuple(tensor.to(self.runner.model.device) for tensor in features)
         if media.key not in self._current:
             with torch.no_grad():
                 self._current[media.key] = self.encode(media)
@@ -59,18 +59,18 @@ class FeatureStore:
         self._current[media.key] = features
 
     def plan(self, media: Sequence[EncodedMedia], max_patches: int) -> list[list[EncodedMedia]]:
-        return plan_passes(self._runner.family, media, max_patches)
+        return plan_passes(self.runner.family, media, max_patches)
 
     def encode(self, media: EncodedMedia) -> Features:
-        return self._runner.encode_media(media.kind, self._inputs_on_device(media))
+        return self.runner.encode_media(media.kind, self._inputs_on_device(media))
 
     def encode_together(self, media: Sequence[EncodedMedia]) -> list[Features]:
         """Runs one of the passes that `plan` returns."""
         if len(media) == 1:
             return [self.encode(media[0])]
-        family, kind = self._runner.family, media[0].kind
+        family, kind = self.runner.family, media[0].kind
         lengths = [cast(MediaSize, family.media_size(kind, one.inputs)).tokens for one in media]
-        joined = self._runner.encode_media(kind, self._joined_inputs(media))
+        joined = self.runner.encode_media(kind, self._joined_inputs(media))
         return list(zip(*(tensor.split(lengths) for tensor in joined), strict=True))
 
     def end_batch(self) -> None:
@@ -87,11 +87,11 @@ class FeatureStore:
         self.cached_bytes = 0
 
     def _inputs_on_device(self, media: EncodedMedia) -> dict[str, Tensor]:
-        return {name: tensor.to(self._runner.model.device) for name, tensor in media.inputs.items()}
+        return {name: tensor.to(self.runner.model.device) for name, tensor in media.inputs.items()}
 
     def _joined_inputs(self, media: Sequence[EncodedMedia]) -> dict[str, Tensor]:
         each = [self._inputs_on_device(one) for one in media]
-        return {name: torch.cat([one[name] for one in each], self._runner.family.media_axis) for name in each[0]}
+        return {name: torch.cat([one[name] for one in each], self.runner.family.media_axis) for name in each[0]}
 
 
 def _size(features: Features) -> int:

@@ -26,7 +26,7 @@ from vlm_grpo.models.quantization import quantizable_layers, quantize
 from vlm_grpo.models.routing import Routing, routers_of
 from vlm_grpo.models.runner import ModelRunner
 from vlm_grpo.models.source import ModelSource, reading_model
-from vlm_grpo.models.stored_weights import attach_files, sample_values
+from vlm_grpo.models.stored_weights import attach_files, is_placeholder, sample_values
 from vlm_grpo.models.varlen import has_windowed_attention, use_windowed_attention
 
 # With one of these, from_pretrained reads other files or changes their values.
@@ -181,7 +181,8 @@ def make_reference(policy: Policy, start: Any | None) -> Policy:
     else:
         for own, trained in zip(start.parameters(), policy.model.parameters(), strict=True):
             own.requires_grad_(False)
-            own.data = own.data.to(policy.device) if trained.requires_grad else trained.data
+            shares_memory = not (trained.requires_grad or is_placeholder(trained))
+            own.data = trained.data if shares_memory else own.data.to(policy.device)
         start.to(policy.device)
         if policy.shares_prompt:
             use_planned_attention(start, policy.family)

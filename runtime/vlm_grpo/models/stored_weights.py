@@ -50,6 +50,10 @@ def values_of(weight: Tensor, rows: range | None = None) -> Tensor:
     return torch.cat(pieces).to(weight.dtype).contiguous().view(len(rows), *weight.shape[1:])
 
 
+def is_placeholder(weight: Tensor) -> bool:
+    return hasattr(weight, _ATTRIBUTE)
+
+
 def part_of_weight(weight: Tensor, rows: range) -> nn.Parameter:
     """A new parameter with some rows of the weight. If the weight is a placeholder, so is the result."""
     part = nn.Parameter(weight.data[rows.start : rows.stop], weight.requires_grad)

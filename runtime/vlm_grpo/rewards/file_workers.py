@@ -8,7 +8,7 @@ from typing import Any
 
 from vlm_grpo.config.components import RewardConfig
 from vlm_grpo.core.findings import RunError
-from vlm_grpo.core.interrupts import StopRequest
+from vlm_grpo.core.interrupts import Interrupted, StopRequest
 from vlm_grpo.core.workers import WorkerDied, WorkerProcess, wait_for_any
 from vlm_grpo.rewards.catalog import metric_name
 from vlm_grpo.rewards.reply import Grade
@@ -86,6 +86,9 @@ class FileWorkers:
         file = reward.removesuffix(f":{name}")
         try:
             yield
+        except Interrupted:  # the next call would read this one's responses
+            self.close()
+            raise
         except TimeoutError as error:
             self.close()
             message = f"The reward {name} did not return within {self._config.reward_plugin_timeout:g} s."

@@ -146,9 +146,10 @@ class Scorer:
                     fix += f" The method {suited} suits a label like this one."
                 raise example.origin.error("label-unusable", message, fix)
 
-    def score(self, attempts: Sequence[Attempt], seed: int = 0) -> list[Score]:
+    def score(self, attempts: Sequence[Attempt], seed: int = 0, finished_steps: int = 0) -> list[Score]:
         """Threads take turns, because they share the workers."""
         with self._scoring:
+            self.finished_steps = finished_steps
             return self._score(attempts, seed)
 
     def _score(self, attempts: Sequence[Attempt], seed: int) -> list[Score]:

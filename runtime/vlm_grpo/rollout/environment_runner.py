@@ -61,7 +61,11 @@ class EnvironmentRunner:
     def _open(self, starts: Sequence[EpisodeStart], version: int) -> list[list[LiveEpisode]]:
         with self.clock.part("environment"):
             opened = self.environments.open([(start.example, start.count, start.state_seed) for start in starts])
-        return [self._start_group(start, *pair, version) for start, pair in zip(starts, opened, strict=True)]
+        try:
+            return [self._start_group(start, *pair, version) for start, pair in zip(starts, opened, strict=True)]
+        except InputError:  # the run may skip this row and go on
+            self.environments.end([session for _, sessions in opened for session in sessions])
+            raise
 
     def _reviewed(self, groups: list[list[LiveEpisode]]) -> list[list[LiveEpisode]]:
         self.environments.review([(live.group.prompt.example, live.session) for group in groups for live in group])

@@ -7,8 +7,11 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
+
 from vlm_grpo.core.interrupts import StopRequest
 from vlm_grpo.core.stopwatch import Stopwatch
+from vlm_grpo.models.device import use_in_this_thread
 from vlm_grpo.models.group import Group
 from vlm_grpo.rollout.worker import RolloutTask, RolloutWorker
 
@@ -65,8 +68,9 @@ class RolloutQueue:
     `make_worker` must return a worker that shares no encoder with any other.
     """
 
-    def __init__(self, make_worker: Callable[[], RolloutWorker], stop: StopRequest) -> None:
-        self._make_worker, self._stop = make_worker, stop
+    def __init__(self, make_worker: Callable[[], RolloutWorker], stop: StopRequest, device: torch.device) -> None:
+        self._make_worker, self._stop, self._device = make_worker, stop, device
+        stop.make_other_threads_background()
         self._free_workers: list[RolloutWorker] = []
         self._entries: dict[RolloutTask, _Entry] = {}
         self.idle = _IdleTimer()
@@ -80,6 +84,7 @@ class RolloutQueue:
 
         def work() -> None:
             try:
+                use_in_this_thread(self._device)  # a reward function may compute on it
                 groups = worker.rollout(new, policy_version, reward_seed, _BackgroundClock(self.idle))
             except BaseException as error:  # noqa: BLE001 - the step that needs these groups raises it
                 job.set_exception(error)
@@ -94,14 +99,16 @@ class RolloutQueue:
         self, tasks: Sequence[RolloutTask], policy_version: int, reward_seed: int, clock: Stopwatch
     ) -> list[Group]:
         """The groups stay in the queue until `keep_only` removes them, so a failed step does not lose them."""
-        self.start(tasks, policy_version, reward_seed)
-        entries = [self._entries[task] for task in tasks]
-        with clock.phase("sample"):
-            while wait({entry.job for entry in entries}, 0.2).not_done:
-                self._stop.check()
-        for task, entry in zip(tasks, entries, strict=True):
-            if not entry.is_finished:  # it may be tried again
-                del self._entries[task]
+        for _ in range(2):  # the cause of an earlier failure may be gone: a row was skipped, or a server is back
+            self._stop.check()
+            self.start(tasks, policy_version, reward_seed)
+            entries = [self._entries[task] for task in tasks]
+            with clock.phase("sample"):
+                while wait({entry.job for entry in entries}, 0.2).not_done:
+                    self._stop.check()
+            for task, entry in zip(tasks, entries, strict=True):
+                if not entry.is_finished:
+                    del self._entries[task]
         return [entry.job.result()[entry.index] for entry in entries]
 
     def finished(self) -> dict[RolloutTask, Group]:
@@ -121,5 +128,5 @@ class RolloutQueue:
 
     def close(self) -> None:
         """Ends the threads, before the servers' connections and the reward workers are closed."""
-        self._stop.stop_other_threads()
+        self._stop.stop_background()
         wait({entry.job for entry in self._entries.values()}, _CLOSE_SECONDS)

@@ -32,20 +32,24 @@ def attempts_of(scorer: Scorer, groups: Sequence[Group]) -> list[Attempt]:
     return attempts
 
 
-def score_groups(scorer: Scorer, groups: Sequence[Group], seed: int) -> None:
+def score_groups(scorer: Scorer, groups: Sequence[Group], seed: int, finished_steps: int = 0) -> None:
     for completion, score in zip(
-        completions_of(groups), scorer.score(attempts_of(scorer, groups), seed), strict=True
+        completions_of(groups), scorer.score(attempts_of(scorer, groups), seed, finished_steps), strict=True
     ):
         completion.score = score
 
 
 def score_episodes(
-    scorer: Scorer, groups: Sequence[Group], metrics: Sequence[Mapping[str, float]], seed: int
+    scorer: Scorer,
+    groups: Sequence[Group],
+    metrics: Sequence[Mapping[str, float]],
+    seed: int,
+    finished_steps: int = 0,
 ) -> None:
     """`metrics` holds the metrics that the environments reported, with one entry per episode."""
     valid = [replace(group, completions=[c for c in group.completions if not c.failed]) for group in groups]
     if completions_of(valid) and scorer.applies_to(groups[0].prompt.example):
-        score_groups(scorer, valid, seed)
+        score_groups(scorer, valid, seed, finished_steps)
     else:
         for attempt, completion in zip(attempts_of(scorer, valid), completions_of(valid), strict=True):
             scorer.penalise_overlong(attempt, completion.score)

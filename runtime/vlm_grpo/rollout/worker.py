@@ -97,7 +97,6 @@ class LocalRolloutWorker:
         clock: Stopwatch,
     ) -> list[Group]:
         """Like `rollout`, but uses `examples` instead of the rows that the tasks name."""
-        self.rewards.scorer.finished_steps = version
         pairs = list(zip(examples, tasks, strict=True))
         single_turn, multi_turn = (
             [pair for pair in pairs if bool(pair[0].env) == has_env] for has_env in (False, True)
@@ -115,14 +114,14 @@ class LocalRolloutWorker:
             groups = self.sampler.sample(requests, version)
         if self.reference:
             with ThreadPoolExecutor(1, "rewards") as thread:
-                scored = thread.submit(score_groups, self.rewards.scorer, groups, reward_seed)
+                scored = thread.submit(score_groups, self.rewards.scorer, groups, reward_seed, version)
                 with clock.phase("reference"):
                     self.reference(groups[: len(pairs)])
                 with clock.phase("reward"):
                     scored.result()
         else:
             with clock.phase("reward"):
-                score_groups(self.rewards.scorer, groups, reward_seed)
+                score_groups(self.rewards.scorer, groups, reward_seed, version)
         return _with_rows_and_baselines(groups, pairs)
 
     def _prompt(self, example: Example, task: RolloutTask) -> Prompt:
@@ -141,7 +140,7 @@ class LocalRolloutWorker:
         groups = [episodes[0].group for episodes in finished]
         with clock.phase("reward"):
             metrics = [episode.session.metrics for episodes in finished for episode in episodes]
-            score_episodes(self.rewards.scorer, groups, metrics, reward_seed)
+            score_episodes(self.rewards.scorer, groups, metrics, reward_seed, version)
         return _with_rows_and_baselines(groups, pairs)
 
 

@@ -12,6 +12,7 @@ from vlm_grpo.config.components import (
     DeviceConfig,
     LoopConfig,
     PolicyConfig,
+    RolloutConfig,
     SamplerConfig,
     SamplingConfig,
     ScheduleConfig,
@@ -173,7 +174,7 @@ def assemble_trainer(inputs: RunInputs, resources: ExitStack, console: Console) 
             groups = read_groups(checkpoint.path / UNFINISHED_ROLLOUT, run.rows.training, run.encoder)
             trainer.groups = learner.owners.spread(groups)
         if is_same_run and isinstance(trainer.source, AsynchronousRollouts):
-            read = partial(read_round, checkpoint.path, run.rows.training, run.encoder)
+            read = partial(read_round, checkpoint.path, run.rows.training, run.encoder, world)
             trainer.source.restore(progress.step, checkpoint.manifest.queued_rounds, read)
     return trainer
 
@@ -184,7 +185,7 @@ def _run_preflight(inputs: RunInputs, console: Console) -> _Preflight:
     require_same_settings_on_all_ranks(world, settings.model_dump(mode="json"))
     plan = plan_engine(settings, world.size, console.report)
     source, encoder = open_model(settings, checkpoint)
-    require_parallel_sizes(settings, source.family)
+    require_parallel_sizes(settings, source.family, world.size)
     rows = replace(inputs.rows, split_keys=earlier_split(checkpoint, settings) if checkpoint else ())
     measured = measure_rows(rows, encoder, inputs.rewards, settings, console)
     raise_errors(console.errors)
@@ -290,6 +291,8 @@ def _validator(
 ) -> Validator:
     settings, rows, mesh = held_out_sampling(run.settings), run.rows.held_out, learner.engine.mesh
     local = LocalRolloutWorker(rows, run.encoder, samplers.make(SamplingConfig.of(settings)), inputs.rewards)
+    # The background rounds use the same environments, which a failed validation must therefore not close.
+    local = replace(local, has_independent_episodes=RolloutConfig.of(settings).max_staleness > 0)
     worker = DistributedRolloutWorker(local, rows, mesh, samplers.sampling_batch, console)
     rule, end_batch = inputs.rewards.scorer.task_rule, learner.policy.features.end_batch
     return Validator(ValidationConfig.of(settings), rule, rows, worker, end_batch, console, mesh.data_size)

@@ -1,5 +1,6 @@
 """Loading a model from the settings, for training or for sampling only."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,8 +78,10 @@ def open_model(settings: Settings, checkpoint: Checkpoint | None = None) -> tupl
     return source, Encoder(EncoderConfig.of(settings), source.family, processor, source.generation_config)
 
 
-def require_parallel_sizes(settings: Settings, family: ModelFamily) -> None:
-    require_sequence_parallel(family, settings.sequence_parallel_size)
+def require_parallel_sizes(settings: Settings, family: ModelFamily, ranks: int) -> None:
+    """With too few ranks, a smaller size is used, which the heads must allow too."""
+    for size in (settings.sequence_parallel_size, math.gcd(settings.sequence_parallel_size, ranks)):
+        require_sequence_parallel(family, size)
     require_expert_parallel(family, settings.expert_parallel_size)
 
 

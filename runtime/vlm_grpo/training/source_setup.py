@@ -53,7 +53,7 @@ def rollout_source(
             sampler = samplers.make_for_thread(sampling, own)
             return LocalRolloutWorker(rows, own, sampler, inputs.rewards, has_independent_episodes=True)
 
-        queue = resources.enter_context(closing(RolloutQueue(make_worker, inputs.stop)))
+        queue = resources.enter_context(closing(RolloutQueue(make_worker, inputs.stop, learner.policy.device)))
         worker = shared_by(queue, sampling_batch=nullcontext)
         return AsynchronousRollouts(
             config,

@@ -1,6 +1,7 @@
 """--max_staleness on a real server."""
 
 import json
+import shutil
 import threading
 import time
 from statistics import fmean
@@ -152,6 +153,19 @@ def test_filtering_and_skipping_keep_the_bound_and_log_what_they_drop(run):
         one["staleness/max"] <= 2 and one["dropped/groups"] == 2 * one["filter/rounds"] - 1 for one in steps
     )
     assert all(one["dropped/completion_length"] >= 2 for one in steps)
+
+
+def test_an_image_that_vanishes_from_several_rounds_at_once_is_skipped(run, mixed, tmp_path, monkeypatch):
+    folder, collect = shutil.copytree(mixed.parent, tmp_path / "rows"), AsynchronousRollouts.collect
+
+    def collect_without_the_image(*arguments):
+        (folder / "a.png").unlink(missing_ok=True)
+        return collect(*arguments)
+
+    monkeypatch.setattr(AsynchronousRollouts, "collect", collect_without_the_image)
+    run |= {"data_file_paths": folder / mixed.name, "prompts_per_step": 6, "max_steps": 3, "skip_bad_rows": True}
+    assert "image-missing" in succeed("train", **run).codes("warning")
+    assert [[group["row"] for group in groups] for groups in trained_groups(run)] == [[0, 2, 2, 3, 4, 5]] * 3
 
 
 def test_weights_in_the_loss_equal_those_of_a_separate_pass(run, tmp_path, monkeypatch):

@@ -77,16 +77,19 @@ class Dispatcher:
     def __init__(self, pool: Pool, router: Remote | None, retries: int, stop: StopRequest) -> None:
         self._pool, self._router, self._retries, self._stop = pool, router, retries, stop
         self._urls: dict[int, str] = {}
+        self._places = threading.Semaphore(_REQUESTS_AT_ONCE)  # each request holds a file descriptor
 
     def run(self, queries: Sequence[VllmPrompt]) -> list[VllmOutput]:
         if not queries:
             return []
         abandoned = threading.Event()
+        if len(queries) == 1 and self._stop.is_in_background:  # a turn of an episode, which has its own thread
+            return [self._ask(queries[0], abandoned)]
         # Unlike an executor's threads, these do not block the exit while a server is still generating.
         with ThreadPool(min(len(queries), _REQUESTS_AT_ONCE)) as threads:
             images = {id(image): image for query in queries for image in query.images}
-            urls = dict(zip(images, threads.map(self._url_of, images.values()), strict=True))
-            pending = threads.map_async(lambda query: self._ask(query, urls, abandoned), queries, chunksize=1)
+            threads.map(self._url_of, images.values())
+            pending = threads.map_async(lambda query: self._ask(query, abandoned), queries, chunksize=1)
             try:
                 while not pending.ready():
                     self._stop.check()
@@ -102,16 +105,19 @@ class Dispatcher:
             weakref.finalize(image, self._urls.pop, id(image), None)
         return url
 
-    def _ask(self, query: VllmPrompt, urls: dict[int, str], abandoned: threading.Event) -> VllmOutput:
+    def _ask(self, query: VllmPrompt, abandoned: threading.Event) -> VllmOutput:
         body = {
             "token_ids": query.token_ids,
-            "content_parts": [{"type": "image_url", "url": urls[id(image)]} for image in query.images] or None,
+            "content_parts": [{"type": "image_url", "url": self._url_of(image)} for image in query.images] or None,
             "sampling_params": query.sampling,
             "return_token_ids": True,
         }
         attempts = retrying(self._retries, abandoned)
         try:
-            return attempts(self._send, body, query)
+            with self._places:
+                if self._stop.is_in_background:  # the wait may have been long
+                    self._stop.check()
+                return attempts(self._send, body, query)
         except RemoteError as error:
             abandoned.set()
             fix = "Read the server's log, restart it and resume. If it is slow, raise --vllm_request_timeout."

@@ -30,7 +30,6 @@ class _Link:
     label: str | None = None  # of the last complete sync
     takes_trained_only: bool = False
     checksums: Digests = field(default_factory=dict)
-    is_paused: bool = False
     is_lost: bool = False
     is_suspect: bool = False
 
@@ -71,16 +70,12 @@ class ServerSync:
         links = [link for link in self._links if held.get(link.server.url, label) != label]
         for link in links:
             link.is_lost = False
-        try:
-            self._on_each(links, lambda link: self._begin(link, held[link.server.url]))
-            new = [link for link in links if link.label is None]
-            self._send(links, trained_only=not self._any(links, lambda link: not link.takes_trained_only))
-            self._try_trained_only([link for link in new if link.takes_trained_only])
-            self._on_each(links, _reset_caches_and_resume)
-        finally:
-            for link in links:
-                if link.is_paused and not link.is_lost:
-                    self._attempt(_resume, link)
+        # If the sync fails, the servers stay paused, because their weights may be half written.
+        self._on_each(links, lambda link: self._begin(link, held[link.server.url]))
+        new = [link for link in links if link.label is None]
+        self._send(links, trained_only=not self._any(links, lambda link: not link.takes_trained_only))
+        self._try_trained_only([link for link in new if link.takes_trained_only])
+        self._on_each(links, _reset_caches_and_resume)
         if self._weights.are_checked:
             self._check(links)
         lost = self._world.gather([link.server.url for link in links if link.is_lost])
@@ -103,7 +98,6 @@ class ServerSync:
             link.transfer = Transfer(server, self._weights.device)
             link.takes_trained_only = self._trained != self._complete and allows_partial_updates(server)
         server.post("/pause?mode=keep&clear_cache=false")  # requests wait until /resume
-        link.is_paused = True
         if is_new and self._weights.are_checked:
             server.post("/weight_checker", {"action": "reset"})
             link.read_checksums()
@@ -196,11 +190,6 @@ def _reset_caches_and_resume(link: _Link) -> None:
     if not link.server.post("/reset_prefix_cache?reset_running_requests=true")["success"]:
         raise RemoteError(link.server.url, "would not reset its prefix cache")
     link.server.post("/reset_encoder_cache")
-    _resume(link)
-
-
-def _resume(link: _Link) -> None:
-    link.is_paused = False
     link.server.post("/resume")
 
 

@@ -1,4 +1,4 @@
-"""Sends weights to servers over NCCL. Each server has its own group, so its failure affects no other server."""
+"""Sends weights to servers over NCCL. Each server has its own group, so the others outlive its failure."""
 
 import socket
 from collections import deque
@@ -18,6 +18,7 @@ from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
 from vlm_grpo.generation.vllm.remote import Remote, RemoteError
 from vlm_grpo.generation.vllm.weights import Stream
+from vlm_grpo.models.device import use_in_this_thread
 
 Layout = list[ParamMeta]
 SYNC_ERRORS = (RemoteError, RuntimeError, OSError)
@@ -76,18 +77,13 @@ class Transfer:
         address, port = _rendezvous_address(server.url)
         size = 1 + server.get("/get_world_size")["world_size"]
         init_info = NCCLTrainerInitInfo(address, port, size, packed_buffer_size_bytes=BUCKET_BYTES, rank=0)
-        self._use_device()
+        use_in_this_thread(self._device)
         self._sender = WeightTransferTrainerFactory.trainer_init(init_info, client=self, source=self._source)
 
     def send(self, stream: Stream, layout: Layout, label: str) -> None:
         self._source.stream, self._source.metadata, self._label = stream, layout, label
-        self._use_device()
+        use_in_this_thread(self._device)
         self._sender.send_weights()
-
-    def _use_device(self) -> None:
-        """Every new thread starts on device 0."""
-        if self._device.type != "cpu":
-            torch.accelerator.set_device_index(self._device)
 
     def close(self) -> None:
         self._sender.shutdown()

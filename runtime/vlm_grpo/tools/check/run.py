@@ -113,7 +113,7 @@ def _check_with_model(
     from vlm_grpo.training.teacher_setup import load_teacher
 
     source, encoder = open_model(settings)
-    require_parallel_sizes(settings, source.family)
+    require_parallel_sizes(settings, source.family, settings.nproc_per_node * settings.nnodes)
     measured = measure_rows(rows, encoder, rewards, settings, console)
     report |= {**_counts(measured.rows), "prompt_tokens": measured.prompts.statistics()}
     report["example"] = WholeExample(rewards.scorer, settings, encoder).of(measured.rows)

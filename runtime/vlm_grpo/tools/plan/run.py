@@ -36,7 +36,7 @@ def run_plan(settings: Settings, options: PlanOptions, fixed: Collection[str], c
     plan = _engine_plan(settings, ranks, console)
     hardware = Hardware(options.device_memory_gb, bf16=plan.with_precision(settings).bf16 is not False)
     model = _shape(settings)
-    require_parallel_sizes(settings, model.family)
+    require_parallel_sizes(settings, model.family, ranks)
     row = assumed_row(model.family, settings, options.images_per_row, options.text_tokens)
     if settings.load_in_4bit and not model.quantizable:
         message = (

@@ -14,12 +14,12 @@ from vlm_grpo.rollout.sources import Backlog
 from vlm_grpo.training.checkpoints.manifest import file_checksum
 
 Files = Mapping[str, list[str]]  # lines, by the file's path in the checkpoint
-_NAME = "training/queue/round-{}.rank-{}.jsonl"
+_NAME = "training/queue/round-{}.rank-{}-of-{}.jsonl"
 
 
-def own_files(backlog: Backlog, rank: int) -> Files:
+def own_files(backlog: Backlog, world: World) -> Files:
     return {
-        _NAME.format(number, rank): [group_line(group, with_experts=True) for group in groups]
+        _NAME.format(number, world.rank, world.size): [group_line(group, with_experts=True) for group in groups]
         for number, groups in backlog.groups.items()
         if groups
     }
@@ -39,6 +39,13 @@ def write_files(folder: Path, files: Files) -> dict[str, str]:
     return {name: file_checksum(folder / name) for name in files}
 
 
-def read_round(folder: Path, rows: Dataset, encoder: Encoder, number: int, only: Collection[int]) -> list[Group]:
-    files = sorted(folder.glob(_NAME.format(number, "*")))
-    return [group for path in files for group in read_groups(path, rows, encoder, only)]
+def read_round(
+    folder: Path, rows: Dataset, encoder: Encoder, world: World, number: int, only: Collection[int]
+) -> list[Group]:
+    """With as many ranks as before, a rank's groups are all in its own file."""
+    has_same_ranks = any(folder.glob(_NAME.format(number, "*", world.size)))
+    groups = []
+    for path in sorted(folder.glob(_NAME.format(number, world.rank if has_same_ranks else "*", "*"))):
+        world.tick()
+        groups += read_groups(path, rows, encoder, only)
+    return groups

@@ -136,7 +136,7 @@ class Saver:
         )
         engine = self.learner.engine
         state = weights.training_state(self.learner, settings.sync_ref_model) if resumable else {}
-        queue = queued.own_files(backlog, engine.world.rank) if resumable else {}
+        queue = queued.own_files(backlog, engine.world) if resumable else {}
         if self._is_shared and self._can_copy(state):
             self._start_writing(replace(manifest, format_version=SHARDED_VERSION), state, lines, queue)
             self._started_step, self._saved_at = step, time.monotonic()
