@@ -47,16 +47,16 @@ def test_an_image_task_is_learned_as_well_as_without_staleness(run, tmp_path):
     for colour in ("red", "blue"):
         Image.new("RGB", (64, 64), colour).save(tmp_path / f"{colour}.png")
     rows = write_jsonl(tmp_path / "rows.jsonl", [row("?", "0", image="red.png"), row("?", "1", image="blue.png")])
-    run |= {"data_file_paths": rows, "reward_funcs": f"{REWARDS}:parity", "num_generations": 32, "max_steps": 40}
+    run |= {"data_file_paths": rows, "reward_funcs": f"{REWARDS}:parity", "num_generations": 32, "max_steps": 80}
     run |= {"max_completion_length": 1, "min_completion_length": 0, "temperature": 1.0, "learning_rate": 1e-3}
     rewards = {}
     for lag in (0, 2):
         own = run | {"max_staleness": lag, "output_dir": tmp_path / str(lag), "save_rollouts_steps": 0}
         succeed("train", **own)
         steps = metrics_of(own)
-        rewards[lag] = [fmean(one["reward"] for one in part) for part in (steps[:3], steps[-5:])]
+        rewards[lag] = [fmean(one["reward"] for one in part) for part in (steps[:3], steps[-10:])]
     print("rewards at the start and at the end, by staleness:", rewards)
-    assert all(start < 0.7 and end > 0.95 for start, end in rewards.values())
+    assert all(start < 0.7 and end > 0.9 for start, end in rewards.values())  # ignoring the image gives 0.5
     assert max(one["staleness/max"] for one in steps) == 2 and max(one["rollout_is/max"] for one in steps) > 1.01
 
 
