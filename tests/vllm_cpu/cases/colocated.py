@@ -33,6 +33,13 @@ def test_two_sharded_ranks_share_one_vllm_instance_over_uneven_episodes(run, tra
     assert (run["output_dir"] / "checkpoint-2/checkpoint.json").exists()
 
 
+def test_experts_that_are_divided_among_the_ranks_reach_vllm(run, tiny, train_on_two_ranks, assert_no_gap):
+    """Like the test above, this forks its ranks."""
+    sizes = {"expert_parallel_size": 2, "sequence_parallel_size": 2}
+    train_on_two_ranks(run | sizes | {"model_name_or_path": tiny("qwen3_vl_moe"), "max_steps": 2})
+    assert_no_gap(run, steps=2)
+
+
 @pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
 @torch.no_grad()
 def test_episodes_with_new_images_equal_one_pass_of_an_unmodified_model(tiny, family):
