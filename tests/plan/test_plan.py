@@ -183,3 +183,10 @@ def test_a_size_that_the_heads_do_not_allow_is_refused():
     values = {"engine": "fsdp", "nproc_per_node": 8, "sequence_parallel_size": 8}
     error = command("plan", model_name_or_path=SEVEN_B, device_memory_gb=80, **values).error
     assert error["fix"] == "The sizes that work: 1, 2, 4, 28."
+
+
+def test_the_rounds_that_are_sampled_ahead_count_in_host_memory():
+    served = {"vllm_server_urls": "http://127.0.0.1:8000", "prompts_per_step": 64}
+    plain, ahead = (plan(THREE_B, 80, **served, max_staleness=lag).json for lag in (0, 2))
+    assert ahead["settings"]["max_staleness"] == 2
+    assert ahead["memory"]["pixels_gb"] == pytest.approx(2 * plain["memory"]["pixels_gb"], rel=0.01)

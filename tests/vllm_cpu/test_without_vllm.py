@@ -229,3 +229,9 @@ def test_a_chosen_memory_share_is_kept_or_refused_with_one_that_works():
 )
 def test_a_failed_start_says_which_way_to_move_the_memory_share(error, advice):
     assert start_up_fix(ValueError(error)).startswith(advice)
+
+
+def test_a_run_that_falls_back_from_its_servers_says_that_it_is_synchronous(run):
+    result = command("train", **run | {"max_steps": 1}, vllm_server_urls="http://127.0.0.1:9", max_staleness=2)
+    assert result.status == 0 and "max_staleness has no effect" in result.stderr
+    assert settings_of(config=run["output_dir"] / "config.yaml").max_staleness == 0

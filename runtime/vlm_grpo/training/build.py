@@ -194,6 +194,12 @@ def _run_preflight(inputs: RunInputs, console: Console) -> _Preflight:
     if prompts.has_video:
         sampler = choose_sampler_for_videos(requested, encoder.family, console, prompts.has_video_after_text)
         settings = settings.with_values(rollout=sampler)
+    if settings.max_staleness and settings.rollout != "vllm_server":
+        message = "max_staleness has no effect, because the run has fallen back to the built-in sampler."
+        console.report(
+            Finding("warning", "setting-no-effect", message, "Pass --rollout vllm_server to require vLLM.")
+        )
+        settings = settings.with_values(max_staleness=0)
     prompts_fingerprint = hashlib.sha256(
         f"{rows.fingerprint}{encoder.processor.chat_template}".encode()
     ).hexdigest()
