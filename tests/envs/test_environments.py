@@ -17,6 +17,7 @@ from vlm_grpo.core.findings import InputError, RunError
 from vlm_grpo.core.interrupts import StopRequest
 from vlm_grpo.data.example import Example, Message, Origin
 from vlm_grpo.envs.actions import action_pair
+from vlm_grpo.envs.cpu_time import within_cpu_time
 from vlm_grpo.envs.geometry3k import Geometry3k
 from vlm_grpo.envs.maze import MOVES, Maze, carve
 from vlm_grpo.envs.messages import from_chat
@@ -144,6 +145,25 @@ def test_an_answer_that_sympy_cannot_evaluate_in_time_is_wrong(monkeypatch):
     Geometry3k.prepare()
     monkeypatch.setattr("vlm_grpo.envs.geometry3k._GRADING_SECONDS", 0.2)
     assert Geometry3k({}, {"ground_truth": "2", "max_turns": 3}).step(rf"\boxed{{{ENDLESS}}}")["reward"] == 0
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_the_time_limit_holds_if_it_first_passes_inside_a_finalizer():
+    def compute():
+        deadline = time.process_time() + 3
+        while time.process_time() < deadline:
+            sum(range(10_000))
+        return "finished"
+
+    class Slow:
+        def __del__(self):
+            compute()
+
+    def grade():
+        Slow()
+        return compute()
+
+    assert within_cpu_time(0.02, grade, "too slow") == "too slow"
 
 
 def test_the_hub_data_set_gives_the_same_episode_with_and_without_prepare(tmp_path):

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+# Python discards an exception that is raised in a finalizer or in a callback of the garbage collector.
+# So the timer repeats until the function has ended.
+_REPEAT_SECONDS = 0.05
 
 
 class _TooSlow(BaseException):
@@ -12,14 +15,18 @@ class _TooSlow(BaseException):
 
 
 def within_cpu_time(seconds: float, function: Callable[[], T], otherwise: T) -> T:
+    is_running = True
+
     def give_up(_number: int, _frame: Any) -> None:
-        raise _TooSlow
+        if is_running:
+            raise _TooSlow
 
     signal.signal(signal.SIGVTALRM, give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
     try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _REPEAT_SECONDS)
         return function()
     except _TooSlow:
         return otherwise
     finally:
+        is_running = False
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
