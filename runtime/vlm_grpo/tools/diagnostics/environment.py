@@ -247,6 +247,7 @@ PACKAGES = (
     Package("torch", "2.11", "import torch; torch.ones(2, 2) @ torch.ones(2)"),
     Package("torchvision", "0.26", "import torchvision.ops", reinstall=("torch", "torchvision")),
     Package("transformers", "5.25.1", "from transformers import Qwen2_5_VLForConditionalGeneration", below="6"),
+    Package("accelerate", "1.1", "import accelerate"),
     Package("peft", "0.22", "from peft import LoraConfig"),
     Package("safetensors", "0.8", "import safetensors"),
     Package("numpy", "1.26", "import numpy"),
