@@ -137,7 +137,9 @@ def qwen(model_type):
             "linear_num_value_heads": 4,  # as in the published models from 4B up, a key head serves several
         }
     if model_type.endswith("moe"):
-        text |= {**EXPERTS, "shared_expert_intermediate_size": 32, "norm_topk_prob": True}
+        text |= {**EXPERTS, "norm_topk_prob": True}
+    if model_type == "qwen3_5_moe":  # Qwen3-VL has no shared expert, but vLLM would build one from this key
+        text |= {"shared_expert_intermediate_size": 32}
     config = hf.AutoConfig.for_model(
         model_type, text_config=text, vision_config=vision, tie_word_embeddings=True, **ids_of(tokenizer, markers)
     )

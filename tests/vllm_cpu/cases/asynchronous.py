@@ -138,7 +138,7 @@ def test_episodes_and_validation(run):
     assert_every_prompt_once_and_within_the_bound(run | {"max_steps": 4})
     assert metrics_of(run)[0]["sampler_gap"] < 1e-4 and max(one["episode/turns"] for one in metrics_of(run)) > 1
     for step in (2, 4):
-        (file,) = run["output_dir"].glob(f"rollouts/val*{step}.jsonl")
+        file = run["output_dir"] / f"validation/step-{step:06}.jsonl"
         replies = [reply for group in read_jsonl(file) for reply in group["completions"]]
         assert {version for reply in replies for version in reply["token_versions"]} == {step}
 
