@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from tests.engines.test_checkpoints import rewound
 from tests.support.engines import assert_same_run
@@ -187,3 +188,13 @@ def test_a_feature_without_what_it_needs_is_refused(settings):
 def test_too_few_ranks_lower_the_size_with_a_warning(run):
     result = succeed("train", **run | {"max_steps": 1}, engine="fsdp", sequence_parallel_size=2)
     assert "setting-no-effect" in result.codes("warning") and "does not divide 1 rank" in result.stderr
+
+
+def test_a_lowered_size_that_the_heads_do_not_allow_is_refused(tiny, tmp_path):
+    """The heads are Qwen2-VL-2B's. They allow a size of 6, which three ranks lower to 3."""
+    config = AutoConfig.from_pretrained(tiny("qwen3_vl"))
+    config.text_config.update({"num_attention_heads": 12, "num_key_value_heads": 2})
+    config.save_pretrained(tmp_path)
+    values = {"model_name_or_path": tmp_path, "device_memory_gb": 24, "engine": "fsdp", "prompts_per_step": 6}
+    error = command("plan", **values, sequence_parallel_size=6, nproc_per_node=3).error
+    assert (error["code"], error["fix"]) == ("setting-unsupported", "The sizes that work: 1, 2, 4, 6, 12.")
